@@ -1,0 +1,34 @@
+"""Longformer in JAX and Flax, on fast banded attention. Only the names in `__all__` are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from longformer_jax.attention.op import banded_attention
+    from longformer_jax.models.char_lm import CharLM
+    from longformer_jax.models.config import CharLMConfig
+    from longformer_jax.tasks.task import Task
+    from longformer_jax.training.config import load_config
+    from longformer_jax.training.loop import train
+
+__all__ = ["CharLM", "CharLMConfig", "Task", "banded_attention", "load_config", "train"]
+
+# Imported on first use: the op should not wait for Orbax, nor `--help` for JAX.
+_MODULES = {
+    "banded_attention": "attention.op",
+    "CharLM": "models.char_lm",
+    "CharLMConfig": "models.config",
+    "Task": "tasks.task",
+    "load_config": "training.config",
+    "train": "training.loop",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

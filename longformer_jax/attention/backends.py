@@ -1,0 +1,62 @@
+"""Chooses a back end from the call and the device kind."""
+
+import functools
+import importlib
+import logging
+from collections.abc import Callable
+from types import ModuleType
+
+from jaxtyping import Array
+
+from longformer_jax.attention import chunked, recompute, reference
+from longformer_jax.attention.call import Operands, Settings, Tokens
+from longformer_jax.attention.device import Device
+from longformer_jax.errors import UsageError, one_of
+
+IMPLEMENTATIONS = ("reference", "chunked", "triton", "mosaic")
+
+logger = logging.getLogger(__name__)
+
+
+def choose(implementation: str | None, device: Device, head_dim: int, interpret: bool = False) -> str:
+    """The name of the back end that will run. A named one that cannot run is an error."""
+    one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+    if implementation is None:
+        obstacle = _obstacle("triton", device, head_dim, interpret)
+        implementation = "chunked" if obstacle else "triton"
+        _log_once(implementation, device, obstacle)
+    elif obstacle := _obstacle(implementation, device, head_dim, interpret):
+        raise UsageError(f"implementation={implementation!r} cannot run: {obstacle}. Use 'chunked', or None to choose.")
+    return implementation
+
+
+def backend(name: str) -> Callable[[Settings, Operands, Tokens], Array]:
+    if name == "reference":
+        return reference.attend
+    module = chunked if name == "chunked" else _import_kernel(name)
+    return functools.partial(recompute.attend, module.PASSES)
+
+
+def _obstacle(name: str, device: Device, head_dim: int, interpret: bool) -> str | None:
+    if name in ("reference", "chunked"):
+        return None
+    if not interpret and not device.is_ampere_or_newer:
+        return f"the kernels need an NVIDIA card from Ampere on, or interpret=True, and the device is {device.kind}"
+    try:
+        kernel = _import_kernel(name)
+    except ImportError as error:
+        return f"this installation has no such kernel ({error})"
+    return kernel.obstacle(head_dim)
+
+
+def _import_kernel(name: str) -> ModuleType:
+    # Imported on demand, so that a JAX without this Pallas back end still has the others.
+    return importlib.import_module(f"longformer_jax.attention.{name}")
+
+
+@functools.cache
+def _log_once(name: str, device: Device, obstacle: str | None) -> None:
+    if obstacle is None or device.is_cpu:
+        logger.info("Banded attention uses the %s back end on %s.", name, device.kind)
+    else:
+        logger.warning("Banded attention uses the slower %s back end: %s.", name, obstacle)

@@ -1,0 +1,79 @@
+"""One attention call, in the form that every back end takes."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, UInt32
+
+from longformer_jax.attention.band import Band
+
+# Two ids that no document uses. They differ, so that one comparison of segments also masks padding.
+PADDING = np.iinfo(np.int32).min
+HIDDEN = PADDING + 1
+
+# Stands in for the maximum of a row with no key, where -inf would give NaN.
+LOWEST_SCORE = float(np.finfo(np.float32).min)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """What is known at compile time."""
+
+    band: Band
+    scale: float
+    dropout_rate: float = 0.0
+    query_start: int = 0  # query i is the token at key index query_start + i
+    packed: bool = False  # whether a row may hold several segments
+    global_rows: bool = True  # false gives global keys only: the caller computes the global queries' rows
+    precision: str | None = None  # captured at the call, since the backward pass is traced after its context ends
+    interpret: bool = False
+
+
+class Operands(NamedTuple):
+    """The differentiable inputs, and also their gradients."""
+
+    query: Float[Array, "batch queries heads head_dim"]
+    key: Float[Array, "batch keys heads head_dim"]
+    value: Float[Array, "batch keys heads head_dim"]
+    bias: Float[Array, "#batch #heads #queries slots"] | None
+
+
+class TokenArrays(NamedTuple):
+    """The other run-time inputs, as the caller gave them. None means that the feature is off."""
+
+    attention_mask: Array | None
+    segment_ids: Array | None
+    global_indices: Array | None
+    dropout_seeds: Array | None
+    position_offset: Array
+
+
+class Tokens(NamedTuple):
+    """`TokenArrays`, prepared for the back ends."""
+
+    segments: Int[Array, "batch keys"] | None  # PADDING at padding
+    band_segments: Int[Array, "batch keys"] | None  # HIDDEN at padding and at globals, which are counted apart
+    global_indices: Int[Array, "batch globals"] | None  # distinct real tokens, or -1
+    dropout_seeds: UInt32[Array, "batch heads 2"] | None
+    position_offset: Int[Array, ""]  # the absolute position of key 0, for dropout
+
+
+def describe_tokens(shape: tuple[int, ...], arrays: TokenArrays) -> Tokens:
+    attention_mask, segment_ids, global_indices, dropout_seeds, offset = arrays
+    if attention_mask is None and segment_ids is None and global_indices is None:
+        return Tokens(None, None, None, dropout_seeds, offset)
+
+    segments = jnp.zeros(shape, jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
+    if attention_mask is not None:
+        segments = jnp.where(attention_mask.astype(bool), segments, PADDING)
+    hidden = segments == PADDING
+    if global_indices is not None:
+        rows = jnp.arange(shape[0])[:, None]
+        indices = jnp.sort(global_indices.astype(jnp.int32), axis=1)
+        repeated = indices == jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+        unusable = hidden.at[rows, indices].get(mode="fill", fill_value=True, wrap_negative_indices=False)
+        global_indices = jnp.where(repeated | unusable, -1, indices)
+        hidden = hidden.at[rows, global_indices].set(True, mode="drop", wrap_negative_indices=False)
+    return Tokens(segments, jnp.where(hidden, HIDDEN, segments), global_indices, dropout_seeds, offset)

@@ -1,0 +1,97 @@
+"""Checks the op's array arguments. JAX would broadcast, clamp or truncate most of these mistakes silently."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from longformer_jax.attention.call import HIDDEN
+from longformer_jax.errors import UsageError
+
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def projections(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[Array, Array, Array]:
+    query, key, value = jnp.asarray(query), jnp.asarray(key), jnp.asarray(value)
+    if query.ndim != 4 or query.shape[2] * query.shape[3] == 0:
+        raise UsageError(f"query must have shape [batch, length, heads, head_dim], not {query.shape}.")
+    if query.dtype.name not in DTYPES:
+        raise UsageError(f"query has dtype {query.dtype}. Cast it to one of {', '.join(DTYPES)}.")
+    for name, array in (("key", key), ("value", value)):
+        if array.shape != query.shape:
+            raise UsageError(f"{name} must have query's shape {query.shape}, not {array.shape}.")
+        if array.dtype != query.dtype:
+            raise UsageError(f"{name} is {array.dtype} and query is {query.dtype}. Cast them to one dtype.")
+    return query, key, value
+
+
+def bias(array: ArrayLike | None, full_shape: tuple[int, int, int, int]) -> Array | None:
+    if array is None:
+        return None
+    array = jnp.asarray(array)
+    batch, heads, length, slots = full_shape
+    fits = array.ndim == 4 and all(size in (1, full) for size, full in zip(array.shape, full_shape, strict=True))
+    if not fits or array.shape[3] != slots:
+        raise UsageError(
+            f"bias must have shape [{batch} or 1, {heads} or 1, {length} or 1, {slots}] "
+            f"(batch, heads, length, left + right + 1), not {array.shape}."
+        )
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise UsageError(f"bias is added to the scores, so it must be floating point, not {array.dtype}.")
+    return array
+
+
+def attention_mask(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+    if array is None:
+        return None
+    mask = _per_token("attention_mask", array, shape)
+    values = concrete(array)
+    if values is not None and (stray := values[(values != 0) & (values != 1)]).size:
+        raise UsageError(
+            f"attention_mask holds {stray[0]}. Use 1 for a real token and 0 for padding; "
+            "global tokens go in global_indices."
+        )
+    return mask
+
+
+def segment_ids(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+    if array is None:
+        return None
+    ids = _per_token("segment_ids", array, shape)
+    if jnp.issubdtype(ids.dtype, jnp.floating):
+        raise UsageError(f"segment_ids must be integers, not {ids.dtype}.")
+    values = concrete(array)
+    if values is not None and values.size and not HIDDEN < int(values.min()) <= int(values.max()) < 2**31:
+        raise UsageError("segment_ids must fit in 32 bits. Number the documents of each row from 0.")
+    return ids
+
+
+def global_indices(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+    if array is None:
+        return None
+    batch, length = shape
+    indices = jnp.asarray(array)
+    if indices.ndim != 2 or len(indices) != batch:
+        raise UsageError(f"global_indices must have shape [{batch}, slots], not {indices.shape}.")
+    if indices.size == 0:
+        return None
+    if not jnp.issubdtype(indices.dtype, jnp.integer):
+        raise UsageError(f"global_indices must be integer positions, not {indices.dtype}.")
+    values = concrete(array)
+    if values is not None and (stray := values[(values < -1) | (values >= length)]).size:
+        raise UsageError(f"global_indices holds {stray[0]}. Use positions below {length}, and -1 for an unused slot.")
+    return indices.astype(jnp.int32)
+
+
+def concrete(array: ArrayLike) -> np.ndarray | None:
+    """The values, unless they are being traced."""
+    traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array))
+    return None if traced else np.asarray(array)
+
+
+def _per_token(name: str, array: ArrayLike, shape: tuple[int, int]) -> Array:
+    array = jnp.asarray(array)
+    if array.shape != shape:
+        raise UsageError(f"{name} must have shape [batch, length] = {shape}, not {array.shape}.")
+    return array

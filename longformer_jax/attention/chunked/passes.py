@@ -1,0 +1,91 @@
+"""The forward pass, and a backward pass that recomputes each step's weights from the log-sum-exp."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
+from longformer_jax.attention.chunked.plan import Plan, make_plans
+from longformer_jax.attention.chunked.step import Step
+from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.recompute import Upstream
+
+Results = TypeVar("Results")
+
+
+def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Array]:
+    batch, queries, heads, _ = operands.query.shape
+
+    def visit(step: Step, results: tuple[Array, Array]) -> tuple[Array, Array]:
+        scores = _scores(step, step.read(operands.query, step.i), step.read(operands.key, step.j), operands.bias)
+        highest = scores.max(-1, keepdims=True, initial=LOWEST_SCORE)
+        weights = jnp.exp(scores - highest)
+        total = weights.sum(-1, keepdims=True)
+        out = _matmul(step, "qk,kd->qd", drop(weights, step.kept_pairs()), step.read(operands.value, step.j))
+        no_key = (total == 0) | step.is_padding()
+        return (
+            step.write_queries(results[0], jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate)))),
+            step.write_statistic(results[1], jnp.where(no_key, jnp.inf, highest + jnp.log(total))),
+        )
+
+    empty = (jnp.zeros_like(operands.query), jnp.zeros((batch, heads, queries), jnp.float32))
+    return _visit_all(visit, empty, settings, operands, tokens)
+
+
+def backward(
+    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
+) -> Operands:
+    kept_share = 1 - settings.dropout_rate
+
+    def visit(step: Step, gradients: Operands) -> Operands:
+        query, d_out = (step.read(x, step.i) for x in (operands.query, upstream.d_out))
+        key, value = (step.read(x, step.j) for x in (operands.key, operands.value))
+        kept = step.kept_pairs()
+        weights = jnp.exp(_scores(step, query, key, operands.bias) - step.read_statistic(upstream.log_sum_exp, jnp.inf))
+        d_weights = drop(_matmul(step, "qd,kd->qk", d_out, value), kept) / kept_share
+        d_scores = weights * (d_weights - step.read_statistic(upstream.delta, 0.0))
+        return Operands(
+            step.write_queries(gradients.query, settings.scale * _matmul(step, "qk,kd->qd", d_scores, key)),
+            step.add_to_keys(gradients.key, settings.scale * _matmul(step, "qk,qd->kd", d_scores, query)),
+            step.add_to_keys(gradients.value, _matmul(step, "qk,qd->kd", drop(weights, kept), d_out) / kept_share),
+            None if gradients.bias is None else step.add_to_bias(gradients.bias, d_scores),
+        )
+
+    zeros = Operands(
+        jnp.zeros_like(operands.query),
+        jnp.zeros_like(operands.key, jnp.float32),
+        jnp.zeros_like(operands.value, jnp.float32),
+        jnp.zeros_like(operands.bias, jnp.float32) if learned_bias and operands.bias is not None else None,
+    )
+    return _visit_all(visit, zeros, settings, operands, tokens)
+
+
+def _visit_all(
+    visit: Callable[[Step, Results], Results], results: Results, settings: Settings, operands: Operands, tokens: Tokens
+) -> Results:
+    def body(plan: Plan, index: Array, results: Results) -> Results:
+        return visit(Step(index, plan, settings, operands, tokens), results)
+
+    global_slots = 0 if tokens.global_indices is None else tokens.global_indices.shape[1]
+    for plan in make_plans(settings, operands, global_slots):
+        results = lax.fori_loop(0, plan.steps, functools.partial(body, plan), results)
+    return results
+
+
+def _scores(step: Step, query: Array, key: Array, bias: Array | None) -> Array:
+    scores = step.settings.scale * _matmul(step, "qd,kd->qk", query, key)
+    if bias is not None:
+        scores += step.read_bias(bias)
+    return sum(step.masks(), scores)
+
+
+def _matmul(step: Step, axes: str, left: Array, right: Array) -> Array:
+    """A product for each block, with operands in the inputs' dtype and a float32 result."""
+    batched = "..." + axes.replace(",", ",...").replace("->", "->...")
+    return jnp.einsum(
+        batched, left.astype(right.dtype), right, precision=step.settings.precision, preferred_element_type=jnp.float32
+    )

@@ -1,0 +1,37 @@
+"""The device that a call is being compiled for, which need not be present."""
+
+import re
+from typing import NamedTuple
+
+import jax
+
+# NVIDIA cards before Ampere have no bfloat16, and Triton does not support them. That list is closed,
+# so any other NVIDIA name is a newer card.
+_BEFORE_AMPERE = re.compile(
+    r"\b(T4G?|T\d{2,4}|[KMP]\d{1,4}[A-Z]?|G?[PV]100S?|GTX?|MX\d+|RTX 20\d0|TITAN|Quadro|Tesla)\b", re.IGNORECASE
+)
+
+
+class Device(NamedTuple):
+    kind: str  # such as "cpu" or "NVIDIA H100 80GB HBM3"
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def is_ampere_or_newer(self) -> bool:
+        return "NVIDIA" in self.kind and not _BEFORE_AMPERE.search(self.kind)
+
+    @property
+    def has_bfloat16(self) -> bool:
+        return self.is_ampere_or_newer or "TPU" in self.kind or "Instinct" in self.kind
+
+
+def target_device() -> Device:
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    if described is not None:
+        return Device(described.device_kind)
+    default = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.devices(default)[0] if default is None or isinstance(default, str) else default
+    return Device(device.device_kind)

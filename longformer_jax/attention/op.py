@@ -1,0 +1,160 @@
+"""The public op, and the wider private call behind it."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from longformer_jax.attention import backends, checks
+from longformer_jax.attention.band import Band
+from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
+from longformer_jax.attention.device import target_device
+from longformer_jax.attention.dropout import draw_seeds, row_keys
+from longformer_jax.attention.sharding import over_mesh
+from longformer_jax.errors import UsageError, real_number
+
+
+def banded_attention(
+    query: ArrayLike,
+    key: ArrayLike,
+    value: ArrayLike,
+    *,
+    window: int | tuple[int, int],
+    dilation: int | Sequence[int] = 1,
+    causal: bool = False,
+    attention_mask: ArrayLike | None = None,
+    segment_ids: ArrayLike | None = None,
+    global_indices: ArrayLike | None = None,
+    bias: ArrayLike | None = None,
+    scale: float | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Array | None = None,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Array:
+    """Sliding-window attention with global tokens, in time and memory linear in the length.
+
+    Key j is in the band of query i on head h when `j = i + dilation[h] * t` for a slot `-left <= t <= right`.
+    i attends to j when j is in its band or either token is global, both are real tokens of one segment, and the
+    call is not causal or `j <= i`. A padded query gives zeros.
+
+    Args:
+        query: `[batch, length, heads, head_dim]` in float32, bfloat16 or float16.
+        key: Same shape and dtype as `query`.
+        value: Same shape and dtype as `query`.
+        window: The number of keys besides the token itself: half on each side, or all before it when causal.
+            Or the pair `(left, right)`.
+        dilation: The stride between keys, as one int or one per head. 1 is contiguous.
+        causal: Whether to hide later tokens, global ones included.
+        attention_mask: `[batch, length]`, false at padding.
+        segment_ids: `[batch, length]` integers. Tokens see only their own segment.
+        global_indices: `[batch, slots]` positions of the global tokens; -1 marks an unused slot. A position out of
+            range is an error, and under `jit` it makes that row NaN.
+        bias: `[batch or 1, heads or 1, length or 1, left + right + 1]`, added after scaling. Entry `t + left`
+            applies to slot t, on pairs where neither token is global. Differentiable.
+        scale: Multiplies the scores. Defaults to `head_dim ** -0.5`.
+        dropout_rate: The share of attention weights to drop.
+        dropout_key: One PRNG key, or one per row. Needed when `dropout_rate` is not 0.
+        implementation: "reference", "chunked", "triton" or "mosaic". None takes the best one for the device.
+        interpret: Run a Pallas kernel in the interpreter, as on a CPU.
+
+    Returns:
+        An array with the shape and dtype of `query`.
+
+    Raises:
+        ValueError: If an argument is malformed, or the named implementation cannot run this call.
+
+    Example:
+        >>> import jax, longformer_jax as lf
+        >>> q, k, v = jax.random.normal(jax.random.key(0), (3, 1, 1000, 4, 32))
+        >>> lf.banded_attention(q, k, v, window=128, dilation=(1, 1, 2, 2)).shape
+        (1, 1000, 4, 32)
+    """
+    query, key, value = checks.projections(query, key, value)
+    batch, length, heads, head_dim = query.shape
+    band = Band.parse(window, dilation, causal, heads)
+    dropout_rate = real_number("dropout_rate", dropout_rate, 0, below=1)
+    seeds = None
+    if dropout_rate:
+        if dropout_key is None:
+            raise UsageError(f"dropout_rate is {dropout_rate} but there is no dropout_key. Pass a key, or a rate of 0.")
+        seeds = draw_seeds(row_keys(dropout_key, batch), heads)
+    if isinstance(scale, jax.core.Tracer):
+        query, scale = (query * scale).astype(query.dtype), 1.0
+    return attend(
+        Operands(query, key, value, checks.bias(bias, (batch, heads, length, band.slots))),
+        band,
+        attention_mask=checks.attention_mask(attention_mask, (batch, length)),
+        segment_ids=checks.segment_ids(segment_ids, (batch, length)),
+        global_indices=checks.global_indices(global_indices, (batch, length)),
+        scale=head_dim**-0.5 if scale is None else float(scale),
+        dropout_rate=dropout_rate,
+        dropout_seeds=seeds,
+        implementation=implementation,
+        interpret=interpret,
+    )
+
+
+def attend(
+    operands: Operands,
+    band: Band,
+    *,
+    scale: float,
+    attention_mask: Array | None = None,
+    segment_ids: Array | None = None,
+    global_indices: Array | None = None,
+    global_rows: bool = True,
+    dropout_rate: float = 0.0,
+    dropout_seeds: Array | None = None,
+    query_start: int = 0,
+    position_offset: Array | int = 0,
+    implementation: str | None = None,
+    interpret: bool = False,
+) -> Array:
+    """The op on checked arguments, for the models.
+
+    There may be more keys than queries, as with a cache: query i is the token at key index `query_start + i`, and
+    the masks and global indices describe the keys. Key 0 stands at `position_offset` in the whole sequence. A part
+    of a batch, or some of the heads, passes its slice of `dropout_seeds`.
+    """
+    name = backends.choose(implementation, target_device(), operands.query.shape[-1], interpret)
+    if operands.query.size == 0:
+        return operands.query
+    settings = Settings(
+        band=band,
+        scale=scale,
+        dropout_rate=dropout_rate,
+        query_start=query_start,
+        packed=segment_ids is not None,
+        global_rows=global_rows,
+        precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
+        interpret=interpret,
+    )
+    seeds = dropout_seeds if dropout_rate else None
+    offset = jnp.asarray(position_offset, jnp.int32)
+    return _run(name, settings, operands, TokenArrays(attention_mask, segment_ids, global_indices, seeds, offset))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> Array:
+    keys = operands.key.shape[1]
+    if name != "reference":
+        band = settings.band.trimmed(keys)
+        if operands.bias is not None:
+            first = settings.band.left - band.left
+            operands = operands._replace(bias=operands.bias[..., first : first + band.slots])
+        settings = dataclasses.replace(settings, band=band)
+
+    def on_one_device(operands: Operands, arrays: TokenArrays) -> Array:
+        out = backends.backend(name)(settings, operands, describe_tokens(operands.key.shape[:2], arrays))
+        if arrays.global_indices is None:
+            return out
+        # A traced index cannot raise, and a global token must never be dropped silently.
+        out_of_range = ((arrays.global_indices < -1) | (arrays.global_indices >= keys)).any(axis=1)
+        return out * jnp.where(out_of_range, jnp.nan, 1).astype(out.dtype)[:, None, None, None]
+
+    return over_mesh(on_one_device, operands, arrays)

@@ -1,0 +1,78 @@
+"""Turns a back end's two passes over the band into the whole differentiable op.
+
+A back end attends from every query to its band and to the global keys. The few dense rows of the global queries
+are computed here, in XLA.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jaxtyping import Array, Float
+
+from longformer_jax.attention.call import Operands, Settings, Tokens
+from longformer_jax.attention.reference import attend_densely
+
+_RESULTS = "banded_attention_results"
+
+# A policy for `jax.checkpoint`. The forward pass's results are small, and keeping them saves running it again.
+KEEP_ATTENTION_RESULTS = jax.checkpoint_policies.save_only_these_names(_RESULTS)
+
+
+class Upstream(NamedTuple):
+    """What a backward pass needs besides the inputs."""
+
+    d_out: Float[Array, "batch queries heads head_dim"]
+    log_sum_exp: Float[Array, "batch heads queries"]  # +inf for a query with no key, so that its weights are 0
+    delta: Float[Array, "batch heads queries"]  # out . d_out, the softmax gradient's row term
+
+
+class Passes(NamedTuple):
+    forward: Callable[[Settings, Operands, Tokens], tuple[Array, Array]]  # gives the output and its log-sum-exp
+    backward: Callable[[Settings, Operands, Tokens, Upstream, bool], Operands]  # the flag asks for the bias's gradient
+
+
+def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
+    out = _attend_locally(passes, settings, operands, tokens)
+    if tokens.global_indices is None or not settings.global_rows:
+        return out
+    rows = jnp.arange(len(out))[:, None]
+    # Each unused slot gets its own index past the end: distinct indices keep the scatters free of atomics.
+    unused = out.shape[1] + jnp.arange(tokens.global_indices.shape[1])
+    queries = tokens.global_indices - settings.query_start
+    queries = jnp.where((queries >= 0) & (queries < out.shape[1]), queries, unused)
+    query = operands.query.at[rows, queries].get(mode="fill", fill_value=0, unique_indices=True)
+    i = tokens.global_indices[:, None, :, None]
+    dense_rows = jax.checkpoint(functools.partial(attend_densely, settings))
+    global_out = dense_rows(query, operands.key, operands.value, tokens, i, i >= 0, None)
+    return out.at[rows, queries].set(global_out, mode="drop", unique_indices=True)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend_locally(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
+    return passes.forward(settings, operands, tokens)[0]
+
+
+def _forward(passes: Passes, settings: Settings, operands: Any, tokens: Any) -> tuple[Array, tuple[Any, ...]]:
+    # A fixed bias, such as ALiBi, needs no gradient array. None or () carries that fact as static structure.
+    learned_bias = () if operands.bias is not None and operands.bias.perturbed else None
+    operands, tokens = custom_vjp_primal_tree_values((operands, tokens))
+    out, log_sum_exp = checkpoint_name(passes.forward(settings, operands, tokens), _RESULTS)
+    return out, (operands, tokens, out, log_sum_exp, learned_bias)
+
+
+def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out: Any) -> tuple[Operands | None, None]:
+    if isinstance(d_out, SymbolicZero):
+        return None, None
+    operands, tokens, out, log_sum_exp, learned_bias = saved
+    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).transpose(0, 2, 1)
+    upstream = Upstream(d_out, log_sum_exp, delta)
+    gradients = passes.backward(settings, operands, tokens, upstream, learned_bias is not None)
+    return Operands._make(g if g is None else g.astype(x.dtype) for g, x in zip(gradients, operands, strict=True)), None
+
+
+_attend_locally.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -1,0 +1,15 @@
+"""Fused Pallas kernels for NVIDIA cards from Ampere on, through the Triton back end."""
+
+from longformer_jax.attention.recompute import Passes
+from longformer_jax.attention.triton.backward import backward
+from longformer_jax.attention.triton.forward import forward
+from longformer_jax.attention.triton.tiling import MAX_HEAD_DIM
+
+PASSES = Passes(forward, backward)
+
+
+def obstacle(head_dim: int) -> str | None:
+    """Why the kernels cannot take a call, if they cannot."""
+    if head_dim > MAX_HEAD_DIM:
+        return f"the Triton kernels take head sizes up to {MAX_HEAD_DIM}, not {head_dim}"
+    return None

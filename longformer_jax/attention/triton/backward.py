@@ -1,0 +1,196 @@
+"""The backward kernels.
+
+One program writes each element of a gradient, so there are no atomics and results repeat bit for bit. The price
+is that the query kernel and the key kernel each recompute the weights.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from longformer_jax.attention.call import Operands, Settings, Tokens
+from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.recompute import Upstream
+from longformer_jax.attention.triton.memory import (
+    Ref,
+    View,
+    input_views,
+    launch,
+    load,
+    load_rows,
+    store,
+    store_rows,
+    view,
+)
+from longformer_jax.attention.triton.pairs import Pairs, matmul, walk_keys
+from longformer_jax.attention.triton.tiling import (
+    Tiling,
+    ceil_div,
+    choose_tiling,
+    count_tiles,
+    iota,
+    own_tile,
+    padded_size,
+    walk_band,
+)
+
+# Every query sees the global keys. Programs take this many queries each, and XLA adds up their parts.
+_QUERIES_PER_GLOBAL_PROGRAM = 512
+
+
+def backward(
+    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
+) -> Operands:
+    query, key, _, bias = operands
+    batch, queries, heads, _ = query.shape
+    tiling = choose_tiling(settings.band, operands, backward=True)
+    inputs = input_views(operands, tokens) | {
+        "d_out": view(upstream.d_out, head_axis=2),
+        "log_sum_exp": view(upstream.log_sum_exp, head_axis=1),
+        "delta": view(upstream.delta, head_axis=1),
+    }
+    # Slots that fall outside the sequence are never visited, so this gradient starts as zeros.
+    d_bias = jnp.zeros((batch, heads, queries, settings.band.slots), jnp.float32) if learned_bias else None
+    by_query = launch(
+        functools.partial(_query_kernel, settings, tiling),
+        inputs,
+        {
+            "d_query": view(jax.ShapeDtypeStruct(query.shape, query.dtype), head_axis=2),
+            "d_bias": view(d_bias, head_axis=1),
+        },
+        name="banded_attention_backward_queries",
+        tiles=count_tiles(settings.band, queries, tiling.own),
+        tiling=tiling,
+        settings=settings,
+    )
+    by_key = launch(
+        functools.partial(_key_kernel, settings, tiling),
+        inputs,
+        dict.fromkeys(("d_key", "d_value"), view(jax.ShapeDtypeStruct(key.shape, key.dtype), head_axis=2)),
+        name="banded_attention_backward_keys",
+        tiles=count_tiles(settings.band, key.shape[1], tiling.own),
+        tiling=tiling,
+        settings=settings,
+    )
+    if tokens.global_indices is not None:
+        by_key = _with_global_keys(by_key, settings, tiling, inputs, query.shape, tokens.global_indices)
+    if learned_bias and bias is not None:
+        d_bias = by_query["d_bias"].sum([axis for axis in range(3) if bias.shape[axis] == 1], keepdims=True)
+    return Operands(by_query["d_query"], by_key["d_key"], by_key["d_value"], d_bias)
+
+
+def _with_global_keys(
+    by_key: dict[str, Array],
+    settings: Settings,
+    tiling: Tiling,
+    inputs: dict[str, View | None],
+    query_shape: tuple[int, ...],
+    global_indices: Array,
+) -> dict[str, Array]:
+    batch, queries, heads, head_dim = query_shape
+    slots = global_indices.shape[1]
+    tiling = Tiling(min(tiling.own, padded_size(slots)), tiling.other, tiling.stages)
+    slot_tiles, parts = pl.cdiv(slots, tiling.own), pl.cdiv(queries, _QUERIES_PER_GLOBAL_PROGRAM)
+    partial_sums = jax.ShapeDtypeStruct((batch, parts * slot_tiles * tiling.own, heads, head_dim), jnp.float32)
+    results = launch(
+        functools.partial(_global_key_kernel, settings, tiling),
+        inputs,
+        dict.fromkeys(by_key, view(partial_sums, head_axis=2)),
+        name="banded_attention_backward_global_keys",
+        tiles=parts * slot_tiles,
+        tiling=tiling,
+        settings=settings,
+    )
+    places = (jnp.arange(batch)[:, None], jnp.where(global_indices < 0, -1 - jnp.arange(slots), global_indices))
+
+    def insert(gradient: Array, result: Array) -> Array:
+        # A global key is hidden from the band, so this is its whole gradient.
+        total = result.reshape(batch, parts, -1, heads, head_dim).sum(1)[:, :slots].astype(gradient.dtype)
+        return gradient.at[places].set(total, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    return {name: insert(gradient, results[name]) for name, gradient in by_key.items()}
+
+
+def _query_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
+    own = own_tile(settings.band, tiling.own)
+    query_side = _load_query_side(refs, own.rows)
+
+    def visit(pairs: Pairs, d_query: Array) -> Array:
+        key, value = load_rows(refs["key"], pairs.j), load_rows(refs["value"], pairs.j)
+        _, d_scores = _recompute(pairs, *query_side, key, value)
+        if "d_bias" in refs and pairs.stride is not None:
+            store(refs["d_bias"], d_scores, own.rows[:, None], pairs.bias_columns())
+        return d_query + matmul(settings, d_scores, key)
+
+    d_query = walk_keys(visit, jnp.zeros(query_side[0].shape, jnp.float32), settings, refs, own, tiling)
+    store_rows(refs["d_query"], d_query * settings.scale, own.rows)
+
+
+def _key_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
+    own = own_tile(settings.band, tiling.own)
+    keys = _KeyTile(settings, refs, own.rows, own.stride)
+    gradients = walk_band(
+        keys.visit,
+        keys.zeros(),
+        own,
+        tiling,
+        sides=(settings.band.right, settings.band.left),
+        lengths=(refs["key"].shape[0], refs["query"].shape[0]),
+        shift=-settings.query_start,
+    )
+    keys.store(gradients, own.rows)
+
+
+def _global_key_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
+    program = pl.program_id(0)
+    slot_tiles = pl.cdiv(refs["global_indices"].shape[0], tiling.own)
+    j = load(refs["global_indices"], program % slot_tiles * tiling.own + iota(tiling.own), outside=-1)
+    keys = _KeyTile(settings, refs, j, None)
+    first = program // slot_tiles * _QUERIES_PER_GLOBAL_PROGRAM
+    tiles = ceil_div(jnp.minimum(refs["query"].shape[0] - first, _QUERIES_PER_GLOBAL_PROGRAM), tiling.other)
+
+    def visit(tile: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+        return keys.visit(first + tile * tiling.other + iota(tiling.other), None, gradients)
+
+    keys.store(lax.fori_loop(jnp.int32(0), tiles, visit, keys.zeros()), program * tiling.own + iota(tiling.own))
+
+
+class _KeyTile:
+    """Accumulates the key and value gradients of one tile. Its scores are transposed, as its matmuls want them."""
+
+    def __init__(self, settings: Settings, refs: dict[str, Ref], j: Array, stride: Array | int | None) -> None:
+        self.settings, self.refs, self.j, self.stride = settings, refs, j, stride
+        self.key, self.value = load_rows(refs["key"], j), load_rows(refs["value"], j)
+
+    def zeros(self) -> tuple[Array, Array]:
+        return jnp.zeros(self.key.shape, jnp.float32), jnp.zeros(self.key.shape, jnp.float32)
+
+    def visit(self, i: Array, in_band: Array | None, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
+        pairs = Pairs(self.settings, self.refs, i, self.j, self.stride, in_band, transposed=True)
+        query, d_out, log_sum_exp, delta = _load_query_side(self.refs, i)
+        weights, d_scores = _recompute(pairs, query, d_out, log_sum_exp, delta, self.key, self.value)
+        d_key, d_value = gradients
+        return d_key + matmul(self.settings, d_scores, query), d_value + matmul(self.settings, weights, d_out)
+
+    def store(self, gradients: tuple[Array, Array], rows: Array) -> None:
+        store_rows(self.refs["d_key"], gradients[0] * self.settings.scale, rows)
+        store_rows(self.refs["d_value"], gradients[1] / (1 - self.settings.dropout_rate), rows)
+
+
+def _load_query_side(refs: dict[str, Ref], i: Array) -> tuple[Array, Array, Array, Array]:
+    log_sum_exp = load(refs["log_sum_exp"], i, outside=jnp.inf)  # gives rows past the end no weight
+    return load_rows(refs["query"], i), load_rows(refs["d_out"], i), log_sum_exp, load(refs["delta"], i)
+
+
+def _recompute(
+    pairs: Pairs, query: Array, d_out: Array, log_sum_exp: Array, delta: Array, key: Array, value: Array
+) -> tuple[Array, Array]:
+    """The weights that dropout kept, and the scores' gradient."""
+    kept = pairs.kept()
+    weights = jnp.exp2(pairs.scores(query, key) - pairs.per_query(log_sum_exp))
+    d_weights = drop(pairs.dot(d_out, value), kept) * (1 / (1 - pairs.settings.dropout_rate))
+    return drop(weights, kept), weights * (d_weights - pairs.per_query(delta))

@@ -1,0 +1,118 @@
+"""What all three kernels compute for a tile of query-key pairs."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array
+
+from longformer_jax.attention.call import HIDDEN, PADDING, Settings
+from longformer_jax.attention.dropout import keep_mask
+from longformer_jax.attention.triton.memory import Ref, load
+from longformer_jax.attention.triton.tiling import OwnTile, Tiling, divide, iota, padded_size, walk_band
+
+# Scores and the log-sum-exp are in base 2, because exp2 is one instruction.
+LOG2_E = math.log2(math.e)
+
+Carry = TypeVar("Carry")
+
+
+class Pairs(NamedTuple):
+    """A tile of pairs. It has queries along its rows, or keys if `transposed`."""
+
+    settings: Settings
+    refs: dict[str, Ref]
+    i: Array  # query indices
+    j: Array  # key indices
+    stride: Array | int | None  # None for global keys, which have no slot
+    mask: Array | None
+    transposed: bool = False
+
+    def per_query(self, vector: Array) -> Array:
+        return vector[None, :] if self.transposed else vector[:, None]
+
+    def per_key(self, vector: Array) -> Array:
+        return vector[:, None] if self.transposed else vector[None, :]
+
+    def dot(self, query_side: Array, key_side: Array) -> Array:
+        rows, columns = (key_side, query_side) if self.transposed else (query_side, key_side)
+        return matmul(self.settings, rows, columns, contract=1)
+
+    def scores(self, query: Array, key: Array) -> Array:
+        settings, refs = self.settings, self.refs
+        scores = self.dot(query, key) * (settings.scale * LOG2_E)
+        if "bias" in refs and self.stride is not None:
+            rows = self.i if refs["bias"].shape[0] > 1 else jnp.zeros_like(self.i)
+            scores += load(refs["bias"], self.per_query(rows), self.bias_columns()).astype(jnp.float32) * LOG2_E
+
+        masks = [] if self.mask is None else [self.mask]
+        if "segments" in refs:
+            own = load(refs["segments"], settings.query_start + self.i, outside=PADDING)
+            theirs = load(refs["segments" if self.stride is None else "band_segments"], self.j, outside=HIDDEN)
+            masks.append(self.per_query(own) == self.per_key(theirs))
+        if self.stride is None and settings.band.causal:
+            masks.append(self.per_key(self.j) <= self.per_query(settings.query_start + self.i))
+        for mask in masks:
+            scores = jnp.where(mask, scores, -jnp.inf)
+        return scores
+
+    def bias_columns(self) -> Array:
+        """`slot + left`, which is out of bounds for a pair outside the band."""
+        assert self.stride is not None
+        # A query and its keys leave the same remainder, so each side is divided alone, not once per pair.
+        query_steps = divide(self.settings.query_start + self.i, self.stride)
+        return self.per_key(divide(self.j, self.stride)) - self.per_query(query_steps - self.settings.band.left)
+
+    def kept(self) -> Array | None:
+        if "dropout_seeds" not in self.refs:
+            return None
+        seeds, offset = self.refs["dropout_seeds"], self.refs["position_offset"][0]
+        i, j = self.per_query(offset + self.settings.query_start + self.i), self.per_key(offset + self.j)
+        return keep_mask(seeds[0], seeds[1], i, j, self.settings.dropout_rate)
+
+
+def walk_keys(
+    visit: Callable[[Pairs, Carry], Carry],
+    carry: Carry,
+    settings: Settings,
+    refs: dict[str, Ref],
+    queries: OwnTile,
+    tiling: Tiling,
+) -> Carry:
+    """Visits every key tile of a query tile: the band's, then the global ones."""
+
+    def visit_band(j: Array, in_band: Array | None, carry: Carry) -> Carry:
+        return visit(Pairs(settings, refs, queries.rows, j, queries.stride, in_band), carry)
+
+    carry = walk_band(
+        visit_band,
+        carry,
+        queries,
+        tiling,
+        sides=(settings.band.left, settings.band.right),
+        lengths=(refs["query"].shape[0], refs["key"].shape[0]),
+        shift=settings.query_start,
+    )
+    if "global_indices" not in refs:
+        return carry
+    slots = refs["global_indices"].shape[0]
+    size = min(tiling.other, padded_size(slots))
+
+    def visit_globals(tile: Array, carry: Carry) -> Carry:
+        j = load(refs["global_indices"], tile * size + iota(size), outside=-1)
+        return visit(Pairs(settings, refs, queries.rows, j, None, None), carry)
+
+    return lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(slots, size)), visit_globals, carry)
+
+
+def matmul(settings: Settings, left: Array, right: Array, contract: int = 0) -> Array:
+    return lax.dot_general(
+        left.astype(right.dtype),
+        right,
+        (((1,), (contract,)), ((), ())),
+        precision=settings.precision,
+        preferred_element_type=jnp.float32,
+    )

@@ -1,0 +1,36 @@
+"""The error for a caller's mistake, and the checks that several layers share."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the cure; commands print it without a traceback."""
+
+
+def whole_number(name: str, value: object, minimum: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise UsageError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def real_number(name: str, value: object, minimum: float, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < below:
+        limit = "" if below == math.inf else f" and below {below:g}"
+        raise UsageError(f"{name} must be a number of at least {minimum:g}{limit}, not {value!r}.")
+    return float(value)
+
+
+def one_of(name: str, value: object, choices: Iterable[object]) -> None:
+    choices = tuple(choices)
+    if value not in choices:
+        raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """A sentence that offers the nearest known word, or lists them all."""
+    known = sorted(known)
+    nearest = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from {', '.join(known)}."

@@ -1,0 +1,110 @@
+"""Bad calls get a clear error, and back ends are chosen from the call and the device alone."""
+
+import logging
+import sys
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+import longformer_jax as lf
+from longformer_jax.attention import backends
+from longformer_jax.attention.device import Device, target_device
+
+X = np.ones((2, 10, 3, 16), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"query": X[0]}, r"query must have shape \[batch, length, heads, head_dim\], not \(10, 3, 16\)"),
+        ({"key": X[:, :5]}, r"key must have query's shape \(2, 10, 3, 16\), not \(2, 5, 3, 16\)"),
+        ({"value": X.astype(np.float16)}, "value is float16 and query is float32"),
+        ({"query": X.astype(np.int32)}, "query has dtype int32"),
+        ({"window": 7}, "must be even, not 7"),
+        ({"window": -2}, "window must be a whole number"),
+        ({"window": 4.0}, "window must be a whole number"),
+        ({"window": (1, 2, 3)}, r"a pair \(left, right\)"),
+        ({"dilation": 0}, "1 is contiguous"),
+        ({"dilation": (1, 2)}, "2 entries for 3 heads"),
+        ({"attention_mask": np.ones((2, 9))}, r"attention_mask must have shape .*\(2, 10\), not \(2, 9\)"),
+        ({"attention_mask": np.full((2, 10), 2)}, "attention_mask holds 2.*global_indices"),
+        ({"attention_mask": np.full((2, 10), -1e9)}, "0 for padding"),
+        ({"segment_ids": np.ones((2, 10))}, "segment_ids must be integers"),
+        ({"segment_ids": np.full((2, 10), 2**32)}, "fit in 32 bits"),
+        ({"global_indices": np.array([0, 1])}, r"shape \[2, slots\]"),
+        ({"global_indices": np.array([[0], [10]])}, "holds 10. Use positions below 10"),
+        ({"global_indices": np.ones((2, 10), bool)}, "integer positions, not bool"),
+        ({"bias": np.ones((2, 3, 10, 4))}, r"\[2 or 1, 3 or 1, 10 or 1, 5\]"),
+        ({"bias": np.ones((2, 3, 10, 1))}, "left \\+ right \\+ 1"),
+        ({"bias": np.ones((2, 3, 10, 5), bool)}, "floating point"),
+        ({"dropout_rate": 0.1}, "no dropout_key"),
+        ({"dropout_rate": 0.1, "dropout_key": 3}, "one key"),
+        ({"dropout_rate": 1.0}, "below 1"),
+        ({"implementation": "flash"}, "'reference', 'chunked', 'triton', 'mosaic'"),
+        ({"implementation": "mosaic", "interpret": True}, "'mosaic' cannot run"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises(ValueError, match=message):
+        lf.banded_attention(**{"query": X, "key": X, "value": X, "window": 4} | arguments)
+
+
+def test_a_traced_global_out_of_range_spoils_its_row_alone():
+    out = jax.jit(lambda indices: lf.banded_attention(X, X, X, window=4, global_indices=indices))(np.array([[10], [9]]))
+    assert np.isnan(out[0]).all()
+    np.testing.assert_allclose(out[1], 1, atol=1e-3)
+
+
+def test_no_global_slots_and_no_tokens_are_fine():
+    np.testing.assert_allclose(lf.banded_attention(X, X, X, window=4, global_indices=[[], []]), 1, atol=1e-3)
+    assert lf.banded_attention(X[:, :0], X[:, :0], X[:, :0], window=4).shape == (2, 0, 3, 16)
+
+
+def test_a_traced_scale_acts_like_a_fixed_one():
+    query, key, value = np.random.default_rng(0).normal(size=(3, *X.shape)).astype(np.float32)
+
+    def attend(scale):
+        return lf.banded_attention(query, key, value, window=4, scale=scale)
+
+    np.testing.assert_allclose(jax.jit(attend)(0.5), attend(0.5), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [
+        *[(kind, "chunked") for kind in ("cpu", "TPU v5 lite", "AMD Instinct MI300X", "Tesla T4", "NVIDIA T4G")],
+        *[(f"NVIDIA {name}", "chunked") for name in ("GeForce RTX 2080 Ti", "GeForce GTX 1660", "TITAN RTX", "T1000")],
+        *[(kind, "chunked") for kind in ("Tesla V100-SXM2-16GB", "Quadro RTX 8000")],
+        *[(f"NVIDIA {name}", "triton") for name in ("A100-SXM4-80GB", "A10G", "L4", "H100 80GB HBM3", "B200", "GB10")],
+        *[(f"NVIDIA {name}", "triton") for name in ("GeForce RTX 4090", "RTX A2000", "RTX 2000 Ada Generation")],
+    ],
+)
+def test_the_default_back_end(kind, expected):
+    assert backends.choose(None, Device(kind), head_dim=64) == expected
+
+
+def test_a_described_device_wins_over_the_real_one():
+    fields = dict.fromkeys(AbstractDevice.__annotations__) | {"device_kind": "NVIDIA L4"}
+    with jax.sharding.use_abstract_mesh(AbstractMesh((1,), ("data",), abstract_device=AbstractDevice(**fields))):
+        assert target_device().kind == "NVIDIA L4"
+
+
+def test_a_fallback_is_logged_once_and_a_named_kernel_says_why_not(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("longformer_jax"), "propagate", True)
+    card = Device("NVIDIA H200")
+    assert [backends.choose(None, card, head_dim=256) for _ in range(2)] == ["chunked"] * 2
+    assert caplog.text.count("head sizes up to 128, not 256") == 1
+    with pytest.raises(ValueError, match="head sizes up to 128"):
+        backends.choose("triton", card, head_dim=256)
+    with pytest.raises(ValueError, match="or interpret=True, and the device is cpu"):
+        backends.choose("triton", Device("cpu"), head_dim=64)
+
+
+def test_a_jax_without_triton_falls_back(monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("longformer_jax.attention.triton")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
+    monkeypatch.delattr("jax.experimental.pallas.triton", raising=False)
+    assert backends.choose(None, Device("NVIDIA L4"), head_dim=64) == "chunked"

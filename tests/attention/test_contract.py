@@ -1,0 +1,244 @@
+"""Every back end against the float64 oracle, outputs and gradients."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from longformer_jax.attention.band import Band
+from longformer_jax.attention.call import Operands
+from longformer_jax.attention.chunked import plan
+from longformer_jax.attention.op import attend
+from tests.attention import oracle
+from tests.attention.cases import BACKENDS, Case, assert_matches, attention
+
+EVERYTHING = Case(
+    150,
+    (40, 9),
+    batch=3,
+    heads=3,
+    dilation=(1, 3, 1),
+    real=((0, 150), (11, 97), (0, 0)),
+    segments=3,
+    globals=((0, 75, 149), (-1, 20, 120), (5, -1, -1)),
+    bias="bhl",
+    dropout=0.25,
+)
+
+CASES = {
+    **{f"length {length}": Case(length, 64, bias="bhl") for length in (1, 63, 64, 65, 192)},
+    "window longer than the input": Case(37, 512, bias="hl", dilation=(1, 2)),
+    "window of nothing": Case(70, 0),
+    "tiles inside the band": Case(700, 400, batch=1, dilation=(1, 2), bias="bhl", dropout=0.1, globals=((3, 600),)),
+    "causal": Case(333, 191, causal=True),
+    "causal pair ignores its right side": Case(90, (5, 7), causal=True, bias="l"),
+    "right side only": Case(200, (0, 130), dilation=2),
+    "dilation beyond the length": Case(20, 4, dilation=(19, 1000), bias="b"),
+    "all-padding row": Case(100, 16, real=((0, 0), (0, 61))),
+    "0, 1 and 3 globals": Case(100, 16, batch=3, globals=((-1, -1, -1), (-1, 50, -1), (99, 0, 3)), bias=""),
+    "repeated and padded globals": Case(70, 8, globals=((4, 4, 69), (60, 2, 60)), real=((0, 70), (0, 50))),
+    "more globals than a tile": Case(160, 8, batch=1, globals=(tuple(range(0, 140, 2)),)),
+    "causal with globals": Case(130, 10, causal=True, globals=((0, 64), (129, 70)), dropout=0.5, bias="h"),
+    "large scores": Case(130, 64, magnitude=30, head_dim=32, scale=0.1),
+    **{f"head size {size}": Case(80, 32, batch=1, head_dim=size) for size in (24, 64, 128)},
+    **{
+        f"everything in {dtype}": dataclasses.replace(EVERYTHING, dtype=dtype)
+        for dtype in ("float32", "bfloat16", "float16")
+    },
+}
+
+every_backend = pytest.mark.parametrize("implementation", BACKENDS)
+
+
+@every_backend
+@pytest.mark.parametrize("name", CASES)
+def test_edges(name, implementation):
+    CASES[name].check(implementation)
+
+
+@st.composite
+def cases(draw):
+    batch, heads, length = (
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 3)),
+        draw(st.integers(1, 40).map(lambda n: 7 * n)),
+    )
+
+    def per_row(strategy):
+        return st.none() | st.tuples(*[strategy] * batch)
+
+    return Case(
+        length,
+        draw(st.tuples(st.integers(0, 150), st.integers(0, 150)) | st.integers(0, 100).map(lambda half: 2 * half)),
+        batch=batch,
+        heads=heads,
+        head_dim=draw(st.sampled_from((16, 20, 32))),
+        dilation=draw(st.tuples(*[st.integers(1, 5)] * heads)),
+        causal=draw(st.booleans()),
+        real=draw(per_row(st.tuples(st.integers(0, length // 3), st.integers(length // 2, length)))),
+        segments=draw(st.integers(0, 4)),
+        globals=draw(per_row(st.tuples(*[st.integers(-1, length - 1)] * 3))),
+        bias=draw(st.sampled_from((None, "bhl", "hl", "bl", "h", ""))),
+        dropout=draw(st.sampled_from((0.0, 0.3))),
+        dtype=draw(st.sampled_from(("float32", "float32", "bfloat16", "float16"))),
+    )
+
+
+@every_backend
+@given(case=cases())
+def test_random_calls(case, implementation):
+    case.check(implementation)
+
+
+def test_oracle_gradients_match_finite_differences():
+    case = dataclasses.replace(EVERYTHING, bias="hl", dtype="float64")
+    arrays, d_out = case.arrays()
+    dropout = np.random.default_rng(0).integers(0, 2, case.pattern()[0].shape) * 2.0
+
+    def evaluate(arrays):
+        return oracle.attention(
+            *(arrays[n] for n in ("query", "key", "value", "bias")), d_out, *case.pattern(), 0.3, dropout
+        )
+
+    for name, array in arrays.items():
+        step = 1e-6 * np.random.default_rng(1).normal(size=array.shape)
+        up, down = ((evaluate(arrays | {name: array + sign * step})["out"] * d_out).sum() for sign in (1, -1))
+        assert (up - down) / 2 == pytest.approx((evaluate(arrays)[name] * step).sum(), rel=1e-5)
+
+
+def test_oracle_agrees_with_jax_where_jax_has_the_feature():
+    case = Case(50, (7, 3))
+    arrays, _ = case.arrays()
+    with jax.default_matmul_precision("highest"):
+        theirs = jax.nn.dot_product_attention(**arrays, local_window_size=(7, 3))
+    np.testing.assert_allclose(theirs, case.expected()["out"], atol=1e-5)
+
+
+@pytest.mark.parametrize("budget", [1, 9_000])
+def test_chunked_does_not_depend_on_how_much_a_step_takes(budget, monkeypatch):
+    monkeypatch.setattr(plan, "_SCORES_PER_STEP_ON_CPU", budget)
+    monkeypatch.setattr(plan, "_SCORES_PER_STEP_ON_ACCELERATOR", budget)
+    # A window of its own keeps this call out of other tests' compilation caches.
+    dataclasses.replace(EVERYTHING, window=(39, 9 + budget % 2), bias="h").check("chunked")
+
+
+@every_backend
+def test_padded_queries_give_exact_zeros(implementation):
+    results = EVERYTHING.run(implementation)
+    padding = ~EVERYTHING.token_arrays()["attention_mask"]
+    for name in ("out", "query", "key", "value"):
+        assert not np.asarray(results[name])[padding].any()
+
+
+@every_backend
+def test_a_bias_of_minus_infinity_masks(implementation):
+    case = Case(70, 8, bias="l")
+    arrays, d_out = case.arrays()
+    arrays["bias"][:, :, :, 2] = arrays["bias"][:, :, 30] = -np.inf
+    got = case.function(implementation)(arrays, d_out, {})
+    inputs = (arrays[name] for name in ("query", "key", "value", "bias"))
+    assert_matches(got, oracle.attention(*inputs, d_out, *case.pattern(), 0.25))
+    assert not np.asarray(got["out"][:, 30]).any()
+
+
+@every_backend
+@pytest.mark.parametrize("boundary", ["future", "segment"])
+def test_nothing_leaks(boundary, implementation):
+    case = Case(150, 100, dilation=(1, 2), causal=boundary == "future", globals=((10, 100), (76, 77)))
+    arrays, d_out = case.arrays()
+    beyond = np.arange(150) >= 77
+    tokens = case.token_arrays() | ({"segment_ids": np.tile(beyond, (2, 1)) * 1} if boundary == "segment" else {})
+    d_out[:, beyond] = 0
+    run = case.function(implementation)
+    before = run(arrays, d_out, tokens)
+    after = run({name: np.where(beyond[:, None, None], 50 * x, x) for name, x in arrays.items()}, d_out, tokens)
+
+    np.testing.assert_array_equal(before["out"][:, :77], after["out"][:, :77])
+    assert not np.array_equal(before["out"][:, 77], after["out"][:, 77])
+    for name in arrays:
+        assert not np.asarray(before[name][:, 77:]).any()
+
+
+@every_backend
+def test_moving_globals_does_not_recompile(implementation):
+    case = Case(70, 8, globals=((0, -1), (3, 4)))
+    arrays, _ = case.arrays()
+    attention(implementation)(**arrays, **case.token_arrays(), window=8)
+    moved = dataclasses.replace(case, globals=((69, 30), (-1, -1)))
+    with jax.no_tracing(), jax.default_matmul_precision(None):
+        out = attention(implementation)(**arrays, **moved.token_arrays(), window=8)
+    np.testing.assert_allclose(out, moved.expected()["out"], atol=5e-3)
+
+
+@every_backend
+@pytest.mark.parametrize(
+    ("start", "stop", "causal", "global_rows"), [(101, 102, True, True), (83, 150, True, True), (50, 120, False, False)]
+)
+def test_a_part_of_the_queries_rows_and_keys_gives_that_part_of_the_whole(
+    start, stop, causal, global_rows, implementation
+):
+    """The private call behind micro-batches, the key/value cache and the encoder's separate global rows."""
+    case = dataclasses.replace(
+        EVERYTHING, window=(12, 5), causal=causal, real=((0, 150), (0, 140), (0, 110)), globals=((20, 101),) * 3
+    )
+    if global_rows:
+        case = dataclasses.replace(case, real=((9, 150), (9, 140), (9, 110)))  # global rows would see the dropped keys
+    arrays, d_out = case.arrays()
+    rows, queries, keys = slice(1, 3), slice(start, stop), slice(9, None)
+    d_part = np.zeros_like(d_out)
+    d_part[rows, queries] = d_out[rows, queries]
+    tokens = {name: jnp.asarray(x[rows, keys]) for name, x in case.token_arrays().items()}
+    tokens["global_indices"] = jnp.array(case.globals)[rows] - 9
+
+    def part(x):
+        return Operands(
+            x["query"][rows, queries], x["key"][rows, keys], x["value"][rows, keys], x["bias"][rows, :, queries]
+        )
+
+    def run(operands):
+        return attend(
+            operands,
+            Band(12, 5, case.dilation, causal),
+            **tokens,
+            scale=0.25,
+            global_rows=global_rows,
+            dropout_rate=case.dropout,
+            dropout_seeds=case.seeds()[rows],
+            query_start=start - 9,
+            position_offset=9,
+            implementation=implementation,
+            interpret=jax.default_backend() == "cpu",
+        )
+
+    with jax.default_matmul_precision("highest"):
+        out, pullback = jax.vjp(run, part(jax.tree.map(jnp.asarray, arrays)))
+    expected = case.expected(d_part, global_rows)
+    assert_matches(
+        {"out": out, **pullback(d_out[rows, queries])[0]._asdict()},
+        {"out": expected["out"][rows, queries], **part(jax.tree.map(jnp.asarray, expected))._asdict()},
+    )
+
+
+@every_backend
+def test_works_with_64_bit_types_enabled(implementation):
+    with jax.enable_x64():
+        dataclasses.replace(EVERYTHING, window=(130, 4)).check(implementation)
+
+
+@every_backend
+def test_composes_with_vmap_checkpoint_and_a_fixed_bias(implementation):
+    case = Case(70, 8, bias="h")
+    arrays, d_out = case.arrays()
+
+    @jax.checkpoint
+    def loss(query, d_out, key, value):
+        out = attention(implementation)(query[None], key[None], value[None], window=8, bias=arrays["bias"])
+        return (out * d_out).sum()
+
+    with jax.default_matmul_precision("highest"):
+        got = jax.jit(jax.vmap(jax.grad(loss)))(arrays["query"], d_out, arrays["key"], arrays["value"])
+    assert_matches({"query": got}, {"query": case.expected()["query"]})

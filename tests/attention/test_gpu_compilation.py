@@ -1,0 +1,71 @@
+"""Compiles the kernels for real cards. A tile too large for a card's shared memory fails here as it would there."""
+
+import dataclasses
+import re
+
+import jax
+import pytest
+
+import longformer_jax as lf
+from benchmarks.cards import compile_for
+from tests.attention.cases import Case
+from tests.needs import needs
+
+pytestmark = needs("cross-compile")
+
+KERNEL_CARDS = ("a100", "l4", "h100", "b200")
+KERNELS = {"forward", "backward_queries", "backward_keys"}
+PLAIN = Case(4096, 512, heads=4, head_dim=64, dtype="bfloat16")
+EVERYTHING = dataclasses.replace(
+    PLAIN,
+    length=1001,
+    dilation=(1, 1, 3, 3),
+    real=((0, 9),) * 2,
+    segments=2,
+    globals=((0, 5),) * 2,
+    bias="bhl",
+    dropout=0.1,
+)
+
+
+def compiled_text(card, case, precision=None):
+    def run(arrays, d_out, tokens):
+        with jax.default_matmul_precision(precision):
+            out, pullback = jax.vjp(lambda a: lf.banded_attention(**a, **tokens, **case.options()), arrays)
+        return out, pullback(d_out)
+
+    return compile_for(card, run, *case.arrays(), case.token_arrays()).as_text()
+
+
+def kernels_in(text):
+    calls = [line for line in text.splitlines() if "custom_call_target" in line and "triton" in line]
+    return {name for line in calls for name in re.findall(r"banded_attention_((?:for|back)ward\w*)/", line)}
+
+
+@pytest.mark.parametrize("card", KERNEL_CARDS)
+def test_the_default_is_the_kernel_and_nothing_is_copied_for_it(card):
+    text = compiled_text(card, PLAIN)
+    assert kernels_in(text) == KERNELS
+    assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
+
+
+@pytest.mark.parametrize("card", KERNEL_CARDS)
+@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 64), ("float16", 128), ("float32", 128), ("float32", 16)])
+def test_every_feature_compiles(card, dtype, head_dim):
+    case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, causal=head_dim == 16)
+    assert kernels_in(compiled_text(card, case)) == KERNELS | {"backward_global_keys"}
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.parametrize("head_dim", [16, 32, 64, 80, 128])
+def test_every_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
+    case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, bias=None, globals=(tuple(range(70)),) * 2)
+    assert kernels_in(compiled_text("l4", case)) >= KERNELS
+
+
+def test_the_highest_precision_compiles():
+    assert kernels_in(compiled_text("l4", dataclasses.replace(PLAIN, dtype="float32"), "highest")) == KERNELS
+
+
+def test_a_t4_gets_the_chunked_path():
+    assert not kernels_in(compiled_text("t4", dataclasses.replace(EVERYTHING, dtype="float32")))
