@@ -1,0 +1,46 @@
+"""Writes files so that a crash leaves either the old one or the whole new one."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from longformer_jax.errors import UsageError
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a temporary path, which takes the place of `path` if the block succeeds."""
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_json(path: Path, contents: dict[str, Any]) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(contents, indent=2) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        contents = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UsageError(f"{path} is not valid JSON ({error}). Repair it or restore it from a copy.") from None
+    if not isinstance(contents, dict):
+        raise UsageError(f"{path} must hold a JSON object. Repair it or restore it from a copy.")
+    return contents
+
+
+def check_format_version(path: Path, contents: dict[str, Any], newest: int) -> None:
+    version = contents.get("format_version")
+    if not isinstance(version, int) or version > newest:
+        raise UsageError(
+            f"{path} has format version {version}; this release reads up to {newest}. Upgrade longformer-jax."
+        )

@@ -1,0 +1,198 @@
+"""The paper's character-level language model: a pre-LN decoder on dilated sliding windows."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from longformer_jax.attention import checks
+from longformer_jax.attention.backends import IMPLEMENTATIONS
+from longformer_jax.attention.band import Band
+from longformer_jax.attention.dropout import row_keys
+from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
+from longformer_jax.errors import UsageError, one_of
+from longformer_jax.files import check_format_version
+from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
+from longformer_jax.models.dropout import Noise
+from longformer_jax.models.self_attention import Context, LayerCache, SelfAttention
+from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.weights import folder
+
+
+class Cache(NamedTuple):
+    position: Array
+    layers: tuple[LayerCache, ...]
+
+
+class CharLMOutput(NamedTuple):
+    logits: Float[Array, "batch length vocabulary"]  # for the next token, in float32
+    cache: Cache | None
+
+
+class Layer(nnx.Module):
+    def __init__(
+        self, config: CharLMConfig, band: Band, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
+    ) -> None:
+        size, wide = config.hidden_size, config.intermediate_size
+        normal = nnx.initializers.normal(config.initializer_range)
+        linear = functools.partial(nnx.Linear, dtype=dtype, kernel_init=normal, rngs=rngs)
+        self.dropout_rate = config.hidden_dropout_prob
+        self.attention_norm = _layer_norm(config, dtype, rngs)
+        self.attention = SelfAttention(config, band, dtype=dtype, implementation=implementation, rngs=rngs)
+        self.attention_output = linear(size, size, use_bias=False)
+        self.feed_forward_norm = _layer_norm(config, dtype, rngs)
+        self.intermediate = linear(size, wide)
+        self.output = linear(wide, size)
+
+    def __call__(
+        self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise, cache: LayerCache | None
+    ) -> tuple[Float[Array, "batch length hidden"], LayerCache | None]:
+        attended, cache = self.attention(self.attention_norm(hidden), context, noise.at(0), cache)
+        hidden += noise.at(1).drop(self.attention_output(attended), self.dropout_rate)
+        wide = jax.nn.gelu(self.intermediate(self.feed_forward_norm(hidden)), approximate=True)
+        hidden += noise.at(2).drop(self.output(noise.at(3).drop(wide, self.dropout_rate)), self.dropout_rate)
+        return hidden, cache
+
+
+class CharLM(nnx.Module):
+    """Predicts the next byte.
+
+    Args:
+        config: The architecture.
+        rngs: Draws the initial weights. The model keeps no random state.
+        dtype: The dtype of matmuls; float32 by default. Weights, the residual stream and logits stay float32.
+        implementation: The attention back end, as in `banded_attention`.
+        remat: Recompute each layer in the backward pass instead of keeping its activations.
+
+    Example:
+        >>> import longformer_jax as lf, numpy as np
+        >>> from flax import nnx
+        >>> config = lf.CharLMConfig(hidden_size=64, num_hidden_layers=2, attention_window=(16, 64))
+        >>> lf.CharLM(config, rngs=nnx.Rngs(0))(np.array([list(b"Longformer")])).logits.shape
+        (1, 10, 256)
+    """
+
+    def __init__(
+        self,
+        config: CharLMConfig,
+        *,
+        rngs: nnx.Rngs,
+        dtype: Any = None,
+        implementation: str | None = None,
+        remat: bool = False,
+    ) -> None:
+        dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
+        one_of("dtype", dtype.name, checks.DTYPES)
+        one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+        self.config, self.dtype, self.remat = config, dtype, remat
+        normal = nnx.initializers.normal(config.initializer_range)
+        self.embedding = nnx.Param(normal(rngs.params(), (config.vocab_size, config.hidden_size), jnp.float32))
+        shifts = (2, config.num_attention_heads, config.head_dim)
+        relative = config.position_embedding_type == "relative"
+        self.query_shifts = nnx.Param(normal(rngs.params(), shifts, jnp.float32)) if relative else None
+        self.layers = nnx.List(
+            [Layer(config, band, dtype=dtype, implementation=implementation, rngs=rngs) for band in config.bands]
+        )
+        self.final_norm = _layer_norm(config, dtype, rngs)
+        self.logit_bias = nnx.Param(jnp.zeros(config.vocab_size, jnp.float32))
+
+    def __call__(
+        self,
+        input_ids: ArrayLike,
+        *,
+        attention_mask: ArrayLike | None = None,
+        segment_ids: ArrayLike | None = None,
+        dropout_key: Array | None = None,
+        cache: Cache | None = None,
+    ) -> CharLMOutput:
+        """Gives `logits`, and the `cache` to continue from if one was passed.
+
+        Args:
+            input_ids: `[batch, length]` byte values. One out of range is an error, and gives NaN under `jit`.
+            attention_mask: `[batch, length]`, false at padding.
+            segment_ids: `[batch, length]`, for packed documents.
+            dropout_key: One PRNG key, or one per row. Without it there is no dropout.
+            cache: From `init_cache`, or from the previous call on the same text.
+        """
+        config = self.config
+        input_ids = self._checked(input_ids)
+        batch, length = input_ids.shape
+        if cache is not None:
+            self._check_cache(cache, batch, masked=attention_mask is not None or segment_ids is not None)
+        positions = jnp.arange(length, dtype=jnp.int32) + (0 if cache is None else cache.position)
+        context = Context(
+            positions,
+            checks.attention_mask(attention_mask, (batch, length)),
+            checks.segment_ids(segment_ids, (batch, length)),
+            None if self.query_shifts is None else (self.query_shifts[0], self.query_shifts[1]),
+        )
+        noise = Noise(None if dropout_key is None else row_keys(dropout_key, batch), positions)
+
+        embedding = self.embedding[...]
+        hidden = embedding.at[input_ids].get(mode="fill", wrap_negative_indices=False) * config.hidden_size**0.5
+        hidden = noise.at(0).drop(hidden, config.hidden_dropout_prob)
+        apply = jax.checkpoint(Layer.__call__, policy=KEEP_ATTENTION_RESULTS) if self.remat else Layer.__call__
+        layer_caches: list[Any] = []
+        for number, layer in enumerate(self.layers):
+            hidden, layer_cache = apply(layer, hidden, context, noise.at(2 + number), cache and cache.layers[number])
+            layer_caches.append(layer_cache)
+        hidden = noise.at(1).drop(self.final_norm(hidden), config.hidden_dropout_prob)
+        logits = jnp.einsum("blh,vh->blv", hidden, embedding.astype(self.dtype), preferred_element_type=jnp.float32)
+        return CharLMOutput(
+            logits + self.logit_bias[...], cache and Cache(cache.position + length, tuple(layer_caches))
+        )
+
+    def init_cache(self, batch_size: int = 1) -> Cache:
+        """The state before any text, for feeding a text in pieces. Its size is fixed by the windows."""
+        return Cache(jnp.zeros((), jnp.int32), tuple(layer.attention.empty_cache(batch_size) for layer in self.layers))
+
+    def save_pretrained(self, path: str | os.PathLike[str]) -> None:
+        """Writes config.json and model.safetensors into the folder `path`."""
+        folder.write_folder(Path(path).expanduser(), self.config.to_dict(), named_arrays(self))
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        dtype: Any = None,
+        implementation: str | None = None,
+        **config_overrides: Any,
+    ) -> "CharLM":
+        """Opens a model folder. `config_overrides` change fields that hold no weights, such as the windows."""
+        path = Path(path).expanduser()
+        stored = folder.read_config(path)
+        config = CharLMConfig.from_dict(stored, **config_overrides)
+        check_format_version(path / folder.CONFIG, stored, FORMAT_VERSION)
+        model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation))
+        arrays = folder.read_arrays(path, {name: x.shape for name, x in named_arrays(model).items()})
+        return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()})
+
+    def _checked(self, input_ids: ArrayLike) -> Array:
+        ids, size = jnp.asarray(input_ids), self.config.vocab_size
+        if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+            raise UsageError(
+                f"input_ids must be integers of shape [batch, length], not {ids.dtype} of shape {ids.shape}."
+            )
+        values = checks.concrete(input_ids)
+        if values is not None and (stray := values[(values < 0) | (values >= size)]).size:
+            raise UsageError(
+                f"input_ids holds {stray[0]}, but ids run from 0 to {size - 1}. Encode text as bytes first."
+            )
+        return ids.astype(jnp.int32)
+
+    def _check_cache(self, cache: Cache, batch: int, masked: bool) -> None:
+        if masked:
+            raise UsageError("A cache continues one unpadded text per row. Leave out attention_mask and segment_ids.")
+        if [layer.key.shape[:2] for layer in cache.layers] != [(batch, band.reach) for band in self.config.bands]:
+            raise UsageError(f"The cache is for another model or batch size. Start from model.init_cache({batch}).")
+
+
+def _layer_norm(config: CharLMConfig, dtype: Any, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    return nnx.LayerNorm(config.hidden_size, epsilon=config.layer_norm_eps, dtype=dtype, rngs=rngs)

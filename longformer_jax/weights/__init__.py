@@ -1,0 +1,1 @@
+"""Checkpoint files as plain named arrays."""
