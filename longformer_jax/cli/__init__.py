@@ -1,0 +1,54 @@
+"""The commands. Each imports JAX only once its arguments are parsed."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from longformer_jax.cli import evaluate, generate, train
+from longformer_jax.errors import UsageError
+
+_COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _Parser(prog="longformer-jax", description="Train and use Longformer models.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        summary = (module.__doc__ or "").splitlines()[0]
+        module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    _show_our_log()
+    try:
+        arguments, extra = parser.parse_known_args(argv)
+        if extra and arguments.command != "train":
+            raise UsageError(f"Unexpected argument {extra[0]}. See `longformer-jax {arguments.command} --help`.")
+        arguments.overrides = extra
+        _COMMANDS[arguments.command].run(arguments)
+    except (UsageError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+        return _fail(f"error: {error}", 2)
+    except FloatingPointError as error:
+        return _fail(f"error: {error}", 1)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", 130)
+    except BrokenPipeError:
+        return 141
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(message, file=sys.stderr)
+    return status
+
+
+def _show_our_log() -> None:
+    logger = logging.getLogger("longformer_jax")
+    if not logger.handlers:
+        logger.addHandler(logging.StreamHandler())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False

@@ -1,0 +1,119 @@
+"""Next-byte prediction on one long text."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from ml_collections import ConfigDict
+
+from longformer_jax.data import corpora
+from longformer_jax.data.byte_files import read_bytes
+from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.models import char_lm_inference as inference
+from longformer_jax.models.char_lm import CharLM
+from longformer_jax.models.config import CharLMConfig
+from longformer_jax.tasks.task import Task
+
+_MODEL_DEFAULTS = {
+    field.name: field.default
+    for field in dataclasses.fields(CharLMConfig)
+    if field.name not in ("attention_window", "vocab_size")
+}
+_PROMPT_BYTES = 64
+
+
+class CharLMTask(Task):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        "model": _MODEL_DEFAULTS,
+        "stages": {"attention_window": CharLMConfig.attention_window},
+        "data": {"dataset": None},
+        "eval": {"max_bytes": None, "sample_bytes": 0},
+    }
+    free_keys = ("eval.max_bytes", "eval.sample_bytes")
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        if config.eval.max_bytes is not None:
+            whole_number("eval.max_bytes", config.eval.max_bytes, 1)
+        whole_number("eval.sample_bytes", config.eval.sample_bytes, 0)
+        data = config.data
+        if data.path is None:
+            one_of("Without data.path, data.dataset", data.dataset, corpora.NAMES)
+        text = corpora.load_corpus(data.dataset) if data.path is None else read_bytes(Path(data.path).expanduser())
+        longest = int(np.max(config.stages.length))
+        if data.eval_path is None:
+            self.splits = corpora.split(text)
+            needed = max(20, -(-(longest + 1) * 10 // 9))
+        else:
+            self.splits = {"train": text, "dev": read_bytes(Path(data.eval_path).expanduser())}
+            needed = longest + 1
+        if len(text) < needed:
+            raise UsageError(
+                f"{data.path or data.dataset} has {len(text):,} bytes, and sequences of {longest:,} need {needed:,}. "
+                "Give more text, or lower --config.stages.length."
+            )
+
+    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> CharLM:
+        config = CharLMConfig(**self.config.model.to_dict(), attention_window=stage.attention_window)
+        return CharLM(config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat)
+
+    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
+        text = self.splits["train"]
+        per_epoch = (len(text) - 1) // stage.length
+        first = (step - stage.first_step) * stage.batch_size
+        starts = []
+        for draw in range(first, first + stage.batch_size):
+            epoch, index = divmod(draw, per_epoch)
+            starts.append(_epoch_starts(len(text), stage.length, (self.config.seed, stage.first_step, epoch))[index])
+        rows = np.stack([text[start : start + stage.length + 1] for start in starts]).astype(np.int32)
+        return {"input_ids": rows[:, :-1], "labels": rows[:, 1:]}
+
+    def loss(
+        self, model: CharLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        logits = model(batch["input_ids"], dropout_key=dropout_key).logits
+        losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
+        return losses.sum(axis=1), jnp.full(len(losses), losses.shape[1])
+
+    def evaluate(self, model: CharLM, final: bool) -> dict[str, float]:
+        if final:
+            texts = {name: text for name, text in self.splits.items() if name != "train"}
+        else:
+            texts = {"dev": self.splits["dev"][: self.config.eval.max_bytes]}
+        metrics: dict[str, float] = {}
+        for name, text in texts.items():
+            metrics[f"{name}_bpc"] = inference.bits_per_character(inference.streaming_bits(model, text))
+            metrics[f"{name}_bytes"] = len(text)
+        return metrics
+
+    def load_weights(self, model: CharLM, source: str) -> CharLM:
+        CharLM.from_pretrained(source)  # refuses another kind of model, or a newer format, by name
+        return super().load_weights(model, source)
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(self.splits["train"].data).hexdigest()
+
+    def sample(self, model: CharLM) -> str:
+        if not self.config.eval.sample_bytes:
+            return ""
+        prompt = self.splits["dev"][:_PROMPT_BYTES].tobytes()
+        pieces = inference.sample(
+            model, prompt, self.config.eval.sample_bytes, temperature=0.7, top_k=None, seed=self.config.seed
+        )
+        return b"".join(pieces).decode(errors="replace")
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_starts(size: int, length: int, seed: tuple[int, ...]) -> np.ndarray:
+    """Sequences that do not overlap, shuffled. The bytes left over shift them, so epochs cut at different places."""
+    random = np.random.default_rng(seed)
+    count = (size - 1) // length
+    return random.integers(size - count * length) + length * random.permutation(count)

@@ -1,0 +1,75 @@
+"""What the training loop asks of a task."""
+
+import abc
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.weights.folder import read_arrays
+
+
+class Task(abc.ABC):
+    """A model, its batches and its loss. Set `config.task` to a subclass to train it with `train`.
+
+    A `stage` is a frozen ConfigDict with that stage's value of every key under `config.stages`, and `first_step`,
+    the number of steps before it.
+
+    Attributes:
+        defaults: The task's own config keys and their default values, nested as in the config.
+        free_keys: Those of them, dotted, that may change when a run is resumed.
+    """
+
+    defaults: ClassVar[Mapping[str, Any]] = {}
+    free_keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, config: ConfigDict) -> None:
+        self.config = config
+
+    @abc.abstractmethod
+    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> Any:
+        """A new NNX module without random state. Every stage's model must have the same parameters."""
+
+    @abc.abstractmethod
+    def batch(self, stage: Any, step: int) -> Mapping[str, np.ndarray]:
+        """Up to `stage.batch_size` rows, determined by the seed and `step`, which counts from 0 over the whole run.
+
+        Each array has rows on its first axis. Tokens per second are counted from the first array's first two axes.
+        """
+
+    @abc.abstractmethod
+    def loss(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """For each row of a part of a batch, its summed loss and how many items that sum covers.
+
+        `dropout_key` has one key per row. The loop divides by the whole batch's count.
+        """
+
+    def evaluate(self, model: Any, final: bool) -> Mapping[str, float]:
+        """Metrics to log under `eval/`. `final` is true at the end of the last stage."""
+        return {}
+
+    def is_trainable(self, name: str) -> bool:
+        """Whether the optimizer may change the parameter with this dotted name."""
+        return True
+
+    def load_weights(self, model: Any, source: str) -> Any:
+        """Returns `model` with the weights of `config.init_from`, where `source` is its model folder."""
+        shapes = {name: array.shape for name, array in named_arrays(model).items()}
+        return with_arrays(model, read_arrays(Path(source), shapes))
+
+    def save_model(self, model: Any, folder: Path) -> None:
+        """Writes the run's model folder."""
+        model.save_pretrained(folder)
+
+    def fingerprint(self) -> str:
+        """Identifies the training data, so that a run is not resumed on other data. Empty compares the paths."""
+        return ""
+
+    def sample(self, model: Any) -> str:
+        """Something to show when the run ends."""
+        return ""

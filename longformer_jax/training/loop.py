@@ -1,0 +1,193 @@
+"""The training loop."""
+
+import contextlib
+import math
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from ml_collections import ConfigDict
+
+from longformer_jax.models.char_lm import CharLM
+from longformer_jax.models.state import with_arrays
+from longformer_jax.tasks.task import Task
+from longformer_jax.training import checkpoints
+from longformer_jax.training.config import resolve, task_class
+from longformer_jax.training.metrics import MetricsLog
+from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
+from longformer_jax.training.progress import Progress, printable, say
+from longformer_jax.training.stages import last_step, split_stages
+from longformer_jax.training.step import Batch, StageProgram, TrainState, local_mesh
+from longformer_jax.training.workdir import Workdir, model_folder
+
+
+def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> Any:
+    """Trains as `config` says, or resumes the run in `workdir`, and returns the model.
+
+    Args:
+        config: A run config, as from `load_config`. It is not changed.
+        workdir: The folder for config.json, metrics.jsonl, TensorBoard events, checkpoints and the final model.
+
+    Raises:
+        ValueError: If the config or the data is bad, or does not match the run in `workdir`.
+        FloatingPointError: If the loss, the gradients or the weights stop being finite.
+    """
+    config = resolve(config)
+    stages = split_stages(config)
+    task = task_class(config.task)(config)
+    mesh = local_mesh()
+    # Built for every stage now, so that a mistake in the last one does not wait days to show.
+    programs = [StageProgram(task, stage, mesh) for stage in stages]
+    with contextlib.ExitStack() as cleanup:
+        return Run(task, programs, Workdir(Path(workdir).expanduser()), cleanup).finish()
+
+
+class PendingStep(NamedTuple):
+    """A step that the device may still be working on."""
+
+    number: int
+    tokens: int
+    metrics: dict[str, jax.Array]
+
+
+class Run:
+    def __init__(
+        self, task: Task, programs: list[StageProgram], workdir: Workdir, cleanup: contextlib.ExitStack
+    ) -> None:
+        self.task, self.config, self.programs, self.workdir = task, task.config, programs, workdir
+        self.total = last_step(programs[-1].stage)
+        self.stop = min(self.total, self.config.max_steps or self.total)
+        self.step = self.saved_step = workdir.resume_step(task)
+        self.program = next(program for program in programs if self.step <= last_step(program.stage))
+        self.state = self._starting_state()
+
+        workdir.record_config(task)
+        self.log = MetricsLog(workdir.metrics_file, workdir.tensorboard, self.step)
+        cleanup.callback(self.log.close)
+        self.writer = checkpoints.CheckpointWriter(workdir.checkpoints, self.config.keep_checkpoints)
+        cleanup.callback(self.writer.close)
+        parameters = sum(array.size for array in self.state.params.values())
+        say(
+            f"{f'Resuming at step {self.step}' if self.step else 'Starting'} in {workdir.path}: {parameters:,} "
+            f"parameters, {self.program.dtype} on {self.program.mesh.size} x {self.program.device.kind}."
+        )
+        self.progress = Progress([program.stage for program in programs], self.step, self.stop)
+        cleanup.callback(self.progress.close)
+
+    def finish(self) -> Any:
+        # A run may have died between a checkpoint and that step's evaluation.
+        if self.step and self._is_due(self.step, self.config.eval_every):
+            self._evaluate()
+        for number, program in enumerate(self.programs, 1):
+            if self.step < min(self.stop, last_step(program.stage)):
+                self.program = program
+                self._train_stage(number)
+        self.progress.close()
+
+        model = self._model()
+        self.task.save_model(model, self.workdir.model)
+        ending = "Finished" if self.step == self.total else f"Stopped at step {self.step}; raise max_steps to go on"
+        say(f"{ending}. The model is in {self.workdir.model}.")
+        if sample := self.task.sample(model):
+            say(f"A sample:\n{printable(sample)}")
+        return model
+
+    def _starting_state(self) -> TrainState:
+        program = self.program
+        if self.step:
+            return checkpoints.load_state(self.workdir.checkpoints, self.step, program.abstract_state())
+        model = program.new_model()
+        if self.config.init_from is not None:
+            with model_folder(self.config.init_from) as source:
+                model = self.task.load_weights(model, source)
+        return jax.device_put(program.new_state(model), program.replicated)
+
+    def _train_stage(self, number: int) -> None:
+        program, config = self.program, self.config
+        compiled: dict[tuple[Any, ...], FittedStep] = {}
+        self.progress.start_stage()
+        pending = None
+        while self.step < min(self.stop, last_step(program.stage)):
+            batch = {name: np.asarray(array) for name, array in self.task.batch(program.stage, self.step).items()}
+            shapes = tuple((array.shape, array.dtype) for array in batch.values())
+            if shapes not in compiled:
+                compiled[shapes] = self._compile(number, batch)
+            step = compiled[shapes]
+            arguments = jax.device_put(program.split_batch(batch, step.rows_per_device), program.by_row)
+            self.state, metrics = step.run(self.state, *arguments)
+            self.step += 1
+
+            # Reading metrics one step late keeps the device busy.
+            self._record(pending)
+            pending = PendingStep(self.step, math.prod(next(iter(batch.values())).shape[:2]), metrics)
+            save, evaluate = (
+                self._is_due(self.step, config.checkpoint_every),
+                self._is_due(self.step, config.eval_every),
+            )
+            if save or evaluate:
+                self._record(pending)
+                pending = None
+                if save:
+                    self._save()
+                if evaluate:
+                    self._evaluate()
+                self.progress.restart_clock()
+
+    def _compile(self, number: int, batch: Batch) -> FittedStep:
+        rows, *rest = next(iter(batch.values())).shape
+        step = fit_step(self.program, batch, device_memory(self.program.mesh.devices.flat[0]))
+        say(
+            f"Stage {number} of {len(self.programs)}: batches of {' x '.join(f'{n:,}' for n in (rows, *rest[:1]))}, "
+            f"{step.rows_per_device} at a time on each device, in {step.memory / 1e9:.2f} GB."
+        )
+        self.progress.restart_clock()
+        return step
+
+    def _is_due(self, step: int, interval: int) -> bool:
+        return step % interval == 0 or step in (self.stop, last_step(self.program.stage))
+
+    def _record(self, pending: PendingStep | None) -> None:
+        if pending is None:
+            return
+        metrics = {name: float(value) for name, value in jax.device_get(pending.metrics).items()}
+        for name in ("loss", "gradient_norm", "parameter_norm"):
+            if not math.isfinite(metrics[name]):
+                raise FloatingPointError(
+                    f"The {name.replace('_', ' ')} is {metrics[name]} at step {pending.number}. {self._way_back()}"
+                )
+        rate = self.progress.advance(pending.number, self.program.stage, pending.tokens, metrics["loss"])
+        if self._is_due(pending.number, self.config.log_every):
+            self.log.write(pending.number, metrics | {"tokens_per_second": round(rate, 1)})
+
+    def _way_back(self) -> str:
+        if not self.saved_step:
+            return "No checkpoint was saved. Try a lower learning rate."
+        return (
+            f"The checkpoint of step {self.saved_step} is kept. To go on from its weights with a lower learning rate, "
+            f"pass --config.init_from={self.workdir.path} and a new --workdir."
+        )
+
+    def _save(self) -> None:
+        self.log.sync()
+        model = self.program.model
+        self.writer.save(self.step, self.state, model.config.to_dict() if isinstance(model, CharLM) else None)
+        self.saved_step = self.step
+
+    def _evaluate(self) -> None:
+        if not self.log.evaluation(self.step):
+            results = self.task.evaluate(self._model(), final=self.step == self.total)
+            if not results:
+                return
+            self.log.write(self.step, {f"eval/{name}": np.asarray(value).item() for name, value in results.items()})
+        figures = (
+            f"{name} {value:.4f}" if isinstance(value, float) else f"{name} {value}"
+            for name, value in self.log.evaluation(self.step).items()
+        )
+        say(f"Step {self.step}: {', '.join(figures)}")
+
+    def _model(self) -> Any:
+        """The current weights, on one device."""
+        return with_arrays(self.program.model, {name: x.addressable_data(0) for name, x in self.state.params.items()})

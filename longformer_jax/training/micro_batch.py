@@ -1,0 +1,65 @@
+"""Chooses how many rows a device takes at once, from the compiled step's memory."""
+
+import math
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import psutil
+
+from longformer_jax.errors import UsageError
+from longformer_jax.training.step import Batch, StageProgram
+
+# On a CPU, larger micro-batches than this only fall out of the cache.
+_TOKENS_ON_CPU = 2048
+# The rest is for fragmentation, evaluation and, on a CPU, the compiler.
+_USABLE_SHARE = 0.9
+
+
+class FittedStep(NamedTuple):
+    run: jax.stages.Compiled
+    rows_per_device: int
+    memory: int  # bytes on each device
+
+
+def device_memory(device: jax.Device) -> int:
+    """What JAX may use. It is a total, not what is free now, so that a resumed run chooses the same."""
+    statistics = device.memory_stats() or {}
+    if statistics.get("bytes_limit"):
+        return statistics["bytes_limit"]
+    total = psutil.virtual_memory().total
+    container_limit = Path("/sys/fs/cgroup/memory.max")
+    if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+        total = min(total, int(limit))
+    return total // jax.local_device_count()
+
+
+def fit_step(program: StageProgram, batch: Batch, device_bytes: int) -> FittedStep:
+    def compiled(rows: int) -> FittedStep:
+        step = program.compile(batch, rows)
+        usage = step.memory_analysis()
+        assert usage is not None
+        outputs = usage.output_size_in_bytes - usage.alias_size_in_bytes
+        return FittedStep(step, rows, usage.argument_size_in_bytes + outputs + usage.temp_size_in_bytes)
+
+    config, stage = program.task.config, program.stage
+    rows = math.ceil(len(next(iter(batch.values()))) / program.mesh.size)
+    if config.micro_batch_size is not None:
+        return compiled(min(config.micro_batch_size, rows))
+
+    budget = _USABLE_SHARE * device_bytes
+    sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
+    if program.device.is_cpu:
+        sizes = [size for size in sizes if size == 1 or size * stage.length <= _TOKENS_ON_CPU]
+    # Compiling takes a while, so each miss jumps to the size that its memory per row predicts.
+    fixed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.abstract_state()))
+    while (step := compiled(sizes[0])).memory > budget:
+        if step.rows_per_device == 1:
+            cure = "a shorter stages.length or a smaller model" if config.remat else "--config.remat=True"
+            raise UsageError(
+                f"One sequence of {stage.length:,} tokens needs {step.memory / 1e9:.1f} GB, and the device has "
+                f"{budget / 1e9:.1f} GB to spare. Try {cure}."
+            )
+        per_row = (step.memory - fixed) / step.rows_per_device
+        sizes = [size for size in sizes[1:] if size == 1 or fixed + size * per_row <= budget]
+    return step

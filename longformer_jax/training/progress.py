@@ -1,0 +1,64 @@
+"""The progress bar, and messages that do not tear it."""
+
+import re
+import sys
+import time
+
+from tqdm.auto import tqdm
+
+from longformer_jax.training.stages import Stage, last_step
+
+
+def say(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """Replaces control characters, which a terminal would obey instead of showing."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+
+
+class Progress:
+    def __init__(self, stages: list[Stage], step: int, stop: int) -> None:
+        self._stages, self._stop = stages, stop
+        self._tokens = self._seconds = self._steps = 0.0
+        self.restart_clock()
+        self._bar = tqdm(
+            total=stop,
+            initial=min(step, stop),
+            bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}",
+            dynamic_ncols=True,
+            miniters=1,
+            mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
+        )
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last step, spent compiling or evaluating, out of the speed."""
+        self._since = time.perf_counter()
+
+    def start_stage(self) -> None:
+        self._tokens = self._seconds = self._steps = 0.0
+
+    def advance(self, step: int, stage: Stage, tokens: int, loss: float) -> float:
+        """Counts a finished step, and gives the recent tokens per second."""
+        now = time.perf_counter()
+        memory = 0.95
+        self._tokens = memory * self._tokens + tokens
+        self._seconds = memory * self._seconds + now - self._since
+        self._steps = memory * self._steps + 1
+        self._since = now
+        rate = self._tokens / self._seconds
+        # Later stages are assumed to take this one's time per token. Their wider windows make that a lower bound.
+        tokens_left = sum(
+            max(0, min(last_step(later), self._stop) - max(later.first_step, step)) * later.batch_size * later.length
+            for later in self._stages
+        )
+        seconds_left = tokens_left / (stage.batch_size * stage.length) * self._seconds / self._steps
+        self._bar.set_postfix_str(
+            f"loss {loss:.3f}, {rate:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left", refresh=False
+        )
+        self._bar.update()
+        return rate
+
+    def close(self) -> None:
+        self._bar.close()

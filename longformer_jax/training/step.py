@@ -1,0 +1,131 @@
+"""One optimizer step: gradient accumulation over micro-batches, data parallelism and AdamW."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import lax
+from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from longformer_jax.attention.device import target_device
+from longformer_jax.errors import UsageError
+from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.tasks.task import Task
+from longformer_jax.training.stages import Stage, learning_rate_schedule
+
+Batch = Mapping[str, np.ndarray]
+
+_INITIAL_WEIGHTS, _DROPOUT = range(2)  # the random streams drawn from the seed
+
+
+class TrainState(NamedTuple):
+    params: dict[str, Any]
+    optimizer: optax.ScaleByAdamState  # for the trainable parameters only
+
+
+def local_mesh() -> Mesh:
+    return Mesh(np.array(jax.local_devices()), ("data",), axis_types=(AxisType.Auto,))
+
+
+class StageProgram:
+    """A stage's model and step function on a mesh, whose devices need not be present."""
+
+    def __init__(self, task: Task, stage: Stage, mesh: Mesh) -> None:
+        self.task, self.stage, self.mesh = task, stage, mesh
+        self.replicated = NamedSharding(mesh, PartitionSpec())
+        self.by_row = NamedSharding(mesh, PartitionSpec(None, "data"))
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            self.device = target_device()
+        automatic = "bfloat16" if self.device.has_bfloat16 else "float32"
+        self.dtype = jnp.dtype(automatic if task.config.dtype == "auto" else task.config.dtype)
+        self.model = nnx.eval_shape(self.new_model)
+
+    def new_model(self) -> Any:
+        config = self.task.config
+        rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(config.seed), _INITIAL_WEIGHTS))
+        return self.task.build_model(
+            self.stage, rngs=rngs, dtype=self.dtype, implementation=config.implementation, remat=config.remat
+        )
+
+    def new_state(self, model: Any) -> TrainState:
+        params = named_arrays(model)
+        trainable = {name: array for name, array in params.items() if self.task.is_trainable(name)}
+        return TrainState(params, optax.scale_by_adam().init(trainable))
+
+    def abstract_state(self) -> TrainState:
+        return _abstract(jax.eval_shape(self.new_state, self.model), self.replicated)
+
+    def split_batch(self, batch: Batch, rows_per_device: int) -> tuple[Batch, np.ndarray]:
+        """Reshapes to [micro-batches, rows, ...]. Rows repeat to fill the last one, and weigh 0."""
+        rows = len(next(iter(batch.values())))
+        size = rows_per_device * self.mesh.size
+        order = np.arange(-(-rows // size) * size).reshape(-1, size)
+        return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
+
+    def compile(self, batch: Batch, rows_per_device: int) -> jax.stages.Compiled:
+        """The step as a function of (state, *split_batch(...)), giving the next state and the step's metrics."""
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=self.replicated)
+        arguments = (self.abstract_state(), *_abstract(self.split_batch(batch, rows_per_device), self.by_row))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            lowered = step.lower(*arguments)
+        return lowered.compile()
+
+    def _step(
+        self, state: TrainState, batch: Mapping[str, Any], weights: jax.Array
+    ) -> tuple[TrainState, dict[str, Any]]:
+        settings = self.task.config.optimizer
+        trainable = {name: state.params[name] for name in state.optimizer.mu}  # type: ignore[union-attr]
+        loss, gradients = self._mean_loss_and_gradients(trainable, state, batch, weights)
+        gradient_norm = optax.tree.norm(gradients)
+
+        if settings.clip_norm is not None:
+            gradients, _ = optax.clip_by_global_norm(settings.clip_norm).update(gradients, optax.EmptyState())
+        # AdamW, with its parts apart so that the stored state is Adam's alone and no stage's schedule is in it.
+        updates, optimizer = optax.scale_by_adam(settings.b1, settings.b2, settings.eps).update(
+            gradients, state.optimizer
+        )
+        decay = optax.add_decayed_weights(
+            settings.weight_decay, mask={name: x.ndim == 2 for name, x in trainable.items()}
+        )
+        updates, _ = decay.update(updates, decay.init(trainable), trainable)
+        learning_rate = learning_rate_schedule(self.stage, settings.decay_power)(state.optimizer.count)
+        trained: Any = optax.apply_updates(trainable, optax.tree.scale(-learning_rate, updates))
+
+        metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": gradient_norm}
+        return TrainState(state.params | trained, optimizer), metrics | {"parameter_norm": optax.tree.norm(trained)}
+
+    def _mean_loss_and_gradients(
+        self, trainable: dict[str, Any], state: TrainState, batch: Mapping[str, Any], weights: jax.Array
+    ) -> tuple[jax.Array, Any]:
+        step_key = jax.random.fold_in(
+            jax.random.fold_in(jax.random.key(self.task.config.seed), _DROPOUT), state.optimizer.count
+        )
+        row_numbers = jnp.arange(weights.size).reshape(weights.shape)
+
+        def summed_loss(
+            trainable: dict[str, Any], rows: Any, weights: jax.Array, numbers: jax.Array
+        ) -> tuple[Any, Any]:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, numbers)
+            losses, counts = self.task.loss(with_arrays(self.model, state.params | trainable), rows, keys)
+            if jnp.shape(losses) != weights.shape or jnp.shape(counts) != weights.shape:
+                raise UsageError(
+                    "Task.loss must give a sum and a count for each row, "
+                    f"not shapes {jnp.shape(losses)} and {jnp.shape(counts)}."
+                )
+            return (losses * weights).sum(), (counts * weights).sum()
+
+        def accumulate(totals: Any, micro_batch: Any) -> tuple[Any, None]:
+            return optax.tree.add(totals, jax.value_and_grad(summed_loss, has_aux=True)(trainable, *micro_batch)), None
+
+        zeros = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(trainable))
+        ((loss, count), gradients), _ = lax.scan(accumulate, zeros, (batch, weights, row_numbers))
+        count = jnp.where(count == 0, 1, count)
+        return loss / count, jax.tree.map(lambda gradient: gradient / count, gradients)
+
+
+def _abstract(tree: Any, sharding: NamedSharding) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
