@@ -79,15 +79,16 @@ def _shrink(config: ConfigDict) -> None:
     )
     config.optimizer.update(b2=0.98, weight_decay=0.1, clip_norm=1.0)
     config.stages.update(
-        steps=(3000, 1000, 500, 300, 200),
+        steps=(2_000, 2_000, 1_500, 700, 350),
         length=(128, 256, 512, 1_024, 2_048),
         attention_window=_doubling([8, 8, 16, 32]),
         batch_size=(16, 8, 4, 4, 2),
-        learning_rate=(4e-3, 3e-3, 2e-3, 1e-3, 5e-4),
-        final_learning_rate=(3e-3, 2e-3, 1e-3, 5e-4, 0.0),
+        learning_rate=(4e-3, 4e-3, 3e-3, 1.8e-3, 6e-4),
+        final_learning_rate=(4e-3, 3e-3, 1.8e-3, 6e-4, 0.0),
         warmup_steps=(100, 10, 10, 10, 10),
     )
     config.remat = False
+    config.eval_every = 2_000
     config.eval.max_bytes = 65_536
 
 

@@ -7,10 +7,17 @@ from beartype import BeartypeConf, beartype
 from hypothesis import HealthCheck, Phase, settings
 from jaxtyping import install_import_hook
 
-# Enforces the source's type and shape annotations.
-check_types = beartype(conf=BeartypeConf(is_pep484_tower=True))
+
+def check_types(function):
+    """Enforces type and shape annotations, except where the op checks a user's arguments itself."""
+    takes_bad_input = function.__module__ in ("longformer_jax.attention.op", "longformer_jax.attention.checks")
+    return function if takes_bad_input else beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+
+
 install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "tests.conftest.check_types")
 
+# Nearly all of the suite's time is compiling small programs. This leaves XLA's own passes on and skips LLVM's.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
 
 settings.register_profile(

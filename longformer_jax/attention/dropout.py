@@ -4,6 +4,8 @@ Any tile of the mask can be computed alone, so every back end draws the same mas
 depends on that row's key only, so it does not change with the micro-batch or the mesh.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +15,7 @@ from jaxtyping import Array, Key, UInt32
 from longformer_jax.errors import UsageError
 
 
-def row_keys(key: Array, batch: int) -> Key[Array, " batch"]:
+def row_keys(key: Any, batch: int) -> Key[Array, " batch"]:
     """One key per row. A part of a larger batch passes its slice of that batch's keys."""
     if getattr(key, "dtype", None) == jnp.uint32 and key.shape[-1:] == (2,):
         key = jax.random.wrap_key_data(key)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from longformer_jax.attention.call import LOWEST_SCORE, PADDING, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import pair_mask
+from longformer_jax.attention.matmul import einsum_to_float32
 
 
 def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Array, "batch queries heads head_dim"]:
@@ -44,7 +45,7 @@ def attend_densely(
     bias: Float[Array, "#batch #heads queries keys"] | None,
 ) -> Float[Array, "batch queries heads head_dim"]:
     """Attention from the tokens at key indices `i` to the keys in `pattern` that they may see."""
-    einsum = functools.partial(jnp.einsum, precision=settings.precision, preferred_element_type=jnp.float32)
+    einsum = functools.partial(einsum_to_float32, precision=settings.precision)
     j = jnp.arange(key.shape[1]).reshape(1, 1, 1, -1)
 
     if settings.band.causal:
@@ -65,4 +66,4 @@ def attend_densely(
         keep = pair_mask(tokens.dropout_seeds, tokens.position_offset, i, j, settings.dropout_rate)
         weights = jnp.where(keep, weights / (1 - settings.dropout_rate), 0)
 
-    return einsum("bhqk,bkhd->bqhd", weights.astype(value.dtype), value).astype(query.dtype)
+    return einsum("bhqk,bkhd->bqhd", weights, value).astype(query.dtype)

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from tqdm import tqdm
+
 from longformer_jax.cli import evaluate, generate, train
 from longformer_jax.errors import UsageError
 
@@ -15,6 +17,11 @@ _COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate}
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message}. See `{self.prog} --help`.")
+
+
+class _AboveProgressBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(self.format(record), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -49,6 +56,6 @@ def _fail(message: str, status: int) -> int:
 def _show_our_log() -> None:
     logger = logging.getLogger("longformer_jax")
     if not logger.handlers:
-        logger.addHandler(logging.StreamHandler())
+        logger.addHandler(_AboveProgressBars())
         logger.setLevel(logging.INFO)
         logger.propagate = False

@@ -3,6 +3,8 @@
 import argparse
 from pathlib import Path
 
+from longformer_jax.cli.allocator import keep_freed_memory
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -16,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    keep_freed_memory()
     from longformer_jax.cli.overrides import with_overrides
     from longformer_jax.training.config import load_config, locate
     from longformer_jax.training.loop import train

@@ -15,11 +15,13 @@ from longformer_jax.attention import checks
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.dropout import row_keys
+from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
 from longformer_jax.errors import UsageError, one_of
 from longformer_jax.files import check_format_version
 from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
 from longformer_jax.models.dropout import Noise
+from longformer_jax.models.linear import Linear
 from longformer_jax.models.self_attention import Context, LayerCache, SelfAttention
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.weights import folder
@@ -40,15 +42,14 @@ class Layer(nnx.Module):
         self, config: CharLMConfig, band: Band, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
     ) -> None:
         size, wide = config.hidden_size, config.intermediate_size
-        normal = nnx.initializers.normal(config.initializer_range)
-        linear = functools.partial(nnx.Linear, dtype=dtype, kernel_init=normal, rngs=rngs)
+        linear = functools.partial(Linear, spread=config.initializer_range, dtype=dtype, rngs=rngs)
         self.dropout_rate = config.hidden_dropout_prob
         self.attention_norm = _layer_norm(config, dtype, rngs)
         self.attention = SelfAttention(config, band, dtype=dtype, implementation=implementation, rngs=rngs)
         self.attention_output = linear(size, size, use_bias=False)
         self.feed_forward_norm = _layer_norm(config, dtype, rngs)
-        self.intermediate = linear(size, wide)
-        self.output = linear(wide, size)
+        self.intermediate = linear(size, wide, use_bias=True)
+        self.output = linear(wide, size, use_bias=True)
 
     def __call__(
         self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise, cache: LayerCache | None
@@ -143,10 +144,9 @@ class CharLM(nnx.Module):
             hidden, layer_cache = apply(layer, hidden, context, noise.at(2 + number), cache and cache.layers[number])
             layer_caches.append(layer_cache)
         hidden = noise.at(1).drop(self.final_norm(hidden), config.hidden_dropout_prob)
-        logits = jnp.einsum("blh,vh->blv", hidden, embedding.astype(self.dtype), preferred_element_type=jnp.float32)
-        return CharLMOutput(
-            logits + self.logit_bias[...], cache and Cache(cache.position + length, tuple(layer_caches))
-        )
+        logits = einsum_to_float32("th,vh->tv", hidden.reshape(batch * length, -1), embedding.astype(self.dtype))
+        logits = logits.reshape(batch, length, -1) + self.logit_bias[...]
+        return CharLMOutput(logits, cache and Cache(cache.position + length, tuple(layer_caches)))
 
     def init_cache(self, batch_size: int = 1) -> Cache:
         """The state before any text, for feeding a text in pieces. Its size is fixed by the windows."""

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
+from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
 from longformer_jax.models.positions import sinusoids
 
@@ -52,7 +53,7 @@ def attend_with_distances(
     def with_bias(
         band: Band, operands: Operands, position_query: Array, distances: Array, seeds: Array | None
     ) -> Array:
-        bias = jnp.einsum("bqhd,hsd->bhqs", position_query, distances, preferred_element_type=jnp.float32)
+        bias = einsum_to_float32("bqhd,hsd->bhqs", position_query, distances)
         return attend(operands._replace(bias=bias), band, dropout_seeds=seeds)
 
     _, queries, heads, _ = position_query.shape

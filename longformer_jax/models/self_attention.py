@@ -12,6 +12,7 @@ from longformer_jax.attention.call import Operands
 from longformer_jax.attention.op import attend
 from longformer_jax.models.config import CharLMConfig
 from longformer_jax.models.dropout import Noise
+from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
 from longformer_jax.models.relative import attend_with_distances, project_distances
 
@@ -39,15 +40,8 @@ class SelfAttention(nnx.Module):
         self, config: CharLMConfig, band: Band, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
     ) -> None:
         self.config, self.band, self.dtype, self.implementation = config, band, dtype, implementation
-        linear = functools.partial(
-            nnx.Linear,
-            config.hidden_size,
-            config.hidden_size,
-            use_bias=False,
-            dtype=dtype,
-            kernel_init=nnx.initializers.normal(config.initializer_range),
-            rngs=rngs,
-        )
+        size, spread = config.hidden_size, config.initializer_range
+        linear = functools.partial(Linear, size, size, use_bias=False, spread=spread, dtype=dtype, rngs=rngs)
         self.query, self.key, self.value = linear(), linear(), linear()
         self.position = linear() if config.position_embedding_type == "relative" else None
 

@@ -8,6 +8,8 @@ from tqdm.auto import tqdm
 
 from longformer_jax.training.stages import Stage, last_step
 
+_SECONDS_BETWEEN_LINES = 30  # a log file gets whole lines instead of a bar
+
 
 def say(message: str) -> None:
     tqdm.write(message, file=sys.stderr)
@@ -23,13 +25,15 @@ class Progress:
         self._stages, self._stop = stages, stop
         self._tokens = self._seconds = self._steps = 0.0
         self.restart_clock()
+        self._interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
+        self._last_line = self._since
         self._bar = tqdm(
             total=stop,
             initial=min(step, stop),
-            bar_format="{percentage:3.0f}%|{bar}| step {n}/{total}{postfix}",
+            bar_format="{percentage:3.0f}%|{bar}| {desc}",
             dynamic_ncols=True,
             miniters=1,
-            mininterval=0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 30,
+            disable=not self._interactive,
         )
 
     def restart_clock(self) -> None:
@@ -54,10 +58,13 @@ class Progress:
             for later in self._stages
         )
         seconds_left = tokens_left / (stage.batch_size * stage.length) * self._seconds / self._steps
-        self._bar.set_postfix_str(
-            f"loss {loss:.3f}, {rate:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left", refresh=False
-        )
-        self._bar.update()
+        status = f"step {step}/{self._stop}, loss {loss:.3f}, {rate:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left"
+        if self._interactive:
+            self._bar.set_description_str(status, refresh=False)
+            self._bar.update()
+        elif now - self._last_line > _SECONDS_BETWEEN_LINES or step == self._stop:
+            say(status)
+            self._last_line = now
         return rate
 
     def close(self) -> None:

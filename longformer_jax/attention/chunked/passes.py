@@ -10,8 +10,9 @@ from jaxtyping import Array
 
 from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
 from longformer_jax.attention.chunked.plan import Plan, make_plans
-from longformer_jax.attention.chunked.step import Step
+from longformer_jax.attention.chunked.step import FlatBias, Step, flatten_bias
 from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.recompute import Upstream
 
 Results = TypeVar("Results")
@@ -21,7 +22,7 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
     batch, queries, heads, _ = operands.query.shape
 
     def visit(step: Step, results: tuple[Array, Array]) -> tuple[Array, Array]:
-        scores = _scores(step, step.read(operands.query, step.i), step.read(operands.key, step.j), operands.bias)
+        scores = _scores(step, step.read(operands.query, step.i), step.read(operands.key, step.j))
         highest = scores.max(-1, keepdims=True, initial=LOWEST_SCORE)
         weights = jnp.exp(scores - highest)
         total = weights.sum(-1, keepdims=True)
@@ -45,7 +46,7 @@ def backward(
         query, d_out = (step.read(x, step.i) for x in (operands.query, upstream.d_out))
         key, value = (step.read(x, step.j) for x in (operands.key, operands.value))
         kept = step.kept_pairs()
-        weights = jnp.exp(_scores(step, query, key, operands.bias) - step.read_statistic(upstream.log_sum_exp, jnp.inf))
+        weights = jnp.exp(_scores(step, query, key) - step.read_statistic(upstream.log_sum_exp, jnp.inf))
         d_weights = drop(_matmul(step, "qd,kd->qk", d_out, value), kept) / kept_share
         d_scores = weights * (d_weights - step.read_statistic(upstream.delta, 0.0))
         return Operands(
@@ -67,25 +68,24 @@ def backward(
 def _visit_all(
     visit: Callable[[Step, Results], Results], results: Results, settings: Settings, operands: Operands, tokens: Tokens
 ) -> Results:
-    def body(plan: Plan, index: Array, results: Results) -> Results:
-        return visit(Step(index, plan, settings, operands, tokens), results)
+    def body(plan: Plan, bias: FlatBias | None, index: Array, results: Results) -> Results:
+        return visit(Step(index, plan, settings, operands, tokens, bias), results)
 
     global_slots = 0 if tokens.global_indices is None else tokens.global_indices.shape[1]
     for plan in make_plans(settings, operands, global_slots):
-        results = lax.fori_loop(0, plan.steps, functools.partial(body, plan), results)
+        queries = operands.query.shape[1]
+        bias = None if operands.bias is None else flatten_bias(operands.bias, plan, queries, global_slots)
+        results = lax.fori_loop(0, plan.steps, functools.partial(body, plan, bias), results)
     return results
 
 
-def _scores(step: Step, query: Array, key: Array, bias: Array | None) -> Array:
+def _scores(step: Step, query: Array, key: Array) -> Array:
+    # The two masks are added apart because each is far smaller than their sum.
     scores = step.settings.scale * _matmul(step, "qd,kd->qk", query, key)
-    if bias is not None:
-        scores += step.read_bias(bias)
-    return sum(step.masks(), scores)
+    return scores + step.band_term() + jnp.where(step.visible(), jnp.float32(0), -jnp.inf)
 
 
 def _matmul(step: Step, axes: str, left: Array, right: Array) -> Array:
-    """A product for each block, with operands in the inputs' dtype and a float32 result."""
+    """A product for each block."""
     batched = "..." + axes.replace(",", ",...").replace("->", "->...")
-    return jnp.einsum(
-        batched, left.astype(right.dtype), right, precision=step.settings.precision, preferred_element_type=jnp.float32
-    )
+    return einsum_to_float32(batched, left, right, step.settings.precision)

@@ -5,8 +5,8 @@ Tiles have the axes [rows, heads, blocks, ...]; a block's keys are its window, t
 """
 
 import math
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -14,11 +14,41 @@ from jaxtyping import Array
 from longformer_jax.attention.call import HIDDEN, PADDING, Operands, Settings, Tokens
 from longformer_jax.attention.chunked.plan import Plan
 from longformer_jax.attention.dropout import pair_mask
+from longformer_jax.errors import UsageError
+
+
+class FlatBias(NamedTuple):
+    """The bias with its queries and slots on one axis, where a query's values for a block's keys are one run.
+
+    A run starts one element earlier for each later query in the block, and overhangs into the neighbours' values.
+    """
+
+    values: Array
+    front: int  # padding before the first query's values
+    shape: tuple[int, ...]
+
+
+def flatten_bias(bias: Array, plan: Plan, queries: int, global_slots: int) -> FlatBias:
+    batch, heads, length, slots = bias.shape
+    front = plan.block if length == 1 else 0
+    # Only a block that the sequence cuts short has runs that overhang the end; otherwise nothing is copied.
+    back = global_slots + (plan.block if length == 1 or queries % (plan.block * plan.dilation) else 0)
+    if length * slots + front + back >= 2**31:
+        raise UsageError(f"One head's bias has {length:,} x {slots:,} values, over 2**31. Use rotary positions.")
+    return FlatBias(_pad_axis(bias.reshape(batch, heads, -1), 2, front, back), front, bias.shape)
 
 
 class Step:
-    def __init__(self, index: Array | int, plan: Plan, settings: Settings, operands: Operands, tokens: Tokens) -> None:
-        self.plan, self.settings, self.tokens = plan, settings, tokens
+    def __init__(
+        self,
+        index: Array | int,
+        plan: Plan,
+        settings: Settings,
+        operands: Operands,
+        tokens: Tokens,
+        bias: FlatBias | None,
+    ) -> None:
+        self.plan, self.settings, self.tokens, self.bias = plan, settings, tokens, bias
         self.queries, self.keys = operands.query.shape[1], operands.key.shape[1]
         rows, heads, blocks = plan.step_shape
         row_group, head_group, residue, run = jnp.unravel_index(index, plan.grid)
@@ -60,24 +90,41 @@ class Step:
             array = _scatter_add(array, global_part, self.rows, positions, self.heads)
         return array
 
-    def read_bias(self, bias: Array) -> Array:
-        return self._skew(_gather(bias, *self._bias_indices(bias)).astype(jnp.float32))
+    def band_term(self) -> Array:
+        """What the band adds to the scores: the bias or 0 inside it, and -inf outside."""
+        flat = self.bias
+        if flat is None:
+            return jnp.where(self._in_band(), jnp.float32(0), -jnp.inf)
+        rows, heads, i = self._bias_indices(flat.shape)
+        band_starts = flat.front + jnp.minimum(i, self.queries - 1) * flat.shape[3]
+        starts = band_starts + self._first_slot - jnp.arange(self.plan.block)
+        values = _read_runs(flat.values, (rows, heads, starts), self.j.shape[3]).astype(jnp.float32)
+        is_global = jnp.arange(self.j.shape[3]) >= self.plan.window
+        return jnp.where(self._in_band(), jnp.where(is_global, 0, values), -jnp.inf)
 
     def add_to_bias(self, d_bias: Array, d_scores: Array) -> Array:
-        indices = self._bias_indices(d_bias)
-        banded = jax.ShapeDtypeStruct(
-            (*jnp.broadcast_shapes(*(x.shape for x in indices)), d_bias.shape[3]), jnp.float32
-        )
-        unskew = jax.linear_transpose(lambda rows: jnp.broadcast_to(self._skew(rows), d_scores.shape), banded)
-        return _scatter_add(d_bias, *unskew(d_scores), *indices)
+        slots, first = d_bias.shape[3], self._first_slot
+        *outer, block, columns = d_scores.shape
+        overhang = max(0, block - 1 - first + slots - columns)
+        flat = _pad_axis(d_scores.reshape(-1), 0, first, overhang)
+        row_starts = jnp.arange(d_scores.size // columns).reshape(*outer, block) * columns
+        column = jnp.arange(block)[:, None] + jnp.arange(slots) - first
+        banded = _read_runs(flat, (row_starts + jnp.arange(block),), slots)
+        banded = jnp.where((column >= 0) & (column < self.plan.window), banded, 0)
+        shared = [
+            axis for size, axes in zip(d_bias.shape, ((0,), (1,), (2, 3)), strict=False) if size == 1 for axis in axes
+        ]
+        return _scatter_add(d_bias, banded.sum(shared, keepdims=True), *self._bias_indices(d_bias.shape))
 
-    def masks(self) -> list[Array]:
-        """Terms of 0 or -inf for the scores. They are kept apart because each is far smaller than their sum."""
-        plan, band, tokens = self.plan, self.settings.band, self.tokens
-        column = jnp.arange(self.j.shape[3])
-        slot = column - plan.lead - jnp.arange(plan.block)[:, None]
-        in_band = ((-band.left <= slot) & (slot <= band.right)) | (column >= plan.window)
+    def _in_band(self) -> Array:
+        """[queries, keys], the same for every block. The global keys count as inside."""
+        band, column = self.settings.band, jnp.arange(self.j.shape[3])
+        slot = column - self.plan.lead - jnp.arange(self.plan.block)[:, None]
+        return ((-band.left <= slot) & (slot <= band.right)) | (column >= self.plan.window)
 
+    def visible(self) -> Array:
+        """Whether a query may see a key, apart from the band. Its query axis has size 1 where that is enough."""
+        band, tokens = self.settings.band, self.tokens
         visible = ((self.j >= 0) & (self.j < self.keys))[..., None, :]
         if tokens.band_segments is not None and tokens.segments is not None:
             segments = _gather(tokens.band_segments, self.rows, self.window)
@@ -89,7 +136,7 @@ class Step:
                 visible &= segments[..., None, :] != HIDDEN
         if band.causal and self.global_j is not None:
             visible &= self.j[..., None, :] <= self.settings.query_start + self.i[..., None]
-        return [jnp.where(mask, jnp.float32(0), -jnp.inf) for mask in (in_band, visible)]
+        return visible
 
     def is_padding(self) -> Array | bool:
         return self.tokens.segments is not None and self._query_segments(self.tokens.segments) == PADDING
@@ -110,20 +157,23 @@ class Step:
             [jnp.broadcast_to(x, (rows, 1, blocks, x.shape[3])) for x in (window_part, global_part)], 3
         )
 
-    def _bias_indices(self, bias: Array) -> list[Array]:
+    def _bias_indices(self, shape: tuple[int, ...]) -> list[Array]:
         shared = jnp.zeros((1, 1, 1, 1), jnp.int32)
         own = (self.rows, self.heads, self.i)
-        return [shared if size == 1 else index for index, size in zip(own, bias.shape[:3], strict=True)]
+        return [shared if size == 1 else index for index, size in zip(own, shape[:3], strict=True)]
 
-    def _skew(self, banded: Array) -> Array:
-        """From [queries, slots] to [queries, keys]: reading padded rows with a shorter stride shifts each by one."""
-        block, window = self.plan.block, self.plan.window
-        *outer, _, slots = banded.shape
-        stride = slots + block - 1
-        padded = _pad_axis(jnp.broadcast_to(banded, (*outer, block, slots)), -1, 0, block)
-        skewed = lax.slice_in_dim(padded.reshape(*outer, -1), 0, block * stride, axis=-1).reshape(*outer, block, stride)
-        first = self.settings.band.left - self.plan.lead
-        return _pad_axis(lax.slice_in_dim(skewed, first, first + window, axis=-1), -1, 0, self.j.shape[3] - window)
+    @property
+    def _first_slot(self) -> int:
+        """The bias column that pairs a block's first query with its first key."""
+        return self.settings.band.left - self.plan.lead
+
+
+def _read_runs(array: Array, indices: tuple[Array, ...], size: int) -> Array:
+    """For each position in `indices`, `size` elements along the last axis. XLA vectorises this; a skewed view, not."""
+    starts = jnp.stack(jnp.broadcast_arrays(*indices), axis=-1)
+    axes = tuple(range(array.ndim))
+    numbers = lax.GatherDimensionNumbers((starts.ndim - 1,), collapsed_slice_dims=axes[:-1], start_index_map=axes)
+    return lax.gather(array, starts, numbers, (*(1,) * (array.ndim - 1), size), mode="clip")
 
 
 def _gather(array: Array, *indices: Array) -> Array:

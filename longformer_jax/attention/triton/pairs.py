@@ -109,8 +109,11 @@ def walk_keys(
 
 
 def matmul(settings: Settings, left: Array, right: Array, contract: int = 0) -> Array:
+    left = left.astype(right.dtype)
+    if settings.interpret:  # see einsum_to_float32
+        left, right = left.astype(jnp.float32), right.astype(jnp.float32)
     return lax.dot_general(
-        left.astype(right.dtype),
+        left,
         right,
         (((1,), (contract,)), ((), ())),
         precision=settings.precision,
