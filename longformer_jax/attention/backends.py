@@ -1,7 +1,7 @@
 """Chooses a back end from the call and the device kind."""
 
 import functools
-import importlib
+import importlib.util
 import logging
 from collections.abc import Callable
 from types import ModuleType
@@ -40,13 +40,14 @@ def backend(name: str) -> Callable[[Settings, Operands, Tokens], Array]:
 def _obstacle(name: str, device: Device, head_dim: int, interpret: bool) -> str | None:
     if name in ("reference", "chunked"):
         return None
+    if importlib.util.find_spec(f"longformer_jax.attention.{name}") is None:
+        return "this release has no such kernel"
     if not interpret and not device.is_ampere_or_newer:
         return f"the kernels need an NVIDIA card from Ampere on, or interpret=True, and the device is {device.kind}"
     try:
-        kernel = _import_kernel(name)
+        return _import_kernel(name).obstacle(head_dim)
     except ImportError as error:
-        return f"this installation has no such kernel ({error})"
-    return kernel.obstacle(head_dim)
+        return f"this JAX lacks the Pallas back end for it ({error})"
 
 
 def _import_kernel(name: str) -> ModuleType:

@@ -11,7 +11,7 @@ from longformer_jax.errors import UsageError
 from longformer_jax.training.step import Batch, StageProgram
 
 # On a CPU, larger micro-batches than this only fall out of the cache.
-_TOKENS_ON_CPU = 2048
+_SMALL_TOKENS = 2048
 # The rest is for fragmentation, evaluation and, on a CPU, the compiler.
 _USABLE_SHARE = 0.9
 
@@ -49,17 +49,23 @@ def fit_step(program: StageProgram, batch: Batch, device_bytes: int) -> FittedSt
 
     budget = _USABLE_SHARE * device_bytes
     sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
+    # The first try is small: compiling for a real GPU times matmuls on buffers of their full size.
+    small = next(size for size in sizes if size == 1 or size * stage.length <= _SMALL_TOKENS)
+    step = compiled(small)
     if program.device.is_cpu:
-        sizes = [size for size in sizes if size == 1 or size * stage.length <= _TOKENS_ON_CPU]
-    # Compiling takes a while, so each miss jumps to the size that its memory per row predicts.
-    fixed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(program.abstract_state()))
-    while (step := compiled(sizes[0])).memory > budget:
-        if step.rows_per_device == 1:
-            cure = "a shorter stages.length or a smaller model" if config.remat else "--config.remat=True"
-            raise UsageError(
-                f"One sequence of {stage.length:,} tokens needs {step.memory / 1e9:.1f} GB, and the device has "
-                f"{budget / 1e9:.1f} GB to spare. Try {cure}."
-            )
-        per_row = (step.memory - fixed) / step.rows_per_device
-        sizes = [size for size in sizes[1:] if size == 1 or fixed + size * per_row <= budget]
-    return step
+        sizes = sizes[sizes.index(small) :]
+
+    # Compiling takes a while, so only sizes that the first try's memory per row predicts to fit are tried.
+    state = program.abstract_state()
+    fixed = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves((state, state.params)))  # with the gradients
+    per_row = max(0, step.memory - fixed) / small
+    for size in sizes:
+        if size == 1 or fixed + size * per_row <= budget:
+            candidate = step if size == small else compiled(size)
+            if candidate.memory <= budget:
+                return candidate
+    cure = "a shorter stages.length or a smaller model" if config.remat else "--config.remat=True"
+    raise UsageError(
+        f"One sequence of {stage.length:,} tokens needs {candidate.memory / 1e9:.1f} GB, and the device has "
+        f"{budget / 1e9:.1f} GB to spare. Try {cure}."
+    )

@@ -58,7 +58,8 @@ class Progress:
             for later in self._stages
         )
         seconds_left = tokens_left / (stage.batch_size * stage.length) * self._seconds / self._steps
-        status = f"step {step}/{self._stop}, loss {loss:.3f}, {rate:,.0f} tokens/s, {tqdm.format_interval(seconds_left)} left"
+        time_left = tqdm.format_interval(seconds_left)
+        status = f"step {step}/{self._stop}, loss {loss:.3f}, {rate:,.0f} tokens/s, {time_left} left"
         if self._interactive:
             self._bar.set_description_str(status, refresh=False)
             self._bar.update()

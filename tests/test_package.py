@@ -1,0 +1,32 @@
+import doctest
+import subprocess
+import sys
+
+import pytest
+
+import longformer_jax as lf
+from longformer_jax.training.progress import printable
+from tests.needs import ROOT
+
+
+def test_importing_everything_changes_no_jax_setting_and_loads_no_peer():
+    script = """
+import sys, jax
+before = dict(jax.config.values)
+from longformer_jax import *
+assert {name: jax.config.values[name] for name in before} == before
+assert not {"torch", "transformers", "datasets"} & set(sys.modules)
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+
+
+@pytest.mark.parametrize("name", ["banded_attention", "CharLM", "load_config"])
+def test_docstring_examples(name):
+    example = doctest.DocTestParser().get_doctest(getattr(lf, name).__doc__, {}, name, None, None)
+    results = doctest.DocTestRunner().run(example)
+    assert results.attempted
+    assert not results.failed
+
+
+def test_a_sample_cannot_control_the_terminal():
+    assert printable("a\tb\n\x1b[2J\x9b\ré") == "a\tb\n\ufffd[2J\ufffd\ufffdé"

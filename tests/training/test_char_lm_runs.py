@@ -1,0 +1,158 @@
+import gzip
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import zlib
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import Mesh
+
+import longformer_jax as lf
+from longformer_jax.data.corpora import load_corpus
+from longformer_jax.models.state import named_arrays
+from longformer_jax.tasks.char_lm import CharLMTask
+from longformer_jax.training import loop
+from longformer_jax.training.config import resolve
+from longformer_jax.training.micro_batch import fit_step
+from longformer_jax.training.stages import split_stages
+from longformer_jax.training.step import StageProgram
+from tests.needs import DATA, ROOT, needs
+from tests.training.runs import char_lm_config, read_metrics, results
+
+
+def one_device():
+    return Mesh(np.array(jax.local_devices()[:1]), ("data",))
+
+
+def losses(workdir):
+    return [line["loss"] for line in read_metrics(workdir)]
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("finished")
+    with jax.default_matmul_precision("highest"):
+        lf.train(char_lm_config(dtype="float32"), workdir)
+    return workdir
+
+
+@pytest.mark.usefixtures("full_precision")
+@pytest.mark.parametrize(("micro_batch_size", "remat"), [(1, False), (4, True)])
+def test_losses_do_not_depend_on_the_micro_batch_the_devices_or_remat(micro_batch_size, remat, finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(loop, "local_mesh", one_device)
+    lf.train(char_lm_config(dtype="float32", micro_batch_size=micro_batch_size, remat=remat), tmp_path)
+    assert losses(tmp_path) == pytest.approx(losses(finished), rel=1e-5)
+
+
+def test_dropout_is_on_and_differs_between_steps_and_rows(tmp_path, monkeypatch):
+    row = np.arange(17, dtype=np.int32)[None]
+    monkeypatch.setattr(CharLMTask, "batch", lambda _, stage, step: {"input_ids": np.tile(row[:, :-1], (stage.batch_size, 1)), "labels": np.tile(row[:, 1:], (stage.batch_size, 1))})
+    monkeypatch.setattr(CharLMTask, "evaluate", lambda *_, final: {})
+    for rows in (1, 2):
+        stages = {"steps": 3, "length": 16, "batch_size": rows, "learning_rate": 0.0}
+        lf.train(char_lm_config(stages=stages), tmp_path / str(rows))
+    assert np.diff(sorted(losses(tmp_path / "1") + losses(tmp_path / "2"))).min() > 1e-4
+
+
+def test_the_final_model_has_the_last_stages_windows_and_a_test_score(finished):
+    assert lf.CharLM.from_pretrained(finished / "model").config.attention_window == 8
+    last = read_metrics(finished)[-1]
+    assert last["eval/test_bytes"] == len(load_corpus("pydoc")) // 20
+    assert 4 < last["eval/test_bpc"] < 7.5
+
+
+def test_init_from_takes_a_runs_weights(finished, tmp_path):
+    stages = {"steps": 2, "length": 16, "batch_size": 4, "learning_rate": 0.0, "attention_window": 3}
+    model = lf.train(char_lm_config(init_from=finished, stages=stages, max_steps=1), tmp_path)
+    for name, array in named_arrays(lf.CharLM.from_pretrained(finished / "model")).items():
+        np.testing.assert_array_equal(named_arrays(model)[name], array)
+
+
+def test_the_same_data_may_move_but_other_data_is_refused(finished, tmp_path):
+    text = load_corpus("pydoc").tobytes()
+    (tmp_path / "moved.gz").write_bytes(gzip.compress(text))
+    config = char_lm_config(data={"path": tmp_path / "moved.gz"})
+    before = results(finished)
+    lf.train(config, finished)
+    assert results(finished) == before
+    (tmp_path / "moved.gz").write_bytes(gzip.compress(text.upper()))
+    with pytest.raises(ValueError, match=r"data at data\.path has changed"):
+        lf.train(config, finished)
+
+
+def test_an_epoch_reads_the_training_split_once_and_nothing_else(tmp_path):
+    (tmp_path / "text").write_bytes(bytes(range(200)))
+    task = CharLMTask(resolve(char_lm_config(data={"path": tmp_path / "text"})))
+    stage = split_stages(task.config)[0]
+    batches = [task.batch(stage, step) for step in range(11)]
+    inputs, labels = (np.concatenate([batch[name] for batch in batches]) for name in ("input_ids", "labels"))
+    assert (labels == inputs + 1).all()
+    assert labels.max() < 180
+    assert [len(np.unique(epoch)) for epoch in inputs.reshape(6, -1)] == [11 * 16] * 6
+    assert len({epoch.tobytes() for epoch in inputs.reshape(6, -1)}) == 6
+
+
+def test_eval_path_leaves_the_whole_file_for_training(tmp_path):
+    (tmp_path / "train").write_bytes(b"a" * 33)
+    (tmp_path / "dev").write_bytes(b"b" * 5)
+    task = CharLMTask(resolve(char_lm_config(data={"path": tmp_path / "train", "eval_path": tmp_path / "dev"})))
+    assert {name: part.tobytes() for name, part in task.splits.items()} == {"train": b"a" * 33, "dev": b"b" * 5}
+
+
+def test_the_micro_batch_shrinks_to_fit():
+    task = CharLMTask(resolve(char_lm_config(stages={"steps": 1, "length": 256, "batch_size": 6, "learning_rate": 0})))
+    program = StageProgram(task, split_stages(task.config)[0], one_device())
+    batch = task.batch(program.stage, 0)
+    whole = fit_step(program, batch, 10**10)
+    fitted = fit_step(program, batch, int(0.8 * whole.memory))
+    assert (whole.rows_per_device, fitted.rows_per_device) == (6, 3)
+    assert fitted.memory < 0.8 * whole.memory
+    with pytest.raises(ValueError, match=r"One sequence of 256 tokens needs.*remat"):
+        fit_step(program, batch, 1000)
+
+
+def start_training(config, workdir, *arguments, **environment):
+    command = [sys.executable, ROOT / "train.py", "--config", config, "--workdir", workdir, *arguments]
+    return subprocess.Popen(command, env=os.environ | environment)
+
+
+def test_the_command_survives_kill_9(tmp_path):
+    config = tmp_path / "config.py"
+    config.write_text(f"def get_config():\n    return {char_lm_config(keep_checkpoints=1)!r}\n")
+    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    assert start_training(config, tmp_path / "unbroken", **cache).wait() == 0
+
+    workdir = tmp_path / "killed"
+    log = workdir / "metrics.jsonl"
+    moments = {
+        "inside a save": lambda: any(workdir.glob("checkpoints/4.*")),
+        "between the stages": lambda: (workdir / "checkpoints" / "6").exists(),
+        "with steps logged but not saved": lambda: b'"step": 9' in log.read_bytes(),
+    }
+    for moment, has_come in moments.items():
+        process = start_training(config, workdir, **cache)
+        while process.poll() is None and not has_come():
+            time.sleep(0.001)
+        process.kill()
+        assert process.wait() == -signal.SIGKILL, moment
+    assert start_training(config, workdir, **cache).wait() == 0
+    assert results(workdir) == results(tmp_path / "unbroken")
+    weights = ((run / "model" / "model.safetensors").read_bytes() for run in (workdir, tmp_path / "unbroken"))
+    assert len(set(weights)) == 1
+
+
+@needs("data")
+def test_a_few_hundred_steps_on_real_enwik8_beat_a_code_for_single_bytes(tmp_path):
+    path = DATA / "enwik8" / "enwik8.head.gz"
+    arguments = (f"--config.data.path={path}", "--config.max_steps=200", "--config.eval.max_bytes=16384")
+    assert start_training("enwik8:tiny", tmp_path, *arguments, XLA_FLAGS="").wait() == 0
+    text = gzip.decompress(path.read_bytes())
+    huffman = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
+    coded = huffman.compress(text[-2 * (len(text) // 20) :][:16384]) + huffman.flush()
+    assert read_metrics(tmp_path)[-1]["eval/dev_bpc"] < 8 * len(coded) / 16384 - 0.75
+    assert json.loads((tmp_path / "config.json").read_text())["data"]["path"] == str(path)

@@ -1,0 +1,32 @@
+"""The paper's whole training step, compiled for real cards."""
+
+import re
+
+import pytest
+
+import longformer_jax as lf
+from benchmarks.cards import card_mesh
+from benchmarks.training_memory import fit_stage
+from tests.attention.test_gpu_compilation import KERNELS, kernels_in
+from tests.needs import needs
+
+pytestmark = needs("cross-compile")
+
+
+@pytest.mark.parametrize(("card", "stage", "cards"), [("a100", 1, 1), ("l4", 5, 1), ("h100", 2, 8), ("b200", 1, 1)])
+def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
+    config = lf.load_config("enwik8")
+    config.micro_batch_size = 2
+    program, step = fit_stage(config, stage, card_mesh(card, cards), device_bytes=0)
+    assert step.memory < 0.9 * 18e9  # JAX takes 18 GB of a 24 GB card
+    text = step.run.as_text()
+    assert kernels_in(text) == KERNELS
+    assert program.dtype == "bfloat16"
+    assert not re.search("all-gather|all-to-all", text)
+    assert ("all-reduce" in text) == (cards > 1)
+
+
+def test_a_t4_trains_in_float32_on_the_chunked_path():
+    program, step = fit_stage(lf.load_config("quickstart"), 1, card_mesh("t4"), int(12e9))
+    assert program.dtype == "float32"
+    assert not kernels_in(step.run.as_text())
