@@ -69,7 +69,7 @@ class Given(torch.nn.Module):
 
 def huggingface(backward: bool) -> Contender:
     *projections, d_out = (torch.tensor(x, requires_grad=backward) for x in inputs(LENGTH))
-    sizes = {"hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "attention_window": [WINDOW]}
+    sizes: Any = {"hidden_size": HEADS * HEAD_DIM, "num_attention_heads": HEADS, "attention_window": [WINDOW]}
     layer: Any = LongformerSelfAttention(transformers.LongformerConfig(**sizes), layer_id=0).eval()
     # The layer scales its query in place, so that one is copied.
     layer.query, layer.key, layer.value = (Given(x, copy=x is projections[0]) for x in projections)
@@ -124,7 +124,12 @@ def targets(ms: dict[str, float], contenders: dict[str, Contender]) -> list[tupl
         long = f"{name}, length 40,960"
         rows += [
             (f"time at 10x the length, {name}", ms[long] / ms[name], "at most", 12.0),
-            (f"memory at 10x the length, {name}", contenders[long].total_bytes / contenders[name].total_bytes, "at most", 12.0),
+            (
+                f"memory at 10x the length, {name}",
+                contenders[long].total_bytes / contenders[name].total_bytes,
+                "at most",
+                12.0,
+            ),
             (f"time at window 128 over 512, {name}", ms[f"{name}, window 128"] / ms[name], "at most", 1.0),
         ]
     return rows

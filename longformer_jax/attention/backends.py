@@ -18,14 +18,16 @@ IMPLEMENTATIONS = ("reference", "chunked", "triton", "mosaic")
 logger = logging.getLogger(__name__)
 
 
-def choose(implementation: str | None, device: Device, head_dim: int, interpret: bool = False) -> str:
+def choose(
+    implementation: str | None, device: Device, head_dim: int, interpret: bool = False, precision: str | None = None
+) -> str:
     """The name of the back end that will run. A named one that cannot run is an error."""
     one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
     if implementation is None:
-        obstacle = _obstacle("triton", device, head_dim, interpret)
+        obstacle = _obstacle("triton", device, head_dim, interpret, precision)
         implementation = "chunked" if obstacle else "triton"
         _log_once(implementation, device, obstacle)
-    elif obstacle := _obstacle(implementation, device, head_dim, interpret):
+    elif obstacle := _obstacle(implementation, device, head_dim, interpret, precision):
         raise UsageError(f"implementation={implementation!r} cannot run: {obstacle}. Use 'chunked', or None to choose.")
     return implementation
 
@@ -37,7 +39,7 @@ def backend(name: str) -> Callable[[Settings, Operands, Tokens], Array]:
     return functools.partial(recompute.attend, module.PASSES)
 
 
-def _obstacle(name: str, device: Device, head_dim: int, interpret: bool) -> str | None:
+def _obstacle(name: str, device: Device, head_dim: int, interpret: bool, precision: str | None) -> str | None:
     if name in ("reference", "chunked"):
         return None
     if importlib.util.find_spec(f"longformer_jax.attention.{name}") is None:
@@ -45,7 +47,7 @@ def _obstacle(name: str, device: Device, head_dim: int, interpret: bool) -> str 
     if not interpret and not device.is_ampere_or_newer:
         return f"the kernels need an NVIDIA card from Ampere on, or interpret=True, and the device is {device.kind}"
     try:
-        return _import_kernel(name).obstacle(head_dim)
+        return _import_kernel(name).obstacle(head_dim, precision)
     except ImportError as error:
         return f"this JAX lacks the Pallas back end for it ({error})"
 

@@ -39,7 +39,8 @@ def bias(array: ArrayLike | None, full_shape: tuple[int, int, int, int]) -> Arra
         )
     if not jnp.issubdtype(array.dtype, jnp.floating):
         raise UsageError(f"bias is added to the scores, so it must be floating point, not {array.dtype}.")
-    return array
+    # Not every card can load 8-bit floats.
+    return array.astype(jnp.float32) if array.dtype.itemsize == 1 else array
 
 
 def attention_mask(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:

@@ -121,7 +121,8 @@ def attend(
     the masks and global indices describe the keys. Key 0 stands at `position_offset` in the whole sequence. A part
     of a batch, or some of the heads, passes its slice of `dropout_seeds`.
     """
-    name = backends.choose(implementation, target_device(), operands.query.shape[-1], interpret)
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    name = backends.choose(implementation, target_device(), operands.query.shape[-1], interpret, precision)
     if operands.query.size == 0:
         return operands.query
     settings = Settings(
@@ -131,7 +132,7 @@ def attend(
         query_start=query_start,
         packed=segment_ids is not None,
         global_rows=global_rows,
-        precision=jax.config.jax_default_matmul_precision,  # type: ignore[attr-defined]
+        precision=precision,
         interpret=interpret,
     )
     seeds = dropout_seeds if dropout_rate else None

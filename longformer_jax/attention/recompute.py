@@ -23,16 +23,26 @@ _RESULTS = "banded_attention_results"
 KEEP_ATTENTION_RESULTS = jax.checkpoint_policies.save_only_these_names(_RESULTS)
 
 
+class Normalizer(NamedTuple):
+    """Each query's log-sum-exp, in the back end's own units.
+
+    With a bias it is kept in two parts: a row of -1e9, as additive masks have, would round `log_total` out of the sum.
+    """
+
+    shift: Float[Array, "batch heads queries"]  # +inf for a query with no key, so that its weights are 0
+    log_total: Float[Array, "batch heads queries"] | None
+
+
 class Upstream(NamedTuple):
     """What a backward pass needs besides the inputs."""
 
     d_out: Float[Array, "batch queries heads head_dim"]
-    log_sum_exp: Float[Array, "batch heads queries"]  # +inf for a query with no key, so that its weights are 0
+    normalizer: Normalizer
     delta: Float[Array, "batch heads queries"]  # out . d_out, the softmax gradient's row term
 
 
 class Passes(NamedTuple):
-    forward: Callable[[Settings, Operands, Tokens], tuple[Array, Array]]  # gives the output and its log-sum-exp
+    forward: Callable[[Settings, Operands, Tokens], tuple[Array, Normalizer]]
     backward: Callable[[Settings, Operands, Tokens, Upstream, bool], Operands]  # the flag asks for the bias's gradient
 
 
@@ -61,16 +71,16 @@ def _forward(passes: Passes, settings: Settings, operands: Any, tokens: Any) -> 
     # A fixed bias, such as ALiBi, needs no gradient array. None or () carries that fact as static structure.
     learned_bias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, tokens = custom_vjp_primal_tree_values((operands, tokens))
-    out, log_sum_exp = checkpoint_name(passes.forward(settings, operands, tokens), _RESULTS)
-    return out, (operands, tokens, out, log_sum_exp, learned_bias)
+    out, normalizer = checkpoint_name(passes.forward(settings, operands, tokens), _RESULTS)
+    return out, (operands, tokens, out, normalizer, learned_bias)
 
 
 def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out: Any) -> tuple[Operands | None, None]:
     if isinstance(d_out, SymbolicZero):
         return None, None
-    operands, tokens, out, log_sum_exp, learned_bias = saved
+    operands, tokens, out, normalizer, learned_bias = saved
     delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).transpose(0, 2, 1)
-    upstream = Upstream(d_out, log_sum_exp, delta)
+    upstream = Upstream(d_out, normalizer, delta)
     gradients = passes.backward(settings, operands, tokens, upstream, learned_bias is not None)
     return Operands._make(g if g is None else g.astype(x.dtype) for g, x in zip(gradients, operands, strict=True)), None
 

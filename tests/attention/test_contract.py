@@ -146,6 +146,20 @@ def test_a_bias_of_minus_infinity_masks(implementation):
 
 
 @every_backend
+def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
+    """Additive masks use -1e9 or the lowest float, which absorb the scores in float32."""
+    case = Case(70, 8, bias="l")
+    arrays, d_out = case.arrays()
+    arrays["bias"][:, :, 30], arrays["bias"][:, :, 31] = -1e9, np.finfo(np.float32).min
+    got = case.function(implementation)(arrays, d_out, {})
+    arrays["bias"][:, :, 30:32] = arrays["query"][:, 30:32] = 0
+    inputs = (arrays[name] for name in ("query", "key", "value", "bias"))
+    expected = oracle.attention(*inputs, d_out, *case.pattern(), 0.25)
+    del got["key"], expected["key"]  # the only result that needs the queries which were zeroed
+    assert_matches(got, expected)
+
+
+@every_backend
 @pytest.mark.parametrize("boundary", ["future", "segment"])
 def test_nothing_leaks(boundary, implementation):
     case = Case(150, 100, dilation=(1, 2), causal=boundary == "future", globals=((10, 100), (76, 77)))
@@ -164,14 +178,15 @@ def test_nothing_leaks(boundary, implementation):
 
 
 @every_backend
+@pytest.mark.usefixtures("full_precision")
 def test_moving_globals_does_not_recompile(implementation):
     case = Case(70, 8, globals=((0, -1), (3, 4)))
     arrays, _ = case.arrays()
     attention(implementation)(**arrays, **case.token_arrays(), window=8)
     moved = dataclasses.replace(case, globals=((69, 30), (-1, -1)))
-    with jax.no_tracing(), jax.default_matmul_precision(None):
+    with jax.no_tracing():
         out = attention(implementation)(**arrays, **moved.token_arrays(), window=8)
-    np.testing.assert_allclose(out, moved.expected()["out"], atol=5e-3)
+    np.testing.assert_allclose(out, moved.expected()["out"], atol=1e-4)
 
 
 @every_backend

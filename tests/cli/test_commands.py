@@ -48,7 +48,11 @@ def test_evaluate_writes_one_split_to_a_file(tmp_path):
     assert main(arguments.split()) == 0
     model = lf.CharLM.from_pretrained("runs/mine-a/model")
     expected = formula.bits(model.config, named_arrays(model), b" ", TEXT[-8:]).mean()
-    assert json.loads((tmp_path / "out").read_text()) == {"split": "test", "bytes": 8, "streaming_bpc": pytest.approx(expected, rel=1e-5)}
+    assert json.loads((tmp_path / "out").read_text()) == {
+        "split": "test",
+        "bytes": 8,
+        "streaming_bpc": pytest.approx(expected, rel=1e-5),
+    }
 
 
 def test_generate_writes_the_prompt_and_its_continuation(capsysbinary):
@@ -75,14 +79,20 @@ def test_generate_writes_the_prompt_and_its_continuation(capsysbinary):
         ("train --config quickstart --config.max_steps=soon", "max_steps must be a whole number"),
         ("train --config quickstart --config.max_steps", "needs a value"),
         ("train --config quickstart stray", "Unexpected argument stray"),
-        ("train --config quickstart --config.stages.length=1,2,3", "stages.length has 3 entries and stages.steps has 2"),
+        (
+            "train --config quickstart --config.stages.length=1,2,3",
+            "stages.length has 3 entries and stages.steps has 2",
+        ),
         ("train --config quickstart --config.stages.attention_window=8,(1,2)", "2 entries for 3 layers"),
         ("train --config quickstart --config.init_from=absent", "absent is not a model folder"),
         ("train --config quickstart --workdir text", "text is a file"),
         ("train --config mine.py:a --config.seed=1", "seed was 0 and is now 1"),
         ("evaluate --model absent --data text", "absent is not a model folder"),
         ("evaluate --model runs/mine-a/model --data absent", "absent does not exist"),
-        ("evaluate --model runs/mine-a/model --data text --length 8", "--length must be a whole number of at least 512"),
+        (
+            "evaluate --model runs/mine-a/model --data text --length 8",
+            "--length must be a whole number of at least 512",
+        ),
         ("evaluate --model runs/mine-a/model --data text --output text", "is the data file"),
         ("evaluate --model runs/mine-a/model --data text --output absent/out", "a folder that exists"),
         ("generate --model runs/mine-a/model --temperature -1", "--temperature must be"),

@@ -67,7 +67,7 @@ def test_a_bad_download_is_refused_and_not_kept(cache, server, status, body, mes
 def test_a_changed_cache_is_noticed(cache):
     cache.mkdir()
     (cache / "enwik8").write_bytes(CONTENTS[:-1])
-    with pytest.raises(ValueError, match="MD5 differs. Delete it"):
+    with pytest.raises(ValueError, match=r"MD5 differs. Delete it"):
         corpora.load_corpus("enwik8")
 
 
@@ -86,4 +86,8 @@ def test_a_server_that_never_answers_is_given_up_on(cache, monkeypatch):
 
 def test_the_split_is_contiguous_90_5_5():
     parts = corpora.split(np.arange(1000))
-    assert {name: (part[0], part[-1]) for name, part in parts.items()} == {"train": (0, 899), "dev": (900, 949), "test": (950, 999)}
+    assert {name: (part[0], part[-1]) for name, part in parts.items()} == {
+        "train": (0, 899),
+        "dev": (900, 949),
+        "test": (950, 999),
+    }

@@ -43,7 +43,9 @@ def finished(tmp_path_factory):
 
 @pytest.mark.usefixtures("full_precision")
 @pytest.mark.parametrize(("micro_batch_size", "remat"), [(1, False), (4, True)])
-def test_losses_do_not_depend_on_the_micro_batch_the_devices_or_remat(micro_batch_size, remat, finished, tmp_path, monkeypatch):
+def test_losses_do_not_depend_on_the_micro_batch_the_devices_or_remat(
+    micro_batch_size, remat, finished, tmp_path, monkeypatch
+):
     monkeypatch.setattr(loop, "local_mesh", one_device)
     lf.train(char_lm_config(dtype="float32", micro_batch_size=micro_batch_size, remat=remat), tmp_path)
     assert losses(tmp_path) == pytest.approx(losses(finished), rel=1e-5)
@@ -51,7 +53,14 @@ def test_losses_do_not_depend_on_the_micro_batch_the_devices_or_remat(micro_batc
 
 def test_dropout_is_on_and_differs_between_steps_and_rows(tmp_path, monkeypatch):
     row = np.arange(17, dtype=np.int32)[None]
-    monkeypatch.setattr(CharLMTask, "batch", lambda _, stage, step: {"input_ids": np.tile(row[:, :-1], (stage.batch_size, 1)), "labels": np.tile(row[:, 1:], (stage.batch_size, 1))})
+    monkeypatch.setattr(
+        CharLMTask,
+        "batch",
+        lambda _, stage, step: {
+            "input_ids": np.tile(row[:, :-1], (stage.batch_size, 1)),
+            "labels": np.tile(row[:, 1:], (stage.batch_size, 1)),
+        },
+    )
     monkeypatch.setattr(CharLMTask, "evaluate", lambda *_, final: {})
     for rows in (1, 2):
         stages = {"steps": 3, "length": 16, "batch_size": rows, "learning_rate": 0.0}

@@ -66,7 +66,10 @@ def test_stages_are_one_optax_adamw_run_on_whole_batches(tmp_path):
 def test_the_work_directory(unbroken):
     lines = read_metrics(unbroken)
     assert [line["step"] for line in lines] == list(range(1, 10))
-    assert [(line["step"], key) for line in lines for key in line if "eval" in key] == [(5, "eval/dev"), (9, "eval/test")]
+    assert [(line["step"], key) for line in lines for key in line if "eval" in key] == [
+        (5, "eval/dev"),
+        (9, "eval/test"),
+    ]
     assert saved_steps(unbroken) == [5, 6, 9]
     stored = json.loads((unbroken / "config.json").read_text())
     assert (stored["format_version"], stored["task"], stored["optimizer"]["eps"]) == (1, "Regression", 1e-8)
@@ -79,7 +82,9 @@ def test_tensorboard_has_the_same_figures(unbroken):
         size = int.from_bytes(records[:8], "little")
         event, records = Event.FromString(records[12 : 12 + size]), records[16 + size :]
         found |= {(event.step, value.tag): value.simple_value for value in event.summary.value}
-    expected = {(line["step"], key): value for line in read_metrics(unbroken) for key, value in line.items() if key != "step"}
+    expected = {
+        (line["step"], key): value for line in read_metrics(unbroken) for key, value in line.items() if key != "step"
+    }
     assert found == pytest.approx(expected, rel=1e-6)
 
 
@@ -91,7 +96,9 @@ def test_stopping_in_a_stage_or_at_its_end_changes_nothing(unbroken, tmp_path):
     assert resumed == results(unbroken)
 
 
-@pytest.mark.parametrize("damage", ["lines after the checkpoint", "no evaluation yet", "half a save", "half a deletion"])
+@pytest.mark.parametrize(
+    "damage", ["lines after the checkpoint", "no evaluation yet", "half a save", "half a deletion"]
+)
 def test_resumes_from_what_a_kill_can_leave(damage, unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     shutil.rmtree(workdir / "model")
@@ -129,7 +136,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_good_checkpoint(step
 def test_weights_that_blow_up_are_not_saved(tmp_path):
     config = regression_config(checkpoint_every=1)
     config["stages"]["learning_rate"] = 1e30
-    with pytest.raises(FloatingPointError, match="parameter norm is inf at step 1. No checkpoint"):
+    with pytest.raises(FloatingPointError, match=r"parameter norm is inf at step 1\. No checkpoint"):
         lf.train(config, tmp_path)
     assert saved_steps(tmp_path) == []
 
@@ -155,7 +162,7 @@ def test_someone_elses_folder_is_refused(name, contents, tmp_path):
 
 def test_a_model_without_checkpoints_is_not_trained_over(unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    with pytest.raises(ValueError, match="a model but no checkpoint.*init_from"):
+    with pytest.raises(ValueError, match=r"a model but no checkpoint.*init_from"):
         lf.train(regression_config(), workdir)
 
 

@@ -13,27 +13,31 @@ from longformer_jax.attention.chunked.plan import Plan, make_plans
 from longformer_jax.attention.chunked.step import FlatBias, Step, flatten_bias
 from longformer_jax.attention.dropout import drop
 from longformer_jax.attention.matmul import einsum_to_float32
-from longformer_jax.attention.recompute import Upstream
+from longformer_jax.attention.recompute import Normalizer, Upstream
 
 Results = TypeVar("Results")
 
 
-def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Array]:
+def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
     batch, queries, heads, _ = operands.query.shape
 
-    def visit(step: Step, results: tuple[Array, Array]) -> tuple[Array, Array]:
+    def visit(step: Step, results: tuple[Array, Normalizer]) -> tuple[Array, Normalizer]:
         scores = _scores(step, step.read(operands.query, step.i), step.read(operands.key, step.j))
         highest = scores.max(-1, keepdims=True, initial=LOWEST_SCORE)
         weights = jnp.exp(scores - highest)
         total = weights.sum(-1, keepdims=True)
         out = _matmul(step, "qk,kd->qd", drop(weights, step.kept_pairs()), step.read(operands.value, step.j))
         no_key = (total == 0) | step.is_padding()
-        return (
-            step.write_queries(results[0], jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate)))),
-            step.write_statistic(results[1], jnp.where(no_key, jnp.inf, highest + jnp.log(total))),
-        )
+        out = step.write_queries(results[0], jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate))))
+        shift, log_total = results[1]
+        if log_total is None:
+            highest += jnp.log(total)
+        else:
+            log_total = step.write_statistic(log_total, jnp.where(no_key, 0, jnp.log(total)))
+        return out, Normalizer(step.write_statistic(shift, jnp.where(no_key, jnp.inf, highest)), log_total)
 
-    empty = (jnp.zeros_like(operands.query), jnp.zeros((batch, heads, queries), jnp.float32))
+    per_query = jnp.zeros((batch, heads, queries), jnp.float32)
+    empty = (jnp.zeros_like(operands.query), Normalizer(per_query, None if operands.bias is None else per_query))
     return _visit_all(visit, empty, settings, operands, tokens)
 
 
@@ -46,7 +50,9 @@ def backward(
         query, d_out = (step.read(x, step.i) for x in (operands.query, upstream.d_out))
         key, value = (step.read(x, step.j) for x in (operands.key, operands.value))
         kept = step.kept_pairs()
-        weights = jnp.exp(_scores(step, query, key) - step.read_statistic(upstream.log_sum_exp, jnp.inf))
+        shift, log_total = upstream.normalizer
+        exponents = _scores(step, query, key) - step.read_statistic(shift, jnp.inf)
+        weights = jnp.exp(exponents if log_total is None else exponents - step.read_statistic(log_total, 0.0))
         d_weights = drop(_matmul(step, "qd,kd->qk", d_out, value), kept) / kept_share
         d_scores = weights * (d_weights - step.read_statistic(upstream.delta, 0.0))
         return Operands(

@@ -5,6 +5,7 @@ is that the query kernel and the key kernel each recompute the weights.
 """
 
 import functools
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,8 @@ def backward(
     tiling = choose_tiling(settings.band, operands, backward=True)
     inputs = input_views(operands, tokens) | {
         "d_out": view(upstream.d_out, head_axis=2),
-        "log_sum_exp": view(upstream.log_sum_exp, head_axis=1),
+        "shift": view(upstream.normalizer.shift, head_axis=1),
+        "log_total": view(upstream.normalizer.log_total, head_axis=1),
         "delta": view(upstream.delta, head_axis=1),
     }
     # Slots that fall outside the sequence are never visited, so this gradient starts as zeros.
@@ -121,12 +123,12 @@ def _query_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> N
 
     def visit(pairs: Pairs, d_query: Array) -> Array:
         key, value = load_rows(refs["key"], pairs.j), load_rows(refs["value"], pairs.j)
-        _, d_scores = _recompute(pairs, *query_side, key, value)
+        _, d_scores = _recompute(pairs, query_side, key, value)
         if "d_bias" in refs and pairs.stride is not None:
             store(refs["d_bias"], d_scores, own.rows[:, None], pairs.bias_columns())
         return d_query + matmul(settings, d_scores, key)
 
-    d_query = walk_keys(visit, jnp.zeros(query_side[0].shape, jnp.float32), settings, refs, own, tiling)
+    d_query = walk_keys(visit, jnp.zeros(query_side.query.shape, jnp.float32), settings, refs, own, tiling)
     store_rows(refs["d_query"], d_query * settings.scale, own.rows)
 
 
@@ -171,26 +173,38 @@ class _KeyTile:
 
     def visit(self, i: Array, in_band: Array | None, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
         pairs = Pairs(self.settings, self.refs, i, self.j, self.stride, in_band, transposed=True)
-        query, d_out, log_sum_exp, delta = _load_query_side(self.refs, i)
-        weights, d_scores = _recompute(pairs, query, d_out, log_sum_exp, delta, self.key, self.value)
+        side = _load_query_side(self.refs, i)
+        weights, d_scores = _recompute(pairs, side, self.key, self.value)
         d_key, d_value = gradients
-        return d_key + matmul(self.settings, d_scores, query), d_value + matmul(self.settings, weights, d_out)
+        return d_key + matmul(self.settings, d_scores, side.query), d_value + matmul(self.settings, weights, side.d_out)
 
     def store(self, gradients: tuple[Array, Array], rows: Array) -> None:
         store_rows(self.refs["d_key"], gradients[0] * self.settings.scale, rows)
         store_rows(self.refs["d_value"], gradients[1] / (1 - self.settings.dropout_rate), rows)
 
 
-def _load_query_side(refs: dict[str, Ref], i: Array) -> tuple[Array, Array, Array, Array]:
-    log_sum_exp = load(refs["log_sum_exp"], i, outside=jnp.inf)  # gives rows past the end no weight
-    return load_rows(refs["query"], i), load_rows(refs["d_out"], i), log_sum_exp, load(refs["delta"], i)
+class _QuerySide(NamedTuple):
+    query: Array
+    d_out: Array
+    shift: Array
+    log_total: Array | None
+    delta: Array
 
 
-def _recompute(
-    pairs: Pairs, query: Array, d_out: Array, log_sum_exp: Array, delta: Array, key: Array, value: Array
-) -> tuple[Array, Array]:
+def _load_query_side(refs: dict[str, Ref], i: Array) -> _QuerySide:
+    return _QuerySide(
+        load_rows(refs["query"], i),
+        load_rows(refs["d_out"], i),
+        load(refs["shift"], i, outside=jnp.inf),  # gives rows past the end no weight
+        load(refs["log_total"], i) if "log_total" in refs else None,
+        load(refs["delta"], i),
+    )
+
+
+def _recompute(pairs: Pairs, side: _QuerySide, key: Array, value: Array) -> tuple[Array, Array]:
     """The weights that dropout kept, and the scores' gradient."""
     kept = pairs.kept()
-    weights = jnp.exp2(pairs.scores(query, key) - pairs.per_query(log_sum_exp))
-    d_weights = drop(pairs.dot(d_out, value), kept) * (1 / (1 - pairs.settings.dropout_rate))
-    return drop(weights, kept), weights * (d_weights - pairs.per_query(delta))
+    exponents = pairs.in_base_2(pairs.scores(side.query, key) - pairs.per_query(side.shift))
+    weights = jnp.exp2(exponents if side.log_total is None else exponents - pairs.per_query(side.log_total))
+    d_weights = drop(pairs.dot(side.d_out, value), kept) * (1 / (1 - pairs.settings.dropout_rate))
+    return drop(weights, kept), weights * (d_weights - pairs.per_query(side.delta))

@@ -8,28 +8,31 @@ from jaxtyping import Array
 
 from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.recompute import Normalizer
 from longformer_jax.attention.triton.memory import Ref, input_views, launch, load_rows, store, store_rows, view
 from longformer_jax.attention.triton.pairs import Pairs, matmul, walk_keys
 from longformer_jax.attention.triton.tiling import Tiling, choose_tiling, count_tiles, own_tile
 
 
-def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Array]:
+def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
     query = operands.query
     batch, queries, heads, _ = query.shape
     tiling = choose_tiling(settings.band, operands, backward=False)
+    per_query = view(jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32), head_axis=1)
     results = launch(
         functools.partial(_kernel, settings, tiling),
         input_views(operands, tokens),
         {
             "out": view(jax.ShapeDtypeStruct(query.shape, query.dtype), head_axis=2),
-            "log_sum_exp": view(jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32), head_axis=1),
+            "shift": per_query,
+            "log_total": None if operands.bias is None else per_query,
         },
         name="banded_attention_forward",
         tiles=count_tiles(settings.band, queries, tiling.own),
         tiling=tiling,
         settings=settings,
     )
-    return results["out"], results["log_sum_exp"]
+    return results["out"], Normalizer(results["shift"], results.get("log_total"))
 
 
 def _kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
@@ -40,8 +43,8 @@ def _kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
         out, previous_highest, total = carry
         scores = pairs.scores(query, load_rows(refs["key"], pairs.j))
         highest = jnp.maximum(previous_highest, scores.max(axis=1))
-        rescale = jnp.exp2(previous_highest - highest)
-        weights = jnp.exp2(scores - highest[:, None])
+        rescale = jnp.exp2(pairs.in_base_2(previous_highest - highest))
+        weights = jnp.exp2(pairs.in_base_2(scores - highest[:, None]))
         update = matmul(settings, drop(weights, pairs.kept()), load_rows(refs["value"], pairs.j))
         return out * rescale[:, None] + update, highest, total * rescale + weights.sum(axis=1)
 
@@ -52,6 +55,10 @@ def _kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
     )
     out, highest, total = walk_keys(visit, empty, settings, refs, own, tiling)
     no_key = total == 0
-    normalizer = jnp.where(no_key, 0, 1 / (total * (1 - settings.dropout_rate)))
-    store_rows(refs["out"], out * normalizer[:, None], own.rows)
-    store(refs["log_sum_exp"], jnp.where(no_key, jnp.inf, highest + jnp.log2(total)), own.rows)
+    factor = jnp.where(no_key, 0, 1 / (total * (1 - settings.dropout_rate)))
+    store_rows(refs["out"], out * factor[:, None], own.rows)
+    if "log_total" in refs:
+        store(refs["log_total"], jnp.where(no_key, 0, jnp.log2(total)), own.rows)
+    else:
+        highest += jnp.log2(total)
+    store(refs["shift"], jnp.where(no_key, jnp.inf, highest), own.rows)

@@ -14,7 +14,8 @@ from longformer_jax.attention.dropout import keep_mask
 from longformer_jax.attention.triton.memory import Ref, load
 from longformer_jax.attention.triton.tiling import OwnTile, Tiling, divide, iota, padded_size, walk_band
 
-# Scores and the log-sum-exp are in base 2, because exp2 is one instruction.
+# Scores are in base 2, because exp2 is one instruction. With a bias they change base only once the row's highest is
+# subtracted: a mask of the lowest float would overflow, and one of -1e9 might round differently in each kernel.
 LOG2_E = math.log2(math.e)
 
 Carry = TypeVar("Carry")
@@ -43,10 +44,10 @@ class Pairs(NamedTuple):
 
     def scores(self, query: Array, key: Array) -> Array:
         settings, refs = self.settings, self.refs
-        scores = self.dot(query, key) * (settings.scale * LOG2_E)
+        scores = self.dot(query, key) * (settings.scale * (1 if "bias" in refs else LOG2_E))
         if "bias" in refs and self.stride is not None:
             rows = self.i if refs["bias"].shape[0] > 1 else jnp.zeros_like(self.i)
-            scores += load(refs["bias"], self.per_query(rows), self.bias_columns()).astype(jnp.float32) * LOG2_E
+            scores += load(refs["bias"], self.per_query(rows), self.bias_columns()).astype(jnp.float32)
 
         masks = [] if self.mask is None else [self.mask]
         if "segments" in refs:
@@ -58,6 +59,9 @@ class Pairs(NamedTuple):
         for mask in masks:
             scores = jnp.where(mask, scores, -jnp.inf)
         return scores
+
+    def in_base_2(self, score_difference: Array) -> Array:
+        return score_difference * LOG2_E if "bias" in self.refs else score_difference
 
     def bias_columns(self) -> Array:
         """`slot + left`, which is out of bounds for a pair outside the band."""
