@@ -8,7 +8,7 @@ import jax
 # NVIDIA cards before Ampere have no bfloat16, and Triton does not support them. That list is closed,
 # so any other NVIDIA name is a newer card.
 _BEFORE_AMPERE = re.compile(
-    r"\b(T4G?|T\d{2,4}|[KMP]\d{1,4}[A-Z]?|G?[PV]100S?|GTX?|MX\d+|RTX 20\d0|TITAN|Quadro|Tesla)\b", re.IGNORECASE
+    r"\b(T4G?|T\d{2,4}|[KMP]\d{1,4}[A-Z]?|G?[PV]100S?|GTX?|MX\d+|RTX 20[6-8]0|TITAN|Quadro|Tesla)\b", re.IGNORECASE
 )
 
 

@@ -79,8 +79,9 @@ def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out:
     if isinstance(d_out, SymbolicZero):
         return None, None
     operands, tokens, out, normalizer, learned_bias = saved
-    delta = (out.astype(jnp.float32) * d_out.astype(jnp.float32)).sum(-1).transpose(0, 2, 1)
-    upstream = Upstream(d_out, normalizer, delta)
+    # As a product and a sum, or with the transpose folded in, jax 0.10 on a CPU takes five hidden copies of `out`.
+    delta = jnp.einsum("bqhd,bqhd->bqh", out.astype(jnp.float32), d_out.astype(jnp.float32), precision="highest")
+    upstream = Upstream(d_out, normalizer, delta.transpose(0, 2, 1))
     gradients = passes.backward(settings, operands, tokens, upstream, learned_bias is not None)
     return Operands._make(g if g is None else g.astype(x.dtype) for g, x in zip(gradients, operands, strict=True)), None
 

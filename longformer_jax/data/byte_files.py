@@ -33,7 +33,9 @@ def read_bytes(path: Path) -> np.ndarray:
     elif unpack := _unpacker(path, head):
         try:
             contents = np.frombuffer(unpack(path), np.uint8)
-        except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        except UsageError:
+            raise
+        except (OSError, EOFError, RuntimeError, ValueError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
             raise UsageError(f"{path} cannot be unpacked ({error}). Fetch it again, or unpack it yourself.") from None
     else:
         contents = np.memmap(path, np.uint8, mode="r")

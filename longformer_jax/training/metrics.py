@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tensorboardX import SummaryWriter
-
 
 class MetricsLog:
     """One line for each logged step. Opening it drops whatever a dead run logged after its last checkpoint."""
 
     def __init__(self, path: Path, tensorboard: Path, resume_step: int) -> None:
+        from tensorboardX import SummaryWriter  # here, because it imports torch wherever that is installed
+
         path.touch()
         self._file = path.open("rb+")
         self.last: dict[str, Any] = {}
