@@ -4,20 +4,47 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longformer_jax.attention.inspection import AttentionWeights, plot_attention_pattern
     from longformer_jax.attention.op import banded_attention
     from longformer_jax.models.char_lm import CharLM
     from longformer_jax.models.config import CharLMConfig
+    from longformer_jax.models.conversion import convert
+    from longformer_jax.models.encoder import LongformerModel
+    from longformer_jax.models.encoder_config import LongformerConfig
+    from longformer_jax.models.encoder_layer import LongformerSelfAttention
+    from longformer_jax.models.masked_lm import LongformerForMaskedLM
     from longformer_jax.tasks.task import Task
     from longformer_jax.training.config import load_config
     from longformer_jax.training.loop import train
 
-__all__ = ["CharLM", "CharLMConfig", "Task", "banded_attention", "load_config", "train"]
+__all__ = [
+    "AttentionWeights",
+    "CharLM",
+    "CharLMConfig",
+    "LongformerConfig",
+    "LongformerForMaskedLM",
+    "LongformerModel",
+    "LongformerSelfAttention",
+    "Task",
+    "banded_attention",
+    "convert",
+    "load_config",
+    "plot_attention_pattern",
+    "train",
+]
 
 # Imported on first use: the op should not wait for Orbax, nor `--help` for JAX.
 _MODULES = {
     "banded_attention": "attention.op",
     "CharLM": "models.char_lm",
     "CharLMConfig": "models.config",
+    "AttentionWeights": "attention.inspection",
+    "plot_attention_pattern": "attention.inspection",
+    "convert": "models.conversion",
+    "LongformerModel": "models.encoder",
+    "LongformerConfig": "models.encoder_config",
+    "LongformerSelfAttention": "models.encoder_layer",
+    "LongformerForMaskedLM": "models.masked_lm",
     "Task": "tasks.task",
     "load_config": "training.config",
     "train": "training.loop",

@@ -1,11 +1,16 @@
-"""Writes files so that a crash leaves either the old one or the whole new one."""
+"""Finds files, and writes them so that a crash leaves either the old one or the whole new one."""
 
 import contextlib
 import json
 import os
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from longformer_jax.errors import UsageError
 
@@ -21,6 +26,36 @@ def replacing(path: Path) -> Iterator[Path]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def replacing_folder(path: Path) -> Iterator[Path]:
+    """Gives an empty folder, which takes the place of `path` and all that it holds if the block succeeds."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = Path(tempfile.mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=path.parent))
+    new, old = scratch / "new", scratch / "old"
+    try:
+        new.mkdir()
+        yield new
+        if path.exists():
+            path.rename(old)
+        new.rename(path)
+    finally:
+        if old.exists() and not path.exists():
+            old.rename(path)
+        shutil.rmtree(scratch)
+
+
+def could_be_on_hub(name: str) -> bool:
+    """False for what can only be meant as a path, so that a mistyped one is not sent to the hub."""
+    if Path(name).expanduser().exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
+        return False
+    return "/" not in name or not Path(name).parent.is_dir()
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LONGFORMER_JAX_CACHE") or platformdirs.user_cache_dir("longformer-jax"))
 
 
 def write_json(path: Path, contents: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
+import logging
 import os
 import socket
+from typing import Self
 
 import jax
 import pytest
@@ -11,7 +13,8 @@ from jaxtyping import install_import_hook
 def check_types(function):
     """Enforces type and shape annotations, except where the op checks a user's arguments itself."""
     takes_bad_input = function.__module__ in ("longformer_jax.attention.op", "longformer_jax.attention.checks")
-    return function if takes_bad_input else beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+    needs_its_class = function.__annotations__.get("return") is Self
+    return function if takes_bad_input or needs_its_class else beartype(function, conf=BeartypeConf(is_pep484_tower=True))
 
 
 install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "tests.conftest.check_types")
@@ -19,6 +22,8 @@ install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "test
 # Nearly all of the suite's time is compiling small programs. This leaves XLA's own passes on and skips LLVM's.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 jax.config.update("jax_num_cpu_devices", 4)
+if "download" not in os.environ.get("REQUIRE", "").split():
+    os.environ["HF_HUB_OFFLINE"] = "1"
 
 settings.register_profile(
     "seeded",
@@ -41,6 +46,14 @@ def no_network(tmp_path_factory):
         patch.setenv("LONGFORMER_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("no_proxy", "127.0.0.1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def log_as_a_library(monkeypatch):
+    """A command takes the package's logger for itself, which would hide it from later tests."""
+    logger = logging.getLogger("longformer_jax")
+    monkeypatch.setattr(logger, "handlers", [])
+    monkeypatch.setattr(logger, "propagate", True)
 
 
 @pytest.fixture

@@ -10,14 +10,16 @@ from benchmarks.cards import can_cross_compile
 
 ROOT = Path(__file__).parents[1]
 DATA = Path(os.environ.get("LONGFORMER_JAX_TEST_DATA", ROOT.parent / "shared" / "data"))
+REQUIRED = os.environ.get("REQUIRE", "").split()
 
 _NEEDS = {
-    "compare": (importlib.util.find_spec("transformers") is not None, "needs the compare extra"),
+    "compare": (importlib.util.find_spec("torch") is not None, "needs the compare extra"),
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
-    "data": ((DATA / "enwik8").is_dir(), "needs enwik8/enwik8.head.gz under LONGFORMER_JAX_TEST_DATA"),
+    "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
+    "download": (False, "downloads 2.5 GB of models from the hub: set REQUIRE=download"),
 }
 
 
 def needs(name):
     present, reason = _NEEDS[name]
-    return pytest.mark.skipif(not present and name not in os.environ.get("REQUIRE", "").split(), reason=reason)
+    return pytest.mark.skipif(not present and name not in REQUIRED, reason=reason)

@@ -20,7 +20,9 @@ assert not {"torch", "transformers", "datasets"} & set(sys.modules)
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 
 
-@pytest.mark.parametrize("name", ["banded_attention", "CharLM", "load_config"])
+@pytest.mark.parametrize(
+    "name", ["banded_attention", "CharLM", "LongformerModel", "LongformerSelfAttention", "load_config"]
+)
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(getattr(lf, name).__doc__, {}, name, None, None)
     results = doctest.DocTestRunner().run(example)

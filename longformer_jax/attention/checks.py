@@ -44,16 +44,13 @@ def bias(array: ArrayLike | None, full_shape: tuple[int, int, int, int]) -> Arra
 
 
 def attention_mask(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
-    if array is None:
-        return None
-    mask = _per_token("attention_mask", array, shape)
-    values = concrete(array)
-    if values is not None and (stray := values[(values != 0) & (values != 1)]).size:
-        raise UsageError(
-            f"attention_mask holds {stray[0]}. Use 1 for a real token and 0 for padding; "
-            "global tokens go in global_indices."
-        )
-    return mask
+    cure = "Use 1 for a real token and 0 for padding; global tokens go in global_indices or global_attention_mask."
+    return None if array is None else _zeros_and_ones("attention_mask", array, shape, cure)
+
+
+def global_attention_mask(array: ArrayLike, shape: tuple[int, int]) -> Array:
+    cure = "Use 1 for a global token and 0 for any other; positions go in global_indices."
+    return _zeros_and_ones("global_attention_mask", array, shape, cure)
 
 
 def segment_ids(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
@@ -89,6 +86,14 @@ def concrete(array: ArrayLike) -> np.ndarray | None:
     """The values, unless they are being traced."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array))
     return None if traced else np.asarray(array)
+
+
+def _zeros_and_ones(name: str, array: ArrayLike, shape: tuple[int, int], cure: str) -> Array:
+    mask = _per_token(name, array, shape)
+    values = concrete(array)
+    if values is not None and (stray := values[(values != 0) & (values != 1)]).size:
+        raise UsageError(f"{name} holds {stray[0]}. {cure}")
+    return mask
 
 
 def _per_token(name: str, array: ArrayLike, shape: tuple[int, int]) -> Array:

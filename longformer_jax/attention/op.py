@@ -14,6 +14,7 @@ from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, row_keys
+from longformer_jax.attention.rows import nan_where_out_of_range
 from longformer_jax.attention.sharding import over_mesh
 from longformer_jax.errors import UsageError, real_number
 
@@ -152,10 +153,6 @@ def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays)
 
     def on_one_device(operands: Operands, arrays: TokenArrays) -> Array:
         out = backends.backend(name)(settings, operands, describe_tokens(operands.key.shape[:2], arrays))
-        if arrays.global_indices is None:
-            return out
-        # A traced index cannot raise, and a global token must never be dropped silently.
-        out_of_range = ((arrays.global_indices < -1) | (arrays.global_indices >= keys)).any(axis=1)
-        return out * jnp.where(out_of_range, jnp.nan, 1).astype(out.dtype)[:, None, None, None]
+        return out if arrays.global_indices is None else nan_where_out_of_range(out, arrays.global_indices, keys)
 
     return over_mesh(on_one_device, operands, arrays)

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.reference import attend_densely
+from longformer_jax.attention.rows import read_rows, write_rows
 
 _RESULTS = "banded_attention_results"
 
@@ -50,16 +51,11 @@ def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Token
     out = _attend_locally(passes, settings, operands, tokens)
     if tokens.global_indices is None or not settings.global_rows:
         return out
-    rows = jnp.arange(len(out))[:, None]
-    # Each unused slot gets its own index past the end: distinct indices keep the scatters free of atomics.
-    unused = out.shape[1] + jnp.arange(tokens.global_indices.shape[1])
     queries = tokens.global_indices - settings.query_start
-    queries = jnp.where((queries >= 0) & (queries < out.shape[1]), queries, unused)
-    query = operands.query.at[rows, queries].get(mode="fill", fill_value=0, unique_indices=True)
     i = tokens.global_indices[:, None, :, None]
     dense_rows = jax.checkpoint(functools.partial(attend_densely, settings))
-    global_out = dense_rows(query, operands.key, operands.value, tokens, i, i >= 0, None)
-    return out.at[rows, queries].set(global_out, mode="drop", unique_indices=True)
+    global_out = dense_rows(read_rows(operands.query, queries), operands.key, operands.value, tokens, i, i >= 0, None)
+    return write_rows(out, queries, global_out)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

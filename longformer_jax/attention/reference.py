@@ -47,23 +47,30 @@ def attend_densely(
     """Attention from the tokens at key indices `i` to the keys in `pattern` that they may see."""
     einsum = functools.partial(einsum_to_float32, precision=settings.precision)
     j = jnp.arange(key.shape[1]).reshape(1, 1, 1, -1)
-
-    if settings.band.causal:
-        pattern &= j <= i
-    if tokens.segments is not None:
-        segments = tokens.segments[:, None, None, :]
-        pattern &= (jnp.take_along_axis(segments, i, axis=-1, mode="clip") == segments) & (segments != PADDING)
-
     scores = settings.scale * einsum("bqhd,bkhd->bhqk", query, key)
-    scores = jnp.where(pattern, scores if bias is None else scores + bias, -jnp.inf)
+    weights = softmax(scores if bias is None else scores + bias, pattern & visible(settings, tokens, i, j))
+    return einsum("bhqk,bkhd->bqhd", with_dropout(weights, settings, tokens, i, j), value).astype(query.dtype)
 
-    # A softmax that gives zeros for a query with no key.
+
+def visible(settings: Settings, tokens: Tokens, i: Array, j: Array) -> Array:
+    """Whether causality, padding and segments let i see j. Both broadcast to [batch, heads, queries, keys]."""
+    allowed = j <= i if settings.band.causal else jnp.ones((), bool)
+    if tokens.segments is None:
+        return allowed
+    own, other = (jnp.take_along_axis(tokens.segments[:, None, None, :], x, axis=-1, mode="clip") for x in (i, j))
+    return allowed & (own == other) & (own != PADDING)
+
+
+def softmax(scores: Array, pattern: Array) -> Array:
+    """Over the keys in `pattern`. A query with no key gets zeros."""
+    scores = jnp.where(pattern, scores, -jnp.inf)
     weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=LOWEST_SCORE)))
     total = weights.sum(-1, keepdims=True)
-    weights /= jnp.where(total == 0, 1, total)
+    return weights / jnp.where(total == 0, 1, total)
 
-    if tokens.dropout_seeds is not None:
-        keep = pair_mask(tokens.dropout_seeds, tokens.position_offset, i, j, settings.dropout_rate)
-        weights = jnp.where(keep, weights / (1 - settings.dropout_rate), 0)
 
-    return einsum("bhqk,bkhd->bqhd", weights, value).astype(query.dtype)
+def with_dropout(weights: Array, settings: Settings, tokens: Tokens, i: Array, j: Array) -> Array:
+    if tokens.dropout_seeds is None:
+        return weights
+    keep = pair_mask(tokens.dropout_seeds, tokens.position_offset, i, j, settings.dropout_rate)
+    return jnp.where(keep, weights / (1 - settings.dropout_rate), 0)

@@ -2,16 +2,17 @@
 
 import argparse
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import evaluate, generate, train
+from longformer_jax.cli import convert, evaluate, generate, train
 from longformer_jax.errors import UsageError
 
-_COMMANDS = {"train": train, "evaluate": evaluate, "generate": generate}
+_COMMANDS = {"train": train, "convert": convert, "evaluate": evaluate, "generate": generate}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     _show_our_log()
+    # Without torch, transformers announces that it can run no model. We use only its tokenizers.
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     try:
         arguments, extra = parser.parse_known_args(argv)
         if extra and arguments.command != "train":

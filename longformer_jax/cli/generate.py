@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 
-from longformer_jax.cli.model_options import add_model_options, open_model
+from longformer_jax.cli.model_options import add_model_options, load_options
 from longformer_jax.errors import real_number, whole_number
 
 
@@ -20,15 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from longformer_jax.models.char_lm import CharLM
     from longformer_jax.models.char_lm_inference import sample
     from longformer_jax.training.progress import printable
+    from longformer_jax.training.workdir import model_folder
 
     whole_number("--length", arguments.length, 1)
     whole_number("--seed", arguments.seed, 0)
     real_number("--temperature", arguments.temperature, 0)
     if arguments.top_k is not None:
         whole_number("--top_k", arguments.top_k, 1)
-    model, prompt = open_model(arguments), os.fsencode(arguments.prompt)
+    with model_folder(arguments.model) as folder:
+        model = CharLM.from_pretrained(folder, **load_options(arguments))
+    prompt = os.fsencode(arguments.prompt)
     pieces = sample(
         model, prompt, arguments.length, temperature=arguments.temperature, top_k=arguments.top_k, seed=arguments.seed
     )

@@ -14,9 +14,5 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--implementation", metavar="NAME", help="the attention back end (default: the device's best)")
 
 
-def open_model(arguments: argparse.Namespace) -> Any:
-    from longformer_jax.models.char_lm import CharLM
-    from longformer_jax.training.workdir import model_folder
-
-    with model_folder(arguments.model) as folder:
-        return CharLM.from_pretrained(folder, dtype=arguments.dtype, implementation=arguments.implementation)
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"dtype": arguments.dtype, "implementation": arguments.implementation}

@@ -14,6 +14,7 @@ from longformer_jax.errors import UsageError, suggestion
 from longformer_jax.training.config import PATH_KEYS, flatten, nest
 
 _PREFIX = "--config."
+_TEXT_KEYS = (*PATH_KEYS, "data.document_separator", "data.encoding", "data.subset")
 _WORDS = {"true": True, "false": False, "none": None}
 
 
@@ -34,7 +35,7 @@ def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, An
                 text = "true"
             else:
                 raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-        is_text = key in PATH_KEYS or isinstance(values[key], str)
+        is_text = key in _TEXT_KEYS or isinstance(values[key], str)
         values[key] = text if is_text and text != "None" else _parse(text)
     return nest(values)
 

@@ -11,7 +11,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--config",
         required=True,
         metavar="NAME_OR_FILE[:VARIANT]",
-        help="a config file, or a shipped config such as quickstart, enwik8, enwik8:tiny or text8:large",
+        help="a config file, or a shipped config such as quickstart, enwik8, text8:large or mlm:tiny",
     )
     parser.add_argument("--workdir", metavar="DIR", help="the run's folder (default: runs/<config>[-<variant>])")
     parser.epilog = "Change any key with --config.KEY=VALUE, as in --config.data.path=book.txt --config.max_steps=100."

@@ -11,12 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 from tqdm.auto import tqdm
 
 from longformer_jax.data.byte_files import read_bytes
 from longformer_jax.errors import UsageError
-from longformer_jax.files import replacing
+from longformer_jax.files import cache_folder, replacing
 
 SOURCE = "http://mattmahoney.net/dc"
 MD5 = {"enwik8": "a1fa5ffddb56f4953e226637dabbb36a", "text8": "3bea1919949baf155f99411df5fada7e"}
@@ -33,7 +32,7 @@ def load_corpus(name: str) -> np.ndarray:
 
         return np.frombuffer("\n".join(topics[topic] for topic in sorted(topics)).encode(), np.uint8)
 
-    path = Path(os.environ.get("LONGFORMER_JAX_CACHE") or platformdirs.user_cache_dir("longformer-jax")) / name
+    path = cache_folder() / name
     if not path.exists():
         _download(name, path)
     contents = read_bytes(path)

@@ -12,19 +12,18 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from longformer_jax.attention import checks
-from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.dropout import row_keys
 from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
-from longformer_jax.errors import UsageError, one_of
-from longformer_jax.files import check_format_version
+from longformer_jax.errors import UsageError
+from longformer_jax.models import inputs
 from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
 from longformer_jax.models.dropout import Noise
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.self_attention import Context, LayerCache, SelfAttention
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.weights import folder
+from longformer_jax.weights.source import Source
 
 
 class Cache(NamedTuple):
@@ -54,7 +53,7 @@ class Layer(nnx.Module):
     def __call__(
         self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch length hidden"], LayerCache | None]:
-        attended, cache = self.attention(self.attention_norm(hidden), context, noise.at(0), cache)
+        attended, cache = self.attention.attend(self.attention_norm(hidden), context, noise.at(0), cache)
         hidden += noise.at(1).drop(self.attention_output(attended), self.dropout_rate)
         wide = jax.nn.gelu(self.intermediate(self.feed_forward_norm(hidden)), approximate=True)
         hidden += noise.at(2).drop(self.output(noise.at(3).drop(wide, self.dropout_rate)), self.dropout_rate)
@@ -88,9 +87,7 @@ class CharLM(nnx.Module):
         implementation: str | None = None,
         remat: bool = False,
     ) -> None:
-        dtype = jnp.dtype(jnp.float32 if dtype is None else dtype)
-        one_of("dtype", dtype.name, checks.DTYPES)
-        one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+        dtype = inputs.compute_dtype(dtype, implementation)
         self.config, self.dtype, self.remat = config, dtype, remat
         normal = nnx.initializers.normal(config.initializer_range)
         self.embedding = nnx.Param(normal(rngs.params(), (config.vocab_size, config.hidden_size), jnp.float32))
@@ -122,7 +119,7 @@ class CharLM(nnx.Module):
             cache: From `init_cache`, or from the previous call on the same text.
         """
         config = self.config
-        input_ids = self._checked(input_ids)
+        input_ids = inputs.indices("input_ids", input_ids, config.vocab_size, "Encode text as bytes first.")
         batch, length = input_ids.shape
         if cache is not None:
             self._check_cache(cache, batch, masked=attention_mask is not None or segment_ids is not None)
@@ -133,10 +130,10 @@ class CharLM(nnx.Module):
             checks.segment_ids(segment_ids, (batch, length)),
             None if self.query_shifts is None else (self.query_shifts[0], self.query_shifts[1]),
         )
-        noise = Noise(None if dropout_key is None else row_keys(dropout_key, batch), positions)
+        noise = inputs.noise(dropout_key, batch, positions)
 
         embedding = self.embedding[...]
-        hidden = embedding.at[input_ids].get(mode="fill", wrap_negative_indices=False) * config.hidden_size**0.5
+        hidden = inputs.look_up(embedding, input_ids) * config.hidden_size**0.5
         hidden = noise.at(0).drop(hidden, config.hidden_dropout_prob)
         apply = jax.checkpoint(Layer.__call__, policy=KEEP_ATTENTION_RESULTS) if self.remat else Layer.__call__
         layer_caches: list[Any] = []
@@ -154,38 +151,27 @@ class CharLM(nnx.Module):
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`."""
-        folder.write_folder(Path(path).expanduser(), self.config.to_dict(), named_arrays(self))
+        folder.write_folder(Path(path).expanduser(), self.stored_config(), named_arrays(self))
+
+    def stored_config(self) -> dict[str, Any]:
+        """What config.json holds."""
+        return self.config.to_dict()
 
     @classmethod
     def from_pretrained(
         cls,
-        path: str | os.PathLike[str],
-        *,
+        path_or_hub_id: str | os.PathLike[str],
+        revision: str | None = None,
         dtype: Any = None,
         implementation: str | None = None,
         **config_overrides: Any,
     ) -> "CharLM":
-        """Opens a model folder. `config_overrides` change fields that hold no weights, such as the windows."""
-        path = Path(path).expanduser()
-        stored = folder.read_config(path)
-        config = CharLMConfig.from_dict(stored, **config_overrides)
-        check_format_version(path / folder.CONFIG, stored, FORMAT_VERSION)
+        """Opens a folder or hub model. `config_overrides` change fields that hold no weights, such as the windows."""
+        source = Source(path_or_hub_id, revision)
+        config = CharLMConfig.from_dict(folder.read_config(source, FORMAT_VERSION), **config_overrides)
         model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation))
-        arrays = folder.read_arrays(path, {name: x.shape for name, x in named_arrays(model).items()})
+        arrays = folder.read_exactly(source, {name: x.shape for name, x in named_arrays(model).items()})
         return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()})
-
-    def _checked(self, input_ids: ArrayLike) -> Array:
-        ids, size = jnp.asarray(input_ids), self.config.vocab_size
-        if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
-            raise UsageError(
-                f"input_ids must be integers of shape [batch, length], not {ids.dtype} of shape {ids.shape}."
-            )
-        values = checks.concrete(input_ids)
-        if values is not None and (stray := values[(values < 0) | (values >= size)]).size:
-            raise UsageError(
-                f"input_ids holds {stray[0]}, but ids run from 0 to {size - 1}. Encode text as bytes first."
-            )
-        return ids.astype(jnp.int32)
 
     def _check_cache(self, cache: Cache, batch: int, masked: bool) -> None:
         if masked:

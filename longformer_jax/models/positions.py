@@ -12,10 +12,10 @@ def sinusoids(distances: Integer[Array, " slots"], size: int) -> Float[Array, "s
 
 
 def rotate(
-    x: Float[Array, "batch length heads head_dim"], positions: Integer[Array, " length"]
+    x: Float[Array, "batch length heads head_dim"], positions: Integer[Array, "... length"]
 ) -> Float[Array, "batch length heads head_dim"]:
     """Turns feature m together with feature m + head_dim / 2."""
-    angles = _angles(positions, x.shape[-1])[:, None, :]
+    angles = _angles(positions, x.shape[-1])[..., None, :]
     sine, cosine = jnp.sin(angles), jnp.cos(angles)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cosine - second * sine, second * cosine + first * sine], axis=-1).astype(x.dtype)
@@ -29,5 +29,5 @@ def _angles(positions: Array, size: int) -> Array:
     """
     unit = 2 * np.pi / 2**32
     frequencies = np.round(10000.0 ** (-np.arange(0, size, 2) / size) / unit).astype(np.uint32)
-    phases = positions.astype(jnp.uint32)[:, None] * frequencies
+    phases = positions.astype(jnp.uint32)[..., None] * frequencies
     return phases.astype(jnp.int32).astype(jnp.float32) * unit

@@ -3,15 +3,19 @@
 import functools
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands
+from longformer_jax.attention.call import Operands, Settings, TokenArrays, Tokens, describe_tokens
+from longformer_jax.attention.inspection import AttentionWeights, local_weights
 from longformer_jax.attention.op import attend
-from longformer_jax.models.config import CharLMConfig
+from longformer_jax.attention.rows import nan_where_out_of_range, write_rows
+from longformer_jax.models.config import BandedConfig
 from longformer_jax.models.dropout import Noise
+from longformer_jax.models.global_rows import attend_from_globals
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
 from longformer_jax.models.relative import attend_with_distances, project_distances
@@ -33,28 +37,29 @@ class Context(NamedTuple):
     attention_mask: Array | None
     segment_ids: Array | None
     query_shifts: tuple[Array, Array] | None  # Transformer-XL's u and v, which all layers share
+    global_indices: Array | None = None
+    position_ids: Array | None = None  # for rotary positions, in place of `positions`
 
 
 class SelfAttention(nnx.Module):
     def __init__(
-        self, config: CharLMConfig, band: Band, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
+        self, config: BandedConfig, band: Band, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
     ) -> None:
         self.config, self.band, self.dtype, self.implementation = config, band, dtype, implementation
         size, spread = config.hidden_size, config.initializer_range
-        linear = functools.partial(Linear, size, size, use_bias=False, spread=spread, dtype=dtype, rngs=rngs)
+        encoder = not config.CAUSAL
+        linear = functools.partial(Linear, size, size, use_bias=encoder, spread=spread, dtype=dtype, rngs=rngs)
         self.query, self.key, self.value = linear(), linear(), linear()
+        if encoder:
+            self.query_global, self.key_global, self.value_global = linear(), linear(), linear()
         self.position = linear() if config.position_embedding_type == "relative" else None
 
-    def __call__(
+    def attend(
         self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise, cache: LayerCache | None
     ) -> tuple[Float[Array, "batch length hidden"], LayerCache | None]:
         config = self.config
         batch, length, _ = hidden.shape
-        heads = (batch, length, config.num_attention_heads, config.head_dim)
-        query, key, value = (projection(hidden).reshape(heads) for projection in (self.query, self.key, self.value))
-        if config.position_embedding_type == "rotary":
-            query, key = rotate(query, context.positions), rotate(key, context.positions)
-
+        query, key, value = self._project(hidden, context)
         if cache is None:
             band, past, mask = self.band.trimmed(length), 0, context.attention_mask
         else:
@@ -66,12 +71,14 @@ class SelfAttention(nnx.Module):
             )
 
         scale = config.head_dim**-0.5
-        seeds = noise.seeds(config.num_attention_heads)
+        seeds = noise.seeds(config.num_attention_heads) if config.attention_probs_dropout_prob else None
         attend_here = functools.partial(
             attend,
             scale=scale,
             attention_mask=mask,
             segment_ids=context.segment_ids,
+            global_indices=context.global_indices,
+            global_rows=False,
             dropout_rate=0.0 if seeds is None else config.attention_probs_dropout_prob,
             query_start=past,
             position_offset=context.positions[0] - past,
@@ -85,14 +92,63 @@ class SelfAttention(nnx.Module):
             operands = Operands((query + content_shift).astype(query.dtype), key, value, None)
             position_query = (scale * (query + position_shift)).astype(query.dtype)
             out = attend_with_distances(attend_here, operands, band, position_query, distances, seeds)
+        if context.global_indices is not None:
+            tokens = _tokens(hidden, context, seeds)
+            assert tokens.global_indices is not None
+            out = write_rows(out, tokens.global_indices, self._from_globals(hidden, context, tokens)[0])
+            out = nan_where_out_of_range(out, context.global_indices, length)
         return out.reshape(hidden.shape), cache
+
+    def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:
+        """For the encoder: it knows neither the cache nor relative positions."""
+        batch, length, _ = hidden.shape
+        tokens = _tokens(hidden, context, None)
+        if tokens.global_indices is None:
+            places, from_globals = (
+                jnp.zeros((batch, 0), jnp.int32),
+                jnp.zeros((batch, len(self.band.dilation), 0, length)),
+            )
+        else:
+            places, from_globals = tokens.global_indices, self._from_globals(hidden, context, tokens)[1]
+        query, key, _ = self._project(hidden, context)
+        parts = [*local_weights(self._settings(), query, key, tokens, places), from_globals]
+        if context.global_indices is not None:
+            parts = [nan_where_out_of_range(part, context.global_indices, length) for part in parts]
+        return AttentionWeights(parts[0], parts[1], parts[2], places, self.band.dilation)
 
     def empty_cache(self, batch: int) -> LayerCache:
         shape = (batch, self.band.reach, self.config.num_attention_heads, self.config.head_dim)
         key, value = jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)
         return LayerCache(key, value, jnp.zeros((), jnp.int32), self._distances(self.band))
 
+    def _project(self, hidden: Array, context: Context) -> tuple[Array, Array, Array]:
+        heads = (*hidden.shape[:2], self.config.num_attention_heads, self.config.head_dim)
+        query, key, value = (projection(hidden).reshape(heads) for projection in (self.query, self.key, self.value))
+        if (positions := self._rotary_positions(context)) is not None:
+            query, key = rotate(query, positions), rotate(key, positions)
+        return query, key, value
+
+    def _rotary_positions(self, context: Context) -> Array | None:
+        if self.config.position_embedding_type != "rotary":
+            return None
+        return context.positions if context.position_ids is None else context.position_ids
+
+    def _from_globals(self, hidden: Array, context: Context, tokens: Tokens) -> tuple[Array, Array]:
+        projections = (self.query_global, self.key_global, self.value_global)
+        recomputed = jax.checkpoint(attend_from_globals, static_argnums=0)
+        return recomputed(self._settings(), projections, hidden, tokens, self._rotary_positions(context))
+
+    def _settings(self) -> Settings:
+        precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+        rate = self.config.attention_probs_dropout_prob
+        return Settings(self.band, self.config.head_dim**-0.5, rate, precision=precision)
+
     def _distances(self, band: Band) -> Array | None:
         if self.position is None:
             return None
         return project_distances(self.position.kernel[...].astype(self.dtype), band)
+
+
+def _tokens(hidden: Array, context: Context, dropout_seeds: Array | None) -> Tokens:
+    masks = (context.attention_mask, context.segment_ids, context.global_indices)
+    return describe_tokens(hidden.shape[:2], TokenArrays(*masks, dropout_seeds, context.positions[0]))

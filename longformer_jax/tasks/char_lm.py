@@ -1,7 +1,6 @@
 """Next-byte prediction on one long text."""
 
 import dataclasses
-import functools
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,6 +15,7 @@ from ml_collections import ConfigDict
 
 from longformer_jax.data import corpora
 from longformer_jax.data.byte_files import read_bytes
+from longformer_jax.data.epochs import sequence_starts
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.models import char_lm_inference as inference
 from longformer_jax.models.char_lm import CharLM
@@ -67,12 +67,8 @@ class CharLMTask(Task):
 
     def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
         text = self.splits["train"]
-        per_epoch = (len(text) - 1) // stage.length
-        first = (step - stage.first_step) * stage.batch_size
-        starts = []
-        for draw in range(first, first + stage.batch_size):
-            epoch, index = divmod(draw, per_epoch)
-            starts.append(_epoch_starts(len(text), stage.length, (self.config.seed, stage.first_step, epoch))[index])
+        seed, first = self.config.seed, stage.first_step
+        starts = sequence_starts(len(text) - 1, stage.length, (seed, first), step - first, stage.batch_size)
         rows = np.stack([text[start : start + stage.length + 1] for start in starts]).astype(np.int32)
         return {"input_ids": rows[:, :-1], "labels": rows[:, 1:]}
 
@@ -109,11 +105,3 @@ class CharLMTask(Task):
             model, prompt, self.config.eval.sample_bytes, temperature=0.7, top_k=None, seed=self.config.seed
         )
         return b"".join(pieces).decode(errors="replace")
-
-
-@functools.lru_cache(maxsize=2)
-def _epoch_starts(size: int, length: int, seed: tuple[int, ...]) -> np.ndarray:
-    """Sequences that do not overlap, shuffled. The bytes left over shift them, so epochs cut at different places."""
-    random = np.random.default_rng(seed)
-    count = (size - 1) // length
-    return random.integers(size - count * length) + length * random.permutation(count)

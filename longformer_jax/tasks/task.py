@@ -11,7 +11,10 @@ from flax import nnx
 from ml_collections import ConfigDict
 
 from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.weights.folder import read_arrays
+from longformer_jax.weights.folder import read_exactly
+from longformer_jax.weights.source import Source
+
+MODEL_FILES = "model_files"
 
 
 class Task(abc.ABC):
@@ -49,6 +52,18 @@ class Task(abc.ABC):
         `dropout_key` has one key per row. The loop divides by the whole batch's count.
         """
 
+    def start(self, source: str | None) -> None:  # noqa: B027
+        """Called first in a new run. `source` is the model folder or hub id of `config.init_from`."""
+
+    def save_assets(self, assets: Path) -> None:  # noqa: B027
+        """Writes what `start` found out into this folder of the run, so that resuming does not need `init_from`.
+
+        Whatever it puts in the subfolder `model_files`, such as a tokenizer, goes into the run's model folder too.
+        """
+
+    def resume(self, assets: Path) -> None:  # noqa: B027
+        """Called in place of `start` when a run is resumed."""
+
     def evaluate(self, model: Any, final: bool) -> Mapping[str, float]:
         """Metrics to log under `eval/`. `final` is true at the end of the last stage."""
         return {}
@@ -57,10 +72,18 @@ class Task(abc.ABC):
         """Whether the optimizer may change the parameter with this dotted name."""
         return True
 
+    def trainable_mask(self, name: str) -> np.ndarray | None:
+        """Which entries of a trainable parameter may change, as booleans that broadcast to it. None means all."""
+        return None
+
+    def copied_parameters(self) -> Mapping[str, str]:
+        """Frozen parameters that take another's trained value whenever the model is evaluated or saved."""
+        return {}
+
     def load_weights(self, model: Any, source: str) -> Any:
-        """Returns `model` with the weights of `config.init_from`, where `source` is its model folder."""
+        """Returns `model` with the weights of `config.init_from`, where `source` is as in `start`."""
         shapes = {name: array.shape for name, array in named_arrays(model).items()}
-        return with_arrays(model, read_arrays(Path(source), shapes))
+        return with_arrays(model, read_exactly(Source(source), shapes))
 
     def save_model(self, model: Any, folder: Path) -> None:
         """Writes the run's model folder."""

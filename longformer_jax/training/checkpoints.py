@@ -19,9 +19,8 @@ def load_state(folder: Path, step: int, abstract: TrainState) -> TrainState:
     return TrainState(loaded["params"], optax.ScaleByAdamState(**loaded["optimizer"]))
 
 
-def load_model_config(folder: Path, step: int) -> dict[str, Any] | None:
-    metadata: Any = ocp.checkpointables_metadata(folder.resolve() / str(step)).custom_metadata
-    return metadata["model_config"]
+def load_metadata(folder: Path, step: int) -> Any:
+    return ocp.checkpointables_metadata(folder.resolve() / str(step)).custom_metadata
 
 
 def load_params(folder: Path, step: int, abstract: dict[str, Any]) -> dict[str, Any]:
@@ -40,10 +39,8 @@ class CheckpointWriter:
             lightweight_initialize=True,  # a kill may have left an old checkpoint half deleted
         )
 
-    def save(self, step: int, state: TrainState, model_config: dict[str, Any] | None) -> None:
-        self._checkpointer.save_checkpointables_async(
-            step, _items(state), force=True, custom_metadata={"model_config": model_config}
-        )
+    def save(self, step: int, state: TrainState, metadata: dict[str, Any]) -> None:
+        self._checkpointer.save_checkpointables_async(step, _items(state), force=True, custom_metadata=metadata)
 
     def close(self) -> None:
         self._checkpointer.wait()

@@ -13,9 +13,10 @@ from ml_collections import ConfigDict
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
 from longformer_jax.tasks.char_lm import CharLMTask
+from longformer_jax.tasks.mlm import MaskedLMTask
 from longformer_jax.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"char_lm": CharLMTask}
+TASKS: dict[str, type[Task]] = {"char_lm": CharLMTask, "mlm": MaskedLMTask}
 
 # A key added later must default to the earlier behaviour: stored runs are compared with these filled in.
 DEFAULTS: dict[str, Any] = {

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from longformer_jax.models.char_lm import CharLM
+from longformer_jax.models.registry import describe
 from longformer_jax.models.state import with_arrays
 from longformer_jax.tasks.task import Task
 from longformer_jax.training import checkpoints
@@ -19,9 +19,9 @@ from longformer_jax.training.config import resolve, task_class
 from longformer_jax.training.metrics import MetricsLog
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
 from longformer_jax.training.progress import Progress, printable, say
-from longformer_jax.training.stages import last_step, split_stages
+from longformer_jax.training.stages import Stage, last_step, split_stages
 from longformer_jax.training.step import Batch, StageProgram, TrainState, local_mesh
-from longformer_jax.training.workdir import Workdir, model_folder
+from longformer_jax.training.workdir import Workdir, model_folder, with_copies
 
 
 def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> Any:
@@ -38,11 +38,8 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     config = resolve(config)
     stages = split_stages(config)
     task = task_class(config.task)(config)
-    mesh = local_mesh()
-    # Built for every stage now, so that a mistake in the last one does not wait days to show.
-    programs = [StageProgram(task, stage, mesh) for stage in stages]
     with contextlib.ExitStack() as cleanup:
-        return Run(task, programs, Workdir(Path(workdir).expanduser()), cleanup).finish()
+        return Run(task, stages, Workdir(Path(workdir).expanduser()), cleanup).finish()
 
 
 class PendingStep(NamedTuple):
@@ -54,17 +51,16 @@ class PendingStep(NamedTuple):
 
 
 class Run:
-    def __init__(
-        self, task: Task, programs: list[StageProgram], workdir: Workdir, cleanup: contextlib.ExitStack
-    ) -> None:
-        self.task, self.config, self.programs, self.workdir = task, task.config, programs, workdir
-        self.total = last_step(programs[-1].stage)
+    def __init__(self, task: Task, stages: list[Stage], workdir: Workdir, cleanup: contextlib.ExitStack) -> None:
+        self.task, self.config, self.workdir = task, task.config, workdir
+        self.total = last_step(stages[-1])
         self.stop = min(self.total, self.config.max_steps or self.total)
         self.step = self.saved_step = workdir.resume_step(task)
-        self.program = next(program for program in programs if self.step <= last_step(program.stage))
-        self.state = self._starting_state()
+        self.state = self._resume(stages) if self.step else self._start(stages)
 
         workdir.record_config(task)
+        if not self.step:
+            workdir.record_assets(task)
         self.log = MetricsLog(workdir.metrics_file, workdir.tensorboard, self.step)
         cleanup.callback(self.log.close)
         self.writer = checkpoints.CheckpointWriter(workdir.checkpoints, self.config.keep_checkpoints)
@@ -74,7 +70,7 @@ class Run:
             f"{f'Resuming at step {self.step}' if self.step else 'Starting'} in {workdir.path}: {parameters:,} "
             f"parameters, {self.program.dtype} on {self.program.mesh.size} x {self.program.device.kind}."
         )
-        self.progress = Progress([program.stage for program in programs], self.step, self.stop)
+        self.progress = Progress(stages, self.step, self.stop)
         cleanup.callback(self.progress.close)
 
     def finish(self) -> Any:
@@ -89,21 +85,34 @@ class Run:
 
         model = self._model()
         self.task.save_model(model, self.workdir.model)
+        self.workdir.copy_model_files(self.workdir.model)
         ending = "Finished" if self.step == self.total else f"Stopped at step {self.step}; raise max_steps to go on"
         say(f"{ending}. The model is in {self.workdir.model}.")
         if sample := self.task.sample(model):
             say(f"A sample:\n{printable(sample)}")
         return model
 
-    def _starting_state(self) -> TrainState:
-        program = self.program
-        if self.step:
-            return checkpoints.load_state(self.workdir.checkpoints, self.step, program.abstract_state())
-        model = program.new_model()
-        if self.config.init_from is not None:
-            with model_folder(self.config.init_from) as source:
+    def _start(self, stages: list[Stage]) -> TrainState:
+        init_from = self.config.init_from
+        with contextlib.nullcontext() if init_from is None else model_folder(init_from) as source:
+            self.task.start(source)
+            self._build_programs(stages)
+            model = self.program.new_model()
+            if source is not None:
                 model = self.task.load_weights(model, source)
-        return jax.device_put(program.new_state(model), program.replicated)
+        return jax.device_put(self.program.new_state(model), self.program.replicated)
+
+    def _resume(self, stages: list[Stage]) -> TrainState:
+        self.task.resume(self.workdir.assets)
+        self.workdir.check_data(self.task)
+        self._build_programs(stages)
+        return checkpoints.load_state(self.workdir.checkpoints, self.step, self.program.abstract_state())
+
+    def _build_programs(self, stages: list[Stage]) -> None:
+        """For every stage now, so that a mistake in the last one does not wait days to show."""
+        mesh = local_mesh()
+        self.programs = [StageProgram(self.task, stage, mesh) for stage in stages]
+        self.program = next(program for program in self.programs if self.step <= last_step(program.stage))
 
     def _train_stage(self, number: int) -> None:
         program, config = self.program, self.config
@@ -172,8 +181,11 @@ class Run:
 
     def _save(self) -> None:
         self.log.sync()
-        model = self.program.model
-        self.writer.save(self.step, self.state, model.config.to_dict() if isinstance(model, CharLM) else None)
+        metadata = {
+            "model_config": describe(self.program.model),
+            "copied_parameters": dict(self.task.copied_parameters()),
+        }
+        self.writer.save(self.step, self.state, metadata)
         self.saved_step = self.step
 
     def _evaluate(self) -> None:
@@ -190,4 +202,5 @@ class Run:
 
     def _model(self) -> Any:
         """The current weights, on one device."""
-        return with_arrays(self.program.model, {name: x.addressable_data(0) for name, x in self.state.params.items()})
+        params = {name: array.addressable_data(0) for name, array in self.state.params.items()}
+        return with_arrays(self.program.model, with_copies(params, self.task.copied_parameters()))

@@ -80,6 +80,8 @@ class StageProgram:
         settings = self.task.config.optimizer
         trainable = {name: state.params[name] for name in state.optimizer.mu}  # type: ignore[union-attr]
         loss, gradients = self._mean_loss_and_gradients(trainable, state, batch, weights)
+        masks = {name: mask for name in trainable if (mask := self.task.trainable_mask(name)) is not None}
+        gradients |= {name: gradients[name] * mask for name, mask in masks.items()}
         gradient_norm = optax.tree.norm(gradients)
 
         if settings.clip_norm is not None:
@@ -94,6 +96,7 @@ class StageProgram:
         updates, _ = decay.update(updates, decay.init(trainable), trainable)
         learning_rate = learning_rate_schedule(self.stage, settings.decay_power)(state.optimizer.count)
         trained: Any = optax.apply_updates(trainable, optax.tree.scale(-learning_rate, updates))
+        trained |= {name: jnp.where(mask, trained[name], trainable[name]) for name, mask in masks.items()}
 
         metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": gradient_norm}
         return TrainState(state.params | trained, optimizer), metrics | {"parameter_norm": optax.tree.norm(trained)}

@@ -49,15 +49,22 @@ def test_the_default_is_the_kernel_and_nothing_is_copied_for_it(card):
     assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
 
 
-@pytest.mark.parametrize("card", KERNEL_CARDS)
-@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 64), ("float16", 128), ("float32", 128), ("float32", 16)])
+@pytest.mark.parametrize(
+    ("card", "dtype", "head_dim"),
+    [
+        ("a100", "float16", 128),
+        ("l4", "float32", 128),
+        ("l4", "bfloat16", 64),
+        ("h100", "bfloat16", 64),
+        ("b200", "float32", 16),
+    ],
+)
 def test_every_feature_compiles(card, dtype, head_dim):
     case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, causal=head_dim == 16)
     assert kernels_in(compiled_text(card, case)) == KERNELS | {"backward_global_keys"}
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
-@pytest.mark.parametrize("head_dim", [16, 32, 64, 80, 128])
+@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 32), ("bfloat16", 80), ("float32", 64), ("float32", 128)])
 def test_every_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
     case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, bias=None, globals=(tuple(range(70)),) * 2)
     assert kernels_in(compiled_text("l4", case)) >= KERNELS

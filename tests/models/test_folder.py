@@ -42,7 +42,7 @@ def test_windows_can_change_on_opening(folder):
     [
         (lambda folder: (folder / "config.json").unlink(), "not a model folder"),
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
-        (lambda folder: (folder / "model.safetensors").unlink(), "missing, cut short or damaged"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (path := folder / "model.safetensors").write_bytes(path.read_bytes()[:-9]), "cut short"),
         (lambda folder: edit_config(folder, format_version=2), "format version 2.*Upgrade"),
         (lambda folder: edit_config(folder, model_type="roberta"), "'roberta', not a character LM"),

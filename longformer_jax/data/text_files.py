@@ -1,0 +1,58 @@
+"""Streams a text file, plain or compressed, whatever its size."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from longformer_jax.errors import UsageError
+
+OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_BLOCK_BYTES = 2**20
+
+
+def read_text(path: Path, encoding: str | None) -> Iterator[str]:
+    """The text in blocks, with every line ending as a newline. Without `encoding`: UTF-8, or as a BOM says."""
+    line = 1
+    try:
+        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
+            block = file.read(_BLOCK_BYTES)
+            encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), "utf-8")
+            decoder = io.IncrementalNewlineDecoder(_decoder(encoding), translate=True)
+            text = decoder.decode(block).removeprefix("\N{BYTE ORDER MARK}")
+            while True:
+                if "\0" in text:
+                    raise UsageError(f"{path} has NUL bytes, so it is not text. If it is UTF-16, set data.encoding.")
+                yield text
+                if not block:
+                    return
+                line += text.count("\n")
+                block = file.read(_BLOCK_BYTES)
+                text = decoder.decode(block, final=not block)
+    except UnicodeError as error:
+        line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+        raise UsageError(
+            f"{path} is not {encoding} text at line {line}. If it is text, set data.encoding, for example to cp1252."
+        ) from None
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UsageError(f"{path} cannot be read ({error}). Fetch it again, or unpack it yourself.") from None
+
+
+def _decoder(encoding: str) -> codecs.IncrementalDecoder:
+    try:
+        "".encode(encoding)  # also refuses the codecs that are not for text
+    except (LookupError, TypeError):
+        raise UsageError(f"{encoding!r} is not an encoding. Use a name such as utf-8 or cp1252.") from None
+    return codecs.getincrementaldecoder(encoding)()

@@ -1,0 +1,106 @@
+"""Tokenises a corpus once, into a file that is mapped and never loaded."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from longformer_jax.data.documents import Blocks, Corpus
+from longformer_jax.errors import UsageError
+from longformer_jax.files import cache_folder, read_json, replacing, write_json
+
+logger = logging.getLogger(__name__)
+
+_LAYOUT = 1  # part of the key: raise it when the same corpus would give other tokens
+_PIECE_CHARACTERS = 2**13
+_BATCH_CHARACTERS = 2**19
+# Where a text can be cut without changing its tokens: before a lone space between words or, failing that, before a
+# lone newline. Text that has neither for a whole piece is cut anywhere.
+_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=[ \n]\S)", re.DOTALL))
+
+
+class TokenStream(NamedTuple):
+    ids: np.ndarray  # every document's tokens, with the separator token between documents
+    digest: str
+
+
+def tokenize(corpus: Corpus, tokenizer: Any) -> TokenStream:
+    folder = cache_folder() / "tokens"
+    key = _key(corpus, tokenizer)
+    path, record = folder / f"{key}.bin", folder / f"{key}.json"
+    dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
+    if not (path.is_file() and record.is_file() and read_json(record).get("bytes") == path.stat().st_size):
+        folder.mkdir(parents=True, exist_ok=True)
+        digest = hashlib.sha256()
+        bar = tqdm(desc=f"Tokenising {corpus.path}", unit=" tokens", unit_scale=True, disable=None, leave=False)
+        with replacing(path) as temporary, temporary.open("wb") as file, bar:
+            for ids in _encoded(corpus.read(), tokenizer):
+                digest.update(block := ids.astype(dtype).tobytes())
+                file.write(block)
+                bar.update(len(ids))
+            if not (size := file.tell()):
+                raise UsageError(f"{corpus.path} holds no text. Check the path, and data.text_column for a table.")
+        write_json(record, {"corpus": corpus.path, "bytes": size, "sha256": digest.hexdigest()})
+        logger.info("Tokenised %s: %s tokens, cached in %s.", corpus.path, f"{size // dtype.itemsize:,}", path)
+    return TokenStream(np.memmap(path, dtype, mode="r"), read_json(record)["sha256"])
+
+
+def _key(corpus: Corpus, tokenizer: Any) -> str:
+    files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in corpus.files()]
+    settings = dataclasses.asdict(corpus) | ({"path": files, "split": None, "subset": None} if files else {})
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab(), **tokenizer.init_kwargs}
+    rules = {name: value for name, value in rules.items() if name not in ("truncation", "padding", "name_or_path")}
+    described = json.dumps([_LAYOUT, settings, rules, sorted(tokenizer.all_special_ids)], sort_keys=True, default=str)
+    return hashlib.sha256(described.encode()).hexdigest()[:32]
+
+
+def _encoded(blocks: Blocks, tokenizer: Any) -> Iterator[np.ndarray]:
+    control = sorted(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
+    first = True
+    for batch in _batches(_pieces(blocks)):
+        # A literal "<mask>" or "</s>" in a document is text.
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        rows = tokenizer([text for text, _ in batch], **options)["input_ids"]
+        ids = np.fromiter((token for row in rows for token in row), np.int64)
+        if (is_control := np.isin(ids, control)).any():  # a SentencePiece vocabulary matches them all the same
+            ids[is_control] = tokenizer.unk_token_id
+        starts = np.cumsum([0, *map(len, rows)])[:-1][[starts_document for _, starts_document in batch]]
+        yield np.insert(ids, starts[first:], tokenizer.sep_token_id)
+        first = False
+
+
+def _pieces(blocks: Blocks) -> Iterator[tuple[str, bool]]:
+    """Short texts, each with whether it starts a document. Blank documents are left out."""
+    held, starts_document = "", True
+    for block in blocks:
+        if block is None:
+            if held.strip() or not starts_document:
+                yield held, starts_document
+            held, starts_document = "", True
+            continue
+        held, start = held + block, 0
+        while len(held) - start > _PIECE_CHARACTERS:
+            limit = start + _PIECE_CHARACTERS
+            end = next((match.end() for cut in _CUTS if (match := cut.match(held, start, limit))), limit)
+            yield held[start:end], starts_document
+            start, starts_document = end, False
+        held = held[start:]
+
+
+def _batches(pieces: Iterator[tuple[str, bool]]) -> Iterator[list[tuple[str, bool]]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece[0]) + 64  # a row has a cost of its own
+        if size >= _BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch

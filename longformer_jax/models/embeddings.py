@@ -1,0 +1,71 @@
+"""The encoder's token, position and type embeddings."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float
+
+from longformer_jax.errors import UsageError
+from longformer_jax.models import inputs
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.encoder_layer import layer_norm
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, config: LongformerConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.word = new_table(config, config.vocab_size, rngs)
+        self.position = None if config.max_length is None else new_table(config, config.max_position_embeddings, rngs)
+        self.token_type = new_table(config, config.type_vocab_size, rngs)
+        self.norm = layer_norm(config, rngs)
+
+    def __call__(
+        self, input_ids: Any, inputs_embeds: Any, token_type_ids: Any, position_ids: Any
+    ) -> Float[Array, "batch length hidden"]:
+        config = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise UsageError("Pass either input_ids or inputs_embeds.")
+        if input_ids is None:
+            hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.hidden_size).astype(jnp.float32)
+        else:
+            cure = "Use the model's own tokenizer, or call resize_token_embeddings."
+            input_ids = inputs.indices("input_ids", input_ids, config.vocab_size, cure)
+            hidden = self._look_up(self.word[...], input_ids)
+        shape = hidden.shape[:2]
+        if self.position is not None:
+            hidden += self._look_up(self.position[...], self._position_ids(position_ids, input_ids, shape))
+        if token_type_ids is None:
+            return self.norm(hidden + self.token_type[0])
+        cure = f"The model's type_vocab_size is {config.type_vocab_size}; leave them out for RoBERTa."
+        types = inputs.indices("token_type_ids", token_type_ids, config.type_vocab_size, cure, shape)
+        return self.norm(hidden + inputs.look_up(self.token_type[...], types))
+
+    def _position_ids(self, given: Any, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
+        config = self.config
+        if given is not None:
+            cure = f"A text's first token has position {config.first_position}."
+            return inputs.indices("position_ids", given, config.max_position_embeddings, cure, shape)
+        if config.max_length is not None and shape[1] > config.max_length:
+            raise UsageError(
+                f"The input has {shape[1]:,} tokens, and the model takes {config.max_length:,}. "
+                "Cut it, or extend the model with convert_roberta.py --max_length."
+            )
+        if input_ids is None:
+            return config.first_position + jnp.arange(shape[1])[None]
+        # As in transformers, these follow the token ids and not the mask.
+        real = input_ids != config.pad_token_id
+        return config.pad_token_id + real * jnp.cumsum(real, axis=1)
+
+    def _look_up(self, table: Array, ids: Array) -> Array:
+        """Padding's row gets no gradient, as in transformers."""
+        rows = inputs.look_up(table, ids)
+        return jnp.where((ids == self.config.pad_token_id)[..., None], lax.stop_gradient(rows), rows)
+
+
+def new_table(config: LongformerConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:
+    return nnx.Param(
+        config.initializer_range * jax.random.normal(rngs.params(), (rows, config.hidden_size), jnp.float32)
+    )

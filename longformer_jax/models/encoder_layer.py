@@ -1,0 +1,119 @@
+"""The encoder's layer, and its attention as a module of its own."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.models import inputs
+from longformer_jax.models.activations import activate
+from longformer_jax.models.dropout import Noise
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.inputs import PerToken
+from longformer_jax.models.linear import Linear
+from longformer_jax.models.self_attention import Context, SelfAttention
+
+
+class LongformerSelfAttention(SelfAttention):
+    """Sliding-window attention with its local and global projections. As in transformers, it has no output projection.
+
+    Args:
+        config: Gives the sizes, the dropout rate, and whether positions are rotary.
+        layer_id: Which layer's window and dilation to take.
+        rngs: Draws the initial weights. The module keeps no random state.
+        dtype: The dtype of matmuls and of the result; float32 by default.
+        implementation: The attention back end, as in `banded_attention`.
+
+    Example:
+        >>> import longformer_jax as lf, numpy as np
+        >>> from flax import nnx
+        >>> config = lf.LongformerConfig(hidden_size=64, num_attention_heads=4, attention_window=32)
+        >>> layer = lf.LongformerSelfAttention(config, rngs=nnx.Rngs(0))
+        >>> layer(np.ones((1, 100, 64)), global_indices=[[0]]).shape
+        (1, 100, 64)
+    """
+
+    def __init__(
+        self,
+        config: LongformerConfig,
+        layer_id: int = 0,
+        *,
+        rngs: nnx.Rngs,
+        dtype: Any = None,
+        implementation: str | None = None,
+    ) -> None:
+        if whole_number("layer_id", layer_id, 0) >= config.num_hidden_layers:
+            raise UsageError(f"layer_id is {layer_id}, but the layers run from 0 to {config.num_hidden_layers - 1}.")
+        dtype = inputs.compute_dtype(dtype, implementation)
+        super().__init__(config, config.bands[layer_id], dtype=dtype, implementation=implementation, rngs=rngs)
+
+    def __call__(
+        self,
+        hidden_states: ArrayLike,
+        *,
+        attention_mask: PerToken | None = None,
+        position_ids: PerToken | None = None,
+        segment_ids: PerToken | None = None,
+        global_attention_mask: PerToken | None = None,
+        global_indices: PerToken | None = None,
+        max_global_tokens: int | None = None,
+        dropout_key: Array | None = None,
+    ) -> Float[Array, "batch length hidden"]:
+        """Attends over `[batch, length, hidden_size]`. The other arguments are those of `LongformerModel`."""
+        hidden, context = self._checked(
+            hidden_states,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            segment_ids=segment_ids,
+            global_attention_mask=global_attention_mask,
+            global_indices=global_indices,
+            max_global_tokens=max_global_tokens,
+        )
+        return self.attend(hidden, context, inputs.noise(dropout_key, len(hidden), context.positions), None)[0]
+
+    def attention_weights(self, hidden_states: ArrayLike, **arguments: Any) -> AttentionWeights:
+        """The weights that a call with these arguments uses, before dropout."""
+        return self.weights(*self._checked(hidden_states, **arguments))
+
+    def _checked(self, hidden_states: ArrayLike, **arguments: Any) -> tuple[Array, Context]:
+        hidden = inputs.vectors("hidden_states", hidden_states, self.config.hidden_size)
+        if arguments.get("position_ids") is not None and self.config.position_embedding_type != "rotary":
+            raise UsageError("This layer has no use for position_ids. Set position_embedding_type='rotary'.")
+        return hidden, inputs.encoder_context((hidden.shape[0], hidden.shape[1]), **arguments)
+
+
+class EncoderLayer(nnx.Module):
+    """Post-LN, as in BERT."""
+
+    def __init__(
+        self, config: LongformerConfig, number: int, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
+    ) -> None:
+        size, wide = config.hidden_size, config.intermediate_size
+        linear = functools.partial(Linear, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
+        self.dropout_rate, self.activation = config.hidden_dropout_prob, config.hidden_act
+        self.attention = LongformerSelfAttention(config, number, dtype=dtype, implementation=implementation, rngs=rngs)
+        self.attention_output = linear(size, size)
+        self.attention_norm = layer_norm(config, rngs)
+        self.intermediate = linear(size, wide)
+        self.output = linear(wide, size)
+        self.output_norm = layer_norm(config, rngs)
+
+    def __call__(
+        self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise
+    ) -> Float[Array, "batch length hidden"]:
+        attended, _ = self.attention.attend(hidden, context, noise.at(0), None)
+        hidden = self.attention_norm(hidden + noise.at(1).drop(self.attention_output(attended), self.dropout_rate))
+        wide = activate(self.activation, self.intermediate(hidden))
+        return self.output_norm(hidden + noise.at(2).drop(self.output(wide), self.dropout_rate))
+
+
+def layer_norm(config: LongformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    """Its result is the residual stream, so it stays float32."""
+    return nnx.LayerNorm(
+        config.hidden_size, epsilon=config.layer_norm_eps, dtype=jnp.float32, use_fast_variance=False, rngs=rngs
+    )

@@ -1,0 +1,116 @@
+"""Checks a model's inputs. JAX does not raise on a bad index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from longformer_jax.attention import checks
+from longformer_jax.attention.backends import IMPLEMENTATIONS
+from longformer_jax.attention.dropout import row_keys
+from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.models.dropout import Noise
+from longformer_jax.models.self_attention import Context
+
+PerToken = ArrayLike | Sequence[Any]  # [batch, length], also as the nested lists that a tokenizer gives
+
+
+def compute_dtype(dtype: Any, implementation: str | None) -> np.dtype:
+    """Checks the options that every model takes."""
+    one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+    try:
+        name = jnp.dtype(jnp.float32 if dtype is None else dtype).name
+    except TypeError:
+        name = dtype
+    one_of("dtype", name, checks.DTYPES)
+    return jnp.dtype(name)
+
+
+def indices(name: str, array: Any, size: int | None, cure: str, shape: tuple[int, ...] | None = None) -> Array:
+    """Integers of shape [batch, length], from 0 to below `size`. With `shape`, one row may stand for all."""
+    try:
+        values = checks.concrete(array)
+        ids = jnp.asarray(array if values is None else values)
+    except (ValueError, TypeError):
+        raise UsageError(f"{name} must be rows of integers, all of one length. Tokenize and pad first.") from None
+    if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise UsageError(f"{name} must be integers of shape [batch, length], not {ids.dtype} of shape {ids.shape}.")
+    if shape is not None and ids.shape not in (shape, (1, shape[1])):
+        raise UsageError(f"{name} must have shape [batch, length] = {shape}, not {ids.shape}.")
+    size = 2**31 if size is None else size
+    if values is not None and (stray := values[(values < 0) | (values >= size)]).size:
+        raise UsageError(f"{name} holds {stray[0]}, but ids run from 0 to {size - 1}. {cure}")
+    return ids.astype(jnp.int32)
+
+
+def vectors(name: str, array: Any, size: int) -> Array:
+    array = jnp.asarray(array)
+    if array.ndim != 3 or array.shape[2] != size or not array.size or not jnp.issubdtype(array.dtype, jnp.floating):
+        raise UsageError(
+            f"{name} must be floats of shape [batch, length, {size}], not {array.dtype} of shape {array.shape}."
+        )
+    return array
+
+
+def look_up(table: Array, ids: Array) -> Array:
+    """An id out of range, which only a traced one can be, gives NaN."""
+    return table.at[ids].get(mode="fill", wrap_negative_indices=False)
+
+
+def encoder_context(
+    shape: tuple[int, int],
+    *,
+    attention_mask: Any = None,
+    segment_ids: Any = None,
+    position_ids: Any = None,
+    global_attention_mask: Any = None,
+    global_indices: Any = None,
+    max_global_tokens: int | None = None,
+) -> Context:
+    mask = checks.attention_mask(attention_mask, shape)
+    if global_attention_mask is None:
+        places = checks.global_indices(global_indices, shape)
+    elif global_indices is None:
+        places = _global_places(global_attention_mask, attention_mask, max_global_tokens, shape)
+    else:
+        raise UsageError("Pass global_attention_mask or global_indices, not both.")
+    if position_ids is not None:
+        position_ids = indices("position_ids", position_ids, None, "Count positions from 0.", shape)
+    positions = jnp.arange(shape[1], dtype=jnp.int32)
+    return Context(positions, mask, checks.segment_ids(segment_ids, shape), None, places, position_ids)
+
+
+def noise(dropout_key: Array | None, batch: int, positions: Array) -> Noise:
+    return Noise(None if dropout_key is None else row_keys(dropout_key, batch), positions)
+
+
+def _global_places(global_mask: Any, attention_mask: Any, slots: int | None, shape: tuple[int, int]) -> Array | None:
+    is_global = checks.global_attention_mask(global_mask, shape) != 0
+    if attention_mask is not None:
+        is_global &= jnp.asarray(attention_mask) != 0
+    if slots is not None:
+        slots = whole_number("max_global_tokens", slots, 1)
+
+    known = checks.concrete(global_mask)
+    real = True if attention_mask is None else checks.concrete(attention_mask)
+    if known is not None:
+        counts = np.logical_and(known, True if real is None else real).sum(axis=1)
+        if slots is None:
+            slots = int(counts.max())
+        elif real is not None and counts.max() > slots:
+            raise UsageError(
+                f"Row {counts.argmax()} has {counts.max()} global tokens, and max_global_tokens is {slots}. Raise it."
+            )
+    elif slots is None:
+        raise UsageError(
+            "Under jit the number of global tokens must be known. Pass max_global_tokens, or global_indices."
+        )
+    if not slots:
+        return None
+    places = jax.vmap(lambda row: jnp.flatnonzero(row, size=slots, fill_value=-1))(is_global)
+    # An index out of range makes the row NaN.
+    return jnp.where(is_global.sum(axis=1, keepdims=True) > slots, shape[1], places).astype(jnp.int32)

@@ -1,0 +1,207 @@
+"""Continued masked-language-model pretraining."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+from flax import nnx
+from ml_collections import ConfigDict
+
+from longformer_jax.data.documents import Corpus
+from longformer_jax.data.epochs import sequence_starts
+from longformer_jax.data.masking import MASK_RATE, Masker
+from longformer_jax.data.token_cache import tokenize
+from longformer_jax.errors import UsageError, one_of, real_number, whole_number
+from longformer_jax.files import read_json, write_json
+from longformer_jax.models.config import FORMAT_VERSION
+from longformer_jax.models.conversion import convert
+from longformer_jax.models.encoder_config import LongformerConfig, is_short
+from longformer_jax.models.masked_lm import LongformerForMaskedLM
+from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.tasks.mlm_scoring import check_tokenizer, predict_masked, score
+from longformer_jax.tasks.task import MODEL_FILES, Task
+from longformer_jax.weights import folder
+from longformer_jax.weights.lengthen import POSITION_METHODS
+from longformer_jax.weights.source import Source
+from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_POSITIONS = "longformer.embeddings.position"
+_RECORD = "start.json"
+_HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 2**18
+
+
+class MaskedLMTask(Task):
+    defaults: ClassVar[Mapping[str, Any]] = {
+        # None keeps the value of `init_from`.
+        "model": dict.fromkeys(
+            ("attention_window", "attention_dilation", "hidden_dropout_prob", "attention_probs_dropout_prob")
+        ),
+        "convert": {"max_length": None, "positions": "copy"},
+        "positions_only": False,
+        "data": {
+            "text_column": "text",
+            "document_separator": None,
+            "encoding": None,
+            "subset": None,
+            "split": "train",
+            "eval_split": "validation",
+            "attend_across_documents": True,
+            "mask_rate": MASK_RATE,
+        },
+        "eval": {"max_tokens": None},
+    }
+    free_keys = ("eval.max_tokens",)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        data = config.data
+        if data.path is None:
+            raise UsageError("There is no text to train on. Pass --config.data.path=FILE, a folder or a hub dataset.")
+        whole_number("stages.length", int(np.min(config.stages.length)), 3)
+        self.length = int(np.max(config.stages.length))
+        if config.convert.max_length is not None:
+            whole_number("convert.max_length", config.convert.max_length, self.length)
+        if config.eval.max_tokens is not None:
+            whole_number("eval.max_tokens", config.eval.max_tokens, 1)
+        one_of("convert.positions", config.convert.positions, POSITION_METHODS)
+        one_of("positions_only", config.positions_only, (True, False))
+        one_of("data.attend_across_documents", data.attend_across_documents, (True, False))
+        real_number("data.mask_rate", data.mask_rate, 0.001, below=1)
+        reading = (data.text_column, data.document_separator, data.encoding, data.subset)
+        self.corpus = Corpus(data.path, *reading, data.split)
+        self.eval_corpus = None if data.eval_path is None else Corpus(data.eval_path, *reading, data.eval_split)
+        for corpus in filter(None, (self.corpus, self.eval_corpus)):
+            corpus.files()  # a wrong path should not wait for the model's download
+
+    def start(self, source: str | None) -> None:
+        if source is None:
+            raise UsageError("MLM pretraining continues from a model. Pass --config.init_from=ID_OR_FOLDER.")
+        with tempfile.TemporaryDirectory() as scratch:
+            source = self._long_enough(source, Path(scratch, "model"))
+            overrides = {name: value for name, value in self.config.model.items() if value is not None}
+            model = LongformerForMaskedLM.from_pretrained(source, **overrides)
+            self.tokenizer = open_tokenizer(Source(source))
+        self.model_config, self._weights = model.config, named_arrays(model)
+        self._copies = _untrained_global_projections(self._weights)
+        self._prepare()
+
+    def save_assets(self, assets: Path) -> None:
+        save_tokenizer(self.tokenizer, assets / MODEL_FILES, self.model_config.max_length)
+        write_json(assets / _RECORD, {"model": self.model_config.to_dict(), "copied_parameters": self._copies})
+
+    def resume(self, assets: Path) -> None:
+        record = read_json(assets / _RECORD)
+        self.model_config, self._copies = LongformerConfig.from_dict(record["model"]), record["copied_parameters"]
+        self.tokenizer = open_tokenizer(Source(assets / MODEL_FILES))
+        self._prepare()
+
+    def build_model(
+        self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool
+    ) -> LongformerForMaskedLM:
+        return LongformerForMaskedLM(
+            self.model_config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat
+        )
+
+    def load_weights(self, model: LongformerForMaskedLM, source: str) -> LongformerForMaskedLM:
+        weights, self._weights = self._weights, {}
+        return with_arrays(model, weights)
+
+    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
+        seed, first = self.config.seed, stage.first_step
+        starts = sequence_starts(len(self.train_ids), stage.length - 2, (seed, first), step - first, stage.batch_size)
+        # The last entry keeps this stream apart from the epochs' orders, whose seeds are padded with zeros.
+        return self.masker.training_batch(self.train_ids, starts, stage.length, (seed, step, 0, 1))
+
+    def loss(
+        self, model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        losses, _, scored = predict_masked(model, batch, dropout_key)
+        return losses.sum(axis=1), scored.sum(axis=1)
+
+    def evaluate(self, model: LongformerForMaskedLM, final: bool) -> dict[str, float]:
+        ids = self.eval_ids[: None if final else self.config.eval.max_tokens]
+        masker = Masker(self.tokenizer, MASK_RATE, self.config.data.attend_across_documents)
+        return score(model, masker, ids, self.length)
+
+    def is_trainable(self, name: str) -> bool:
+        # No token is global here, so those projections have no gradient, and weight decay would only shrink them.
+        return name == _POSITIONS if self.config.positions_only else "_global." not in name
+
+    def trainable_mask(self, name: str) -> np.ndarray | None:
+        config = self.model_config
+        if not self.config.positions_only or config.source_max_length is None:
+            return None
+        return np.arange(config.max_position_embeddings)[:, None] >= config.first_position + config.source_max_length
+
+    def copied_parameters(self) -> Mapping[str, str]:
+        return self._copies
+
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def _long_enough(self, source: str, scratch: Path) -> str:
+        """`source`, or a converted copy of it."""
+        stored = folder.read_config(Source(source), FORMAT_VERSION)
+        wanted = self.config.convert.max_length or self.length
+        if stored["model_type"] in ("longformer", LongformerConfig.MODEL_TYPE) or "attention_window" in stored:
+            limit = LongformerConfig.from_dict(stored).max_length
+            if limit is None or limit >= wanted:
+                return source
+        logger.info("%s %s to %s tokens.", "Converting" if is_short(stored) else "Extending", source, f"{wanted:,}")
+        report = convert(
+            source,
+            scratch,
+            max_length=wanted,
+            window=self.config.model.attention_window,
+            dilation=self.config.model.attention_dilation,
+            positions=self.config.convert.positions,
+            seed=self.config.seed,
+        )
+        logger.info("%s", report.partition("\n")[2])
+        return str(scratch)
+
+    def _prepare(self) -> None:
+        config, data = self.model_config, self.config.data
+        check_tokenizer(self.tokenizer, config)
+        if self.config.positions_only:
+            if config.max_length is None or config.source_max_length is None:
+                raise UsageError(
+                    "positions_only trains the rows that the converter added, and init_from records none. "
+                    "Start from the short model, or from the converter's output."
+                )
+            if config.source_max_length >= self.length:
+                raise UsageError(
+                    f"positions_only has nothing to train: the first {config.source_max_length:,} positions are the "
+                    "source model's. Raise --config.stages.length."
+                )
+        self.masker = Masker(self.tokenizer, data.mask_rate, data.attend_across_documents)
+        ids, self._digest = tokenize(self.corpus, self.tokenizer)
+        if self.eval_corpus is None:
+            held_out = min(math.ceil(_HELD_OUT_SHARE * len(ids)), _MOST_HELD_OUT)
+            self.train_ids, self.eval_ids = ids[:-held_out], ids[-held_out:]
+        else:
+            self.train_ids, self.eval_ids = ids, tokenize(self.eval_corpus, self.tokenizer).ids
+        if len(self.train_ids) < self.length - 2:
+            raise UsageError(
+                f"{data.path} has {len(self.train_ids):,} tokens to train on, too few for one sequence of "
+                f"{self.length:,}. Give more text, or lower --config.stages.length."
+            )
+        if self.eval_corpus is None:
+            logger.info("With no data.eval_path, the last %s tokens are held out.", f"{len(self.eval_ids):,}")
+
+
+def _untrained_global_projections(weights: Mapping[str, Any]) -> dict[str, str]:
+    """From each parameter of a global projection that equals its local one, to the local one's."""
+    copies = {}
+    for projection in {name.rpartition(".")[0] for name in weights if "_global." in name}:
+        pairs = {f"{projection}.{part}": f"{projection.removesuffix('_global')}.{part}" for part in ("kernel", "bias")}
+        if all(np.array_equal(weights[own], weights[local]) for own, local in pairs.items()):
+            copies |= pairs
+    return dict(sorted(copies.items()))
