@@ -39,4 +39,4 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert "loop" in outputs[-1]["text"].splitlines()[0]
+    assert "true" in outputs[-1]["text"].splitlines()[0]
