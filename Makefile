@@ -12,7 +12,7 @@ quickstart: $(INSTALLED)
 	$(VENV)/bin/python train.py --config configs/quickstart.py
 
 test: $(INSTALLED)
-	$(VENV)/bin/python -m pytest --numprocesses 2 $(PYTEST_FLAGS)
+	$(VENV)/bin/python -m pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 install: $(INSTALLED)
 

@@ -16,6 +16,7 @@ _NEEDS = {
     "compare": (importlib.util.find_spec("torch") is not None, "needs the compare extra"),
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
+    "slow": (False, "takes a minute or so: set REQUIRE=slow"),
     "download": (False, "downloads 2.5 GB of models from the hub: set REQUIRE=download"),
 }
 

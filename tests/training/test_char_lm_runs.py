@@ -113,6 +113,7 @@ def test_eval_path_leaves_the_whole_file_for_training(tmp_path):
     assert {name: part.tobytes() for name, part in task.splits.items()} == {"train": b"a" * 33, "dev": b"b" * 5}
 
 
+@needs("slow")
 def test_the_micro_batch_shrinks_to_fit():
     task = CharLMTask(resolve(char_lm_config(stages={"steps": 1, "length": 256, "batch_size": 6, "learning_rate": 0})))
     program = StageProgram(task, split_stages(task.config)[0], one_device())
@@ -130,6 +131,7 @@ def start_training(config, workdir, *arguments, **environment):
     return subprocess.Popen(command, env=os.environ | environment)
 
 
+@needs("slow")
 def test_the_command_survives_kill_9(tmp_path):
     config = tmp_path / "config.py"
     config.write_text(f"def get_config():\n    return {char_lm_config(keep_checkpoints=1)!r}\n")
@@ -155,6 +157,7 @@ def test_the_command_survives_kill_9(tmp_path):
     assert len(set(weights)) == 1
 
 
+@needs("slow")
 @needs("data")
 def test_a_few_hundred_steps_on_real_enwik8_beat_a_code_for_single_bytes(tmp_path):
     path = DATA / "enwik8" / "enwik8.head.gz"
