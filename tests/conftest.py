@@ -14,7 +14,9 @@ def check_types(function):
     """Enforces type and shape annotations, except where the op checks a user's arguments itself."""
     takes_bad_input = function.__module__ in ("longformer_jax.attention.op", "longformer_jax.attention.checks")
     needs_its_class = function.__annotations__.get("return") is Self
-    return function if takes_bad_input or needs_its_class else beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+    return (
+        function if takes_bad_input or needs_its_class else beartype(function, conf=BeartypeConf(is_pep484_tower=True))
+    )
 
 
 install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "tests.conftest.check_types")

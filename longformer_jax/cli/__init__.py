@@ -40,14 +40,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"Unexpected argument {extra[0]}. See `longformer-jax {arguments.command} --help`.")
         arguments.overrides = extra
         _COMMANDS[arguments.command].run(arguments)
-    except (UsageError, PermissionError, NotADirectoryError, IsADirectoryError, FileExistsError) as error:
+    except BrokenPipeError:
+        return 141
+    except (UsageError, OSError) as error:
         return _fail(f"error: {error}", 2)
     except FloatingPointError as error:
         return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
-    except BrokenPipeError:
-        return 141
     return 0
 
 

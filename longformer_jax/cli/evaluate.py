@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.max_examples is not None:
         whole_number("--max_examples", arguments.max_examples, 1)
     if arguments.output is not None:
-        _check_output(arguments.output, Path(arguments.data).expanduser())
+        _check_output(arguments.output, Path(arguments.data).expanduser(), Path(arguments.model).expanduser())
     with model_folder(arguments.model) as folder:
         of_characters = read_config(Source(folder), FORMAT_VERSION)["model_type"] == CharLMConfig.MODEL_TYPE
         for name in _FOR_TOKENS if of_characters else _FOR_CHARACTERS:
@@ -103,12 +103,16 @@ def _score_masked_tokens(folder: str, arguments: argparse.Namespace) -> dict[str
     )
 
 
-def _check_output(output: Path, data: Path) -> None:
+def _check_output(output: Path, data: Path, model: Path) -> None:
     """Fails before hours of scoring, not after."""
     if output.is_dir() or not output.parent.is_dir():
         raise UsageError(f"--output {output} must name a file in a folder that exists.")
     if output.exists() and (not output.is_file() or (data.exists() and output.samefile(data))):
         raise UsageError(f"--output {output} is the data file or a device. Name another file, or leave it out.")
+    if output.exists() and any(output.resolve().is_relative_to(folder.resolve()) for folder in (data, model)):
+        with output.open("rb") as file:
+            if not file.read(16).startswith((b'{\n  "split"', b'{\n  "length"')):  # as earlier scores do
+                raise UsageError(f"--output {output} is a part of the model or the data. Name another file.")
 
 
 def _read_bytes(data: str, split: str) -> Any:

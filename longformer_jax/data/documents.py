@@ -2,6 +2,8 @@
 
 import dataclasses
 import glob
+import itertools
+import json
 import logging
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -15,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 Blocks = Iterator[str | None]  # a document's text in any number of blocks, then None
 
-_TABLE_KINDS = {".jsonl": "json", ".ndjson": "json", ".json": "json", ".parquet": "parquet"}
+_TABLE_KINDS = dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), "json") | {".parquet": "parquet"}
 # Read as text, these would train on their markup or their packing.
 _REFUSED = (".csv", ".tsv", ".arrow", ".xlsx", ".xls", ".pdf", ".docx", ".zip", ".tar", ".tgz", ".zst", ".7z")
 
@@ -42,8 +44,7 @@ class Corpus:
         if path.is_file():
             return [path]
         if path.is_dir():
-            inside = (file for file in path.rglob("*") if file.is_file())
-            if files := sorted(x for x in inside if not any(part[0] == "." for part in x.relative_to(path).parts)):
+            if files := list(_visible_files(path, set())):
                 return files
             raise UsageError(f"{path} holds no files. Give a folder with text, JSON Lines or Parquet files.")
         if could_be_on_hub(self.path) and path.suffix.lower() not in (*_TABLE_KINDS, *_REFUSED, *OPENERS, ".txt"):
@@ -58,6 +59,10 @@ class Corpus:
             text, table = files[kinds.index("text")], next(x for x in files if _kind(x) != "text")
             raise UsageError(
                 f"{self.path} holds both text ({text.name}) and tables ({table.name}). Keep one kind there."
+            )
+        if "text" in kinds and self.text_column != "text":
+            raise UsageError(
+                f"{self.path} is read as plain text, which has no columns. If it is a table, name it .jsonl."
             )
         if not files:
             yield from self._rows(self.path, None)
@@ -85,50 +90,80 @@ class Corpus:
     def _rows(self, name: str, kind: str | None) -> Blocks:
         missing, number = 0, 0
         for number, row in enumerate(self._table(name, kind), 1):
-            text = row[self._column(row, name)]
+            column = self._column(row)
+            if column is None and number == 1:
+                raise UsageError(f"{name} has no column {self.text_column!r}, only {list(row)}. Set data.text_column.")
+            text = None if column is None else row[column]
             if text is not None and not isinstance(text, str):
                 raise UsageError(
                     f"Row {number} of {name} has a {type(text).__name__} under {self.text_column!r}, not text. "
                     "Set data.text_column."
                 )
             missing += text is None
-            yield from (text or "", None)
+            yield from ((text or "").encode(errors="replace").decode(), None)  # JSON may hold half a surrogate pair
         if missing:
             logger.warning("%d of the %d rows in %s have no text, and are left out.", missing, number, name)
 
-    def _column(self, row: dict[str, Any], name: str) -> str:
+    def _column(self, row: dict[str, Any]) -> str | None:
         if self.text_column in row:
             return self.text_column
         alike = [column for column in row if column.strip().lower() == self.text_column.lower()]
-        if len(alike) != 1:
-            raise UsageError(f"{name} has no column {self.text_column!r}, only {list(row)}. Set data.text_column.")
-        return alike[0]
+        return alike[0] if len(alike) == 1 else None
 
     def _table(self, name: str, kind: str | None) -> Iterator[dict[str, Any]]:
+        if kind == "json":
+            yield from _json_rows(Path(name), self.encoding)
+            return
         import datasets
 
-        options: dict[str, Any] = {"encoding": self.encoding} if kind == "json" and self.encoding else {}
         try:
             if kind is None:
                 yield from datasets.load_dataset(name, self.subset, split=self.split, streaming=True)
             elif Path(name).stat().st_size:
-                # Unlike load_dataset, these send no download count over the network.
-                reader = datasets.Dataset.from_json if kind == "json" else datasets.Dataset.from_parquet
-                yield from reader(glob.escape(str(Path(name).absolute())), streaming=True, **options)
+                # Unlike load_dataset, this sends no download count over the network.
+                yield from datasets.Dataset.from_parquet(glob.escape(str(Path(name).absolute())), streaming=True)
         except Exception as error:  # datasets passes on the errors of many libraries
             if kind is None:
                 raise UsageError(
                     f"{name} is not a file or folder here, and the Hugging Face hub did not give it as a dataset "
                     f"({first_line(error)}). Check the name, data.subset, data.split and the connection."
                 ) from None
-            cure = "Each line must be one JSON object, in UTF-8 unless data.encoding is set."
-            raise UsageError(
-                f"{name} cannot be read ({first_line(error)}). {cure if kind == 'json' else 'Fetch it again.'}"
-            ) from None
+            raise UsageError(f"{name} cannot be read ({first_line(error)}). Fetch it again.") from None
+
+
+def _json_rows(path: Path, encoding: str | None) -> Iterator[dict[str, Any]]:
+    """datasets would refuse a file in which any other column changes its type, and would name no line."""
+    number, held = 0, ""
+    for block in itertools.chain(read_text(path, encoding), ["\n"]):
+        *lines, held = (held + block).split("\n")
+        for line in lines:
+            number += 1
+            try:
+                row = json.loads(line) if line.strip() else {}
+            except (ValueError, RecursionError):
+                row = None
+            if not isinstance(row, dict):
+                raise UsageError(f"Line {number} of {path} is not a JSON object. Write one object on each line.")
+            if row:
+                yield row
+
+
+def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """In order of name. A linked folder is followed once."""
+    visited.add(folder.resolve())
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith(".")):
+        if not path.is_dir():
+            if not path.is_file():
+                raise UsageError(f"{path} is a broken link or not a regular file. Take it out of the folder.")
+            yield path
+        elif path.resolve() not in visited:
+            yield from _visible_files(path, visited)
 
 
 def _kind(path: Path) -> str:
-    suffix = Path(path.stem if path.suffix.lower() in OPENERS else path.name).suffix.lower()
+    # Past a compression's suffix or a shard's number.
+    suffixes = (suffix.lower() for suffix in reversed(path.suffixes))
+    suffix = next((suffix for suffix in suffixes if suffix not in OPENERS and not suffix[1:].isdigit()), "")
     if suffix in _REFUSED:
         raise UsageError(f"{path} is a {suffix} file. Give the documents as text, JSON Lines or Parquet.")
     return _TABLE_KINDS.get(suffix, "text")

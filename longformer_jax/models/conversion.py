@@ -17,13 +17,13 @@ from longformer_jax.models.encoder_config import SHORT_MODEL_TYPES, LongformerCo
 from longformer_jax.weights import folder, names
 from longformer_jax.weights.lengthen import POSITION_METHODS, global_copies, lengthen_positions
 from longformer_jax.weights.source import CONFIG, Source
-from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
+from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _MODEL_FILE = re.compile(
     r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|"
-    r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)[-\w]*\.(safetensors|bin)(\.index\.json)?|"
+    r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
     r"\.DS_Store"
 )
 
@@ -77,11 +77,9 @@ def convert(
     original = _as_longformer(stored, words) if is_short(stored) else LongformerConfig.from_dict(stored)
     if original.max_length is None:
         raise UsageError(f"{source.name} has rotary positions, so it takes any length as it is.")
-    if len(words) > original.vocab_size:
-        raise UsageError(
-            f"The tokenizer has {len(words):,} tokens and {source.name} has {original.vocab_size:,}. "
-            "Name the model's own with --tokenizer."
-        )
+    check_tokenizer(
+        words, original.vocab_size, original.pad_token_id, "Name the model's own tokenizer with --tokenizer."
+    )
     config = dataclasses.replace(
         original,
         max_position_embeddings=original.first_position + max_length,
@@ -99,8 +97,6 @@ def convert(
     lengthened[names.POSITIONS] = np.concatenate([front, rows])
     if names.DECODER in arrays:
         config = dataclasses.replace(config, tie_word_embeddings=False)
-    elif not config.tie_word_embeddings and "lm_head.bias" in arrays:
-        lengthened[names.DECODER] = arrays[names.WORDS]
 
     kind = "LongformerForMaskedLM" if "lm_head.bias" in arrays else "LongformerModel"
     with replacing_folder(output) as draft:
@@ -119,7 +115,9 @@ def _check_output(output: Path, overwrite: bool) -> None:
     if not output.is_dir() or Path.cwd().is_relative_to(output.resolve()):
         raise UsageError(f"{output} is a file or the current folder. Give a new folder as the output.")
     held = sorted(path.name for path in output.iterdir())
-    others = [name for name in held if CONFIG not in held or not _MODEL_FILE.fullmatch(name)]
+    others = [
+        name for name in held if CONFIG not in held or not _MODEL_FILE.fullmatch(name) or (output / name).is_dir()
+    ]
     if others:
         raise UsageError(f"{output} holds {others[0]}, which is no part of a model. Give another output folder.")
     if held and not overwrite:
@@ -161,7 +159,7 @@ def _as_longformer(stored: dict[str, Any], tokenizer: Any) -> LongformerConfig:
 
 def _read_tensors(source: Source, stored: dict[str, Any], config: LongformerConfig) -> dict[str, np.ndarray]:
     """The encoder, pooler and MLM head, in float32."""
-    arrays = names.canonical(folder.read_arrays(source))
+    arrays = names.canonical(folder.read_arrays(source), config.tie_word_embeddings)
     kept = {*names.ENCODER_PARTS, "pooler", "lm_head"}
     if stored["model_type"] == "bert" and config.hidden_act != "gelu":
         kept.remove("lm_head")  # BERT's head uses hidden_act, and Longformer's always uses GELU

@@ -40,7 +40,7 @@ def check(
         )
 
     config = LongformerConfig.from_dict(folder.read_config(saved, FORMAT_VERSION))
-    arrays = names.canonical(folder.read_arrays(saved))
+    arrays = names.canonical(folder.read_arrays(saved), config.tie_word_embeddings)
     source_rows = original[names.POSITIONS][reserved:]
     # On so few tokens, every token's window holds all the others.
     count = min(

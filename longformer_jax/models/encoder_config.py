@@ -101,6 +101,11 @@ class LongformerConfig(BandedConfig):
             )
         if kind not in ("longformer", cls.MODEL_TYPE, *SHORT_MODEL_TYPES):
             raise UsageError(f"The model is a {kind!r}, not a Longformer encoder. Check the path.")
+        if kind == "bert":
+            raise UsageError(
+                "The model is a BERT that other code made long, so its positions may count from 0 or from after the "
+                "padding id. Convert the short BERT again with convert_roberta.py."
+            )
         if _is_the_authors(stored):
             stored = _from_the_authors(stored)
         return cls._from_fields(TRANSFORMERS_DEFAULTS | dict(stored), overrides)

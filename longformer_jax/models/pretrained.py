@@ -51,10 +51,7 @@ class PretrainedEncoder(nnx.Module):
             **config_overrides: Fields of the config that hold no weights, such as `attention_window`.
         """
         source = Source(path_or_hub_id, revision)
-        config = LongformerConfig.from_dict(folder.read_config(source, FORMAT_VERSION), **config_overrides)
-        stored = names.canonical(folder.read_arrays(source))
-        options = {"dtype": dtype, "implementation": implementation, "remat": remat}
-        return cls._from_arrays(config, stored, source.name, **options)
+        return cls._open(source, config_overrides, dtype=dtype, implementation=implementation, remat=remat)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out."""
@@ -76,22 +73,38 @@ class PretrainedEncoder(nnx.Module):
                 node.set_value(jnp.concatenate([old[:size], old.mean(0) + config.initializer_range * noise]))
 
     @classmethod
+    def _open(cls, source: Source, overrides: Mapping[str, Any], **options: Any) -> Self:
+        stored = folder.read_config(source, FORMAT_VERSION)
+        config = LongformerConfig.from_dict(stored, **overrides)
+        arrays = names.canonical(folder.read_arrays(source), config.tie_word_embeddings)
+        if not config.tie_word_embeddings and stored.get("tie_word_embeddings", True) and "lm_head.bias" in arrays:
+            arrays.setdefault(names.DECODER, arrays[names.WORDS])  # the caller asked to untie it
+        return cls._from_arrays(config, arrays, source.name, **options)
+
+    @classmethod
     def _from_arrays(
-        cls, config: LongformerConfig, stored: Mapping[str, np.ndarray], origin: str, **options: Any
+        cls,
+        config: LongformerConfig,
+        stored: Mapping[str, np.ndarray],
+        origin: str,
+        needs_head: bool = False,
+        **options: Any,
     ) -> Self:
         """`stored` has transformers' names, made canonical."""
         if config.tie_word_embeddings and names.DECODER in stored:
             logger.warning("The decoder in %s differs from the word embeddings, so they stay untied.", origin)
             config = dataclasses.replace(config, tie_word_embeddings=False)
 
-        def build() -> Self:
+        def build() -> Any:
             return cls(config, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
 
         model = nnx.eval_shape(build)
         shapes = {name: array.shape for name, array in named_arrays(model).items()}
-        arrays: dict[str, Any] = names.from_stored(stored, shapes, origin, untied=not config.tie_word_embeddings)
+        arrays: dict[str, Any] = names.from_stored(stored, shapes, origin)
         if fresh := sorted(shapes.keys() - arrays.keys()):
             heads = " and ".join(sorted({names.part_of(name) for name in fresh}))
+            if needs_head:
+                raise UsageError(f"{origin} has no {heads}, and a random one is of no use here. Train it first.")
             logger.warning("%s has no %s, which starts from random weights. Train it before use.", origin, heads)
             # Under jit, the weights that are not asked for are never drawn.
             arrays |= jax.jit(lambda: {name: x for name, x in named_arrays(build()).items() if name in fresh})()

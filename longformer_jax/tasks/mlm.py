@@ -23,12 +23,12 @@ from longformer_jax.models.conversion import convert
 from longformer_jax.models.encoder_config import LongformerConfig, is_short
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.tasks.mlm_scoring import check_tokenizer, predict_masked, score
+from longformer_jax.tasks.mlm_scoring import predict_masked, score
 from longformer_jax.tasks.task import MODEL_FILES, Task
 from longformer_jax.weights import folder
 from longformer_jax.weights.lengthen import POSITION_METHODS
 from longformer_jax.weights.source import Source
-from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
+from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -77,8 +77,7 @@ class MaskedLMTask(Task):
         reading = (data.text_column, data.document_separator, data.encoding, data.subset)
         self.corpus = Corpus(data.path, *reading, data.split)
         self.eval_corpus = None if data.eval_path is None else Corpus(data.eval_path, *reading, data.eval_split)
-        for corpus in filter(None, (self.corpus, self.eval_corpus)):
-            corpus.files()  # a wrong path should not wait for the model's download
+        self._check_corpora()  # a wrong path should not wait for the model's download
 
     def start(self, source: str | None) -> None:
         if source is None:
@@ -86,7 +85,7 @@ class MaskedLMTask(Task):
         with tempfile.TemporaryDirectory() as scratch:
             source = self._long_enough(source, Path(scratch, "model"))
             overrides = {name: value for name, value in self.config.model.items() if value is not None}
-            model = LongformerForMaskedLM.from_pretrained(source, **overrides)
+            model = LongformerForMaskedLM._open(Source(source), overrides, needs_head=self.config.positions_only)
             self.tokenizer = open_tokenizer(Source(source))
         self.model_config, self._weights = model.config, named_arrays(model)
         self._copies = _untrained_global_projections(self._weights)
@@ -97,6 +96,8 @@ class MaskedLMTask(Task):
         write_json(assets / _RECORD, {"model": self.model_config.to_dict(), "copied_parameters": self._copies})
 
     def resume(self, assets: Path) -> None:
+        if not (assets / _RECORD).is_file():
+            raise UsageError(f"{assets / _RECORD} is missing. Restore the whole work directory.")
         record = read_json(assets / _RECORD)
         self.model_config, self._copies = LongformerConfig.from_dict(record["model"]), record["copied_parameters"]
         self.tokenizer = open_tokenizer(Source(assets / MODEL_FILES))
@@ -146,6 +147,16 @@ class MaskedLMTask(Task):
     def fingerprint(self) -> str:
         return self._digest
 
+    def _check_corpora(self) -> None:
+        data, files = self.config.data, {file.resolve() for file in self.corpus.files()}
+        eval_files = self.eval_corpus.files() if self.eval_corpus else []
+        if shared := [file for file in eval_files if file.resolve() in files]:
+            raise UsageError(f"{shared[0]} is in both data.path and data.eval_path. Keep them apart.")
+        if self.corpus == self.eval_corpus:
+            raise UsageError("data.split and data.eval_split are the same. Keep them apart.")
+        if (files and data.split != "train") or (eval_files and data.eval_split != "validation"):
+            raise UsageError("Only a hub dataset has splits. Give each split's own file or folder as its path.")
+
     def _long_enough(self, source: str, scratch: Path) -> str:
         """`source`, or a converted copy of it."""
         stored = folder.read_config(Source(source), FORMAT_VERSION)
@@ -154,6 +165,10 @@ class MaskedLMTask(Task):
             limit = LongformerConfig.from_dict(stored).max_length
             if limit is None or limit >= wanted:
                 return source
+        elif self.config.convert.max_length is None:
+            # Training on short sequences should not cost the model positions that it has.
+            reserved = 0 if stored["model_type"] == "bert" else 1 + (stored.get("pad_token_id") or 1)
+            wanted = max(wanted, stored.get("max_position_embeddings", 512) - reserved)
         logger.info("%s %s to %s tokens.", "Converting" if is_short(stored) else "Extending", source, f"{wanted:,}")
         report = convert(
             source,
@@ -169,7 +184,7 @@ class MaskedLMTask(Task):
 
     def _prepare(self) -> None:
         config, data = self.model_config, self.config.data
-        check_tokenizer(self.tokenizer, config)
+        check_tokenizer(self.tokenizer, config.vocab_size, config.pad_token_id)
         if self.config.positions_only:
             if config.max_length is None or config.source_max_length is None:
                 raise UsageError(
@@ -199,7 +214,7 @@ class MaskedLMTask(Task):
 
 def _untrained_global_projections(weights: Mapping[str, Any]) -> dict[str, str]:
     """From each parameter of a global projection that equals its local one, to the local one's."""
-    copies = {}
+    copies: dict[str, str] = {}
     for projection in {name.rpartition(".")[0] for name in weights if "_global." in name}:
         pairs = {f"{projection}.{part}": f"{projection.removesuffix('_global')}.{part}" for part in ("kernel", "bias")}
         if all(np.array_equal(weights[own], weights[local]) for own, local in pairs.items()):

@@ -14,10 +14,9 @@ from longformer_jax.data.documents import Corpus
 from longformer_jax.data.masking import MASK_RATE, UNSCORED, Masker
 from longformer_jax.data.token_cache import tokenize
 from longformer_jax.errors import UsageError
-from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.weights.source import Source
-from longformer_jax.weights.tokenizer import open_tokenizer
+from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
 
 _EVALUATION_TOKENS = 4096  # in one call
 _LENGTH_WITHOUT_A_LIMIT = 4096
@@ -32,28 +31,15 @@ def score_folder(
     attend_across_documents: bool = True,
     **load_options: Any,
 ) -> dict[str, float]:
-    model = LongformerForMaskedLM.from_pretrained(folder, **load_options)
+    model = LongformerForMaskedLM._open(Source(folder), {}, needs_head=True, **load_options)
     tokenizer = open_tokenizer(Source(folder))
-    check_tokenizer(tokenizer, model.config)
+    check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
     masker = Masker(tokenizer, MASK_RATE, attend_across_documents)
     length = length or model.config.max_length or _LENGTH_WITHOUT_A_LIMIT
     ids = tokenize(corpus, tokenizer).ids[: sequences and sequences * (length - 2)]
     if not (results := score(model, masker, ids, length)):
         raise UsageError(f"None of the {len(ids)} tokens in {corpus.path} is masked. Give more text.")
     return {"length": length, "tokens": len(ids), **results}
-
-
-def check_tokenizer(tokenizer: Any, config: LongformerConfig) -> None:
-    if len(tokenizer) > config.vocab_size:
-        raise UsageError(
-            f"The tokenizer has {len(tokenizer):,} tokens and the model has {config.vocab_size:,}. "
-            "Call resize_token_embeddings, and save the model again."
-        )
-    if tokenizer.pad_token_id != config.pad_token_id:
-        raise UsageError(
-            f"The tokenizer pads with id {tokenizer.pad_token_id} and the model with {config.pad_token_id}. "
-            "Save the model's own tokenizer into its folder."
-        )
 
 
 def score(model: LongformerForMaskedLM, masker: Masker, ids: np.ndarray, length: int) -> dict[str, float]:

@@ -49,8 +49,8 @@ def part_of(name: str) -> str:
     return _rewrite(name, _OURS_TO_CANONICAL).split(".")[0]
 
 
-def canonical(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """A checkpoint's tensors under one spelling. The decoder is left out where it only repeats the embeddings."""
+def canonical(stored: Mapping[str, np.ndarray], tied: bool) -> dict[str, np.ndarray]:
+    """A checkpoint's tensors under one spelling. A `tied` decoder is left out, if it does repeat the embeddings."""
     arrays: dict[str, np.ndarray] = {}
     for spelling, array in stored.items():
         name = _rewrite(spelling, _OTHER_SPELLINGS)
@@ -60,7 +60,7 @@ def canonical(stored: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
             arrays[name] = array
     if "lm_head.decoder.bias" in arrays:  # where the two differ, this is the one that transformers applies
         arrays["lm_head.bias"] = arrays.pop("lm_head.decoder.bias")
-    if DECODER in arrays and WORDS in arrays and np.array_equal(arrays[DECODER], arrays[WORDS]):
+    if tied and DECODER in arrays and WORDS in arrays and np.array_equal(arrays[DECODER], arrays[WORDS]):
         del arrays[DECODER]
     return arrays
 
@@ -78,11 +78,9 @@ def to_stored(ours: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_stored(
-    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], origin: str, untied: bool
+    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], origin: str
 ) -> dict[str, np.ndarray]:
     """The tensors for a model with these `shapes`, under our names. A head that is wholly absent is left out."""
-    if untied and DECODER not in stored and "lm_head.bias" in stored and WORDS in stored:
-        stored = {**stored, DECODER: stored[WORDS]}
     present = {part_of(name) for name in stored}
     unused, arrays = set(stored), {}
     for name, shape in shapes.items():

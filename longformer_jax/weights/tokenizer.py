@@ -1,5 +1,6 @@
 """Opens and saves a model's tokenizer."""
 
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -7,10 +8,13 @@ from typing import Any
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.weights.source import Source
 
+logger = logging.getLogger(__name__)
+
+_SAVE_IT = "Save the model's own tokenizer into its folder."
 _NO_LIMIT = int(1e30)  # as transformers writes it
 
 
-def open_tokenizer(source: Source, cure: str = "Save the model's tokenizer into that folder.") -> Any:
+def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Any:
     if not source.on_hub and not Path(source.name).is_dir():
         raise UsageError(f"{source.name} is not a folder, so it has no tokenizer. Check the path.")
     from transformers import AutoTokenizer
@@ -23,6 +27,18 @@ def open_tokenizer(source: Source, cure: str = "Save the model's tokenizer into 
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
         raise UsageError(f"{source.name} has no tokenizer files. {cure}")
     return tokenizer
+
+
+def check_tokenizer(tokenizer: Any, vocab_size: int, pad_token_id: int, cure: str = _SAVE_IT) -> None:
+    sizes = f"The tokenizer has {len(tokenizer):,} tokens and the model has {vocab_size:,}."
+    if len(tokenizer) > vocab_size:
+        raise UsageError(f"{sizes} {cure} If you added tokens, call resize_token_embeddings.")
+    if tokenizer.pad_token_id != pad_token_id:
+        raise UsageError(
+            f"The tokenizer pads with id {tokenizer.pad_token_id} and the model with {pad_token_id}. {cure}"
+        )
+    if len(tokenizer) < 0.9 * vocab_size:
+        logger.warning("%s Check that it is the model's own.", sizes)
 
 
 def save_tokenizer(tokenizer: Any, folder: str | os.PathLike[str], max_length: int | None) -> None:

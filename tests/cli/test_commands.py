@@ -95,6 +95,7 @@ def test_generate_writes_the_prompt_and_its_continuation(capsysbinary):
         ),
         ("evaluate --model runs/mine-a/model --data text --output text", "is the data file"),
         ("evaluate --model runs/mine-a/model --data text --output absent/out", "a folder that exists"),
+        ("evaluate --model runs/mine-a --data text --output runs/mine-a/config.json", "a part of the model"),
         ("generate --model runs/mine-a/model --temperature -1", "--temperature must be"),
         ("generate --model runs/mine-a/model --implementation mosaic", "'mosaic' cannot run"),
     ],

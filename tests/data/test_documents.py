@@ -37,6 +37,7 @@ def packed(tokenizer, documents):
         ("a.txt.gz", gzip.compress(JOINED.encode(), mtime=0), {}),
         ("a [1].jsonl", LINES.encode(), {}),
         ("a.jsonl", (LINES + '\n{"id": 3, "text": null}\n').replace("\n", "\r\n").encode("utf-8-sig"), {}),
+        ("a.jsonl.1", (LINES + '{"id": {"changed": "type"}}').encode("utf-16"), {}),
         ("a.jsonl", LINES.replace('"text"', '"Text "').encode(), {}),
         ("a.jsonl.gz", gzip.compress(LINES.replace("text", "body").encode(), mtime=0), {"text_column": "body"}),
     ],
@@ -55,8 +56,10 @@ def test_folders_parquet_and_hub_datasets(tokenizer, tmp_path, monkeypatch):
     for name, text in zip(("a.txt", "b/c.md", "d", ".git/e"), [*DOCUMENTS, "hidden"], strict=True):
         (tmp_path / "texts" / name).parent.mkdir(exist_ok=True)
         (tmp_path / "texts" / name).write_text(text, encoding="utf-8")
+    (tmp_path / "texts" / "b").symlink_to((tmp_path / "texts" / "b").rename(tmp_path / "linked"))
+    (tmp_path / "linked" / "cycle").symlink_to(tmp_path / "texts")
     (tmp_path / "tables").mkdir()
-    datasets.Dataset.from_dict({"text": DOCUMENTS}).to_parquet(tmp_path / "tables" / "validation.parquet")
+    datasets.Dataset.from_dict({"text": DOCUMENTS}).to_parquet(tmp_path / "tables" / "validation-[1].parquet")
     load = datasets.load_dataset
     hub = {("someone/corpus", "raw"): str(tmp_path / "tables")}
     monkeypatch.setattr(datasets, "load_dataset", lambda *name, **options: load(hub[name], **options))
@@ -120,7 +123,7 @@ def test_the_cache_serves_only_the_same_text_and_tokenizer(tokenizer, tmp_path, 
         ("a.csv", b"text\na", "is a .csv file"),
         ("a.jsonl", b'{"body": "a", "id": 1}', r"no column 'text', only \['body', 'id'\]"),
         ("a.jsonl", b'{"text": [1]}', "Row 1 .* has a list"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "cannot be read.*one JSON object"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "Line 2 .* not a JSON object"),
         ("a.jsonl", b"", "holds no text"),
         ("a.parquet", b"PAR1", "cannot be read"),
     ],

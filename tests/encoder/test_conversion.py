@@ -7,7 +7,9 @@ import transformers
 
 import longformer_jax as lf
 from longformer_jax.cli import main
+from longformer_jax.data.documents import Corpus
 from longformer_jax.models import conversion
+from longformer_jax.tasks.mlm_scoring import score_folder
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, weights, write_source
 from tests.needs import needs
 
@@ -105,6 +107,12 @@ def test_a_long_model_is_extended_in_place_and_keeps_what_it_learned(source, tmp
     assert sorted(path.name for path in tmp_path.iterdir()) == ["long", "source"]
 
 
+def test_overwriting_never_deletes_another_checkpoint(source, tmp_path):
+    (write_source(tmp_path / "output") / "model_best.safetensors").touch()
+    with pytest.raises(ValueError, match=r"holds model_best\.safetensors"):
+        lf.convert(source, tmp_path / "output", overwrite=True)
+
+
 def test_a_model_without_a_head_or_a_tokenizer_can_be_made_shorter(source, tmp_path):
     edit_tensors(source, lambda x: {name[8:]: x[name] for name in x if name.startswith("roberta.")})
     for path in source.glob("tokenizer*"):
@@ -114,6 +122,8 @@ def test_a_model_without_a_head_or_a_tokenizer_can_be_made_shorter(source, tmp_p
     words = write_source(tmp_path / "words")
     assert "a LongformerModel" in lf.convert(source, tmp_path / "long", max_length=SOURCE_LENGTH - 9, tokenizer=words)
     assert lf.LongformerModel.from_pretrained(tmp_path / "long").config.max_length == SOURCE_LENGTH - 9
+    with pytest.raises(ValueError, match="has no lm_head"):
+        score_folder(str(tmp_path / "long"), Corpus(__file__))
 
 
 @pytest.mark.parametrize(
@@ -146,6 +156,7 @@ def test_the_checks_catch_a_fault_and_the_old_model_stays(source, tmp_path, monk
         ({"max_position_embeddings": 30}, "", "position_embeddings.weight of shape (30, 24)"),
         ({"num_hidden_layers": 3}, "", "has no tensor encoder.layer.2"),
         ({"vocab_size": 99}, "", "The tokenizer has 400 tokens"),
+        ({"pad_token_id": 0}, "", "pads with id 1 and the model with 0"),
         ({}, "--window 7", "must be even"),
         ({}, "--window 4,4,4", "3 entries for 2 layers"),
         ({}, "--window wide", "'wide' is not a number"),

@@ -96,6 +96,8 @@ def test_only_a_whole_head_may_start_fresh_and_that_is_logged(folder, caplog):
         (lambda folder: edit_tensors(folder, lambda x: x | {KEY: x[KEY].astype(np.int8)}), "not quantised"),
         (lambda folder: edit_config(folder, num_hidden_layers=1, attention_window=4), "encoder.layer.1.*no place for"),
         (lambda folder: edit_config(folder, model_type="roberta", attention_window=None), "convert_roberta.py"),
+        (lambda folder: edit_config(folder, model_type="bert"), "a BERT that other code made long"),
+        (lambda folder: edit_config(folder, tie_word_embeddings=False), "no tensor lm_head.decoder.weight"),
         (lambda folder: edit_config(folder, model_type="gpt2"), "'gpt2', not a Longformer"),
         (lambda folder: edit_config(folder, attention_dilation=[1, 1], autoregressive=True), "is autoregressive"),
         (lambda folder: edit_config(folder, format_version=2), "Upgrade"),

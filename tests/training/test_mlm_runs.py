@@ -9,6 +9,8 @@ from scipy import special
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.data.masking import Masker
+from longformer_jax.tasks.mlm import MaskedLMTask
+from longformer_jax.training.config import resolve
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_tensors, weights, write_source
 from tests.training.runs import results
 
@@ -110,6 +112,8 @@ def test_positions_only_changes_the_new_rows_alone_from_a_short_model(home, tmp_
     [
         ({"data.path": None}, "Pass --config.data.path"),
         ({"data.eval_path": "absent.txt"}, "absent.txt does not exist"),
+        ({"data.path": __file__, "data.eval_path": __file__}, "in both data.path and data.eval_path"),
+        ({"data.split": "test"}, "Only a hub dataset has splits"),
         ({"init_from": None}, "Pass --config.init_from"),
         ({"convert.max_length": 47}, "convert.max_length must be a whole number of at least 48"),
         ({"model.attention_window": 3}, "must be even"),
@@ -121,6 +125,12 @@ def test_a_mistake_is_named_and_leaves_no_run(home, tmp_path, changes, message):
     with pytest.raises(ValueError, match=message):
         lf.train(mlm_config(home, **changes), tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+def test_training_on_short_sequences_keeps_the_sources_positions(home):
+    task = MaskedLMTask(resolve(mlm_config(home, **{"stages.length": 8})))
+    task.start(str(home / "short"))
+    assert task.model_config.max_length == SOURCE_LENGTH
 
 
 def test_too_little_text_is_named(home, tmp_path):
