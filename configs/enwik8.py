@@ -79,7 +79,7 @@ def _shrink(config: ConfigDict) -> None:
     )
     config.optimizer.update(b2=0.98, weight_decay=0.1, clip_norm=1.0)
     config.stages.update(
-        steps=(1_500, 1_500, 1_100, 450, 220),
+        steps=(2_000, 2_000, 1_500, 700, 350),
         length=(128, 256, 512, 1_024, 2_048),
         attention_window=_doubling([8, 8, 16, 32]),
         batch_size=(16, 8, 4, 4, 2),
@@ -88,7 +88,7 @@ def _shrink(config: ConfigDict) -> None:
         warmup_steps=(100, 10, 10, 10, 10),
     )
     config.remat = False
-    config.eval_every = 1_500
+    config.eval_every = 2_000
     config.eval.max_bytes = 65_536
 
 
