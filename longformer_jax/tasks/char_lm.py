@@ -100,7 +100,7 @@ class CharLMTask(Task):
     def sample(self, model: CharLM) -> str:
         if not self.config.eval.sample_bytes:
             return ""
-        prompt = self.splits["dev"][:_PROMPT_BYTES].tobytes()
+        prompt = self.splits["train"][:_PROMPT_BYTES].tobytes()
         pieces = inference.sample(
             model, prompt, self.config.eval.sample_bytes, temperature=0.7, top_k=None, seed=self.config.seed
         )
