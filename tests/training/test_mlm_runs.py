@@ -90,7 +90,7 @@ def test_a_run_resumes_without_its_first_model_and_an_unfinished_one_opens(home,
     model = lf.train(config, tmp_path / "run")
     assert results(tmp_path / "run") == results(home / "run")
     np.testing.assert_equal(weights(model), weights(lf.LongformerForMaskedLM.from_pretrained(home / "run" / "model")))
-    config.data.path = str(home / "dev.txt")
+    config.data.path = __file__
     with pytest.raises(ValueError, match=r"Cannot resume .* data\.path was"):
         lf.train(config, tmp_path / "run")
 
