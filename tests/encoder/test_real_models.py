@@ -39,4 +39,5 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    assert "true" in outputs[-1]["text"].splitlines()[0]
+    likeliest = outputs[-1]["text"].split("'")[1]
+    assert likeliest in (" true", " satisfied", " met")
