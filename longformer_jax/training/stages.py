@@ -45,7 +45,7 @@ def learning_rate_schedule(stage: Stage, decay_power: float) -> optax.Schedule:
     peak, warmup = float(stage.learning_rate), stage.warmup_steps
     final = peak if stage.final_learning_rate is None else float(stage.final_learning_rate)
     schedule = optax.polynomial_schedule(peak, final, decay_power, max(1, stage.steps - warmup))
-    if warmup > 1:
+    if warmup:
         # Starts one increment above 0, so that no step is wasted.
         schedule = optax.join_schedules([optax.linear_schedule(peak / warmup, peak, warmup - 1), schedule], [warmup])
     return lambda step: schedule(step - stage.first_step)

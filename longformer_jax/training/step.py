@@ -72,7 +72,9 @@ class StageProgram:
         arguments = (self.abstract_state(), *_abstract(self.split_batch(batch, rows_per_device), self.by_row))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             lowered = step.lower(*arguments)
-        return lowered.compile()
+        # Older JAX's default order on a CPU recomputes many layers at once, which undoes most of what remat saves.
+        reorder = self.device.is_cpu and self.task.config.remat and jax.__version_info__ < (0, 12)
+        return lowered.compile({"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else None)
 
     def _step(
         self, state: TrainState, batch: Mapping[str, Any], weights: jax.Array

@@ -12,7 +12,7 @@ from tensorboardX.proto.event_pb2 import Event
 import longformer_jax as lf
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.training.config import resolve
-from longformer_jax.training.stages import split_stages
+from longformer_jax.training.stages import learning_rate_schedule, split_stages
 from longformer_jax.training.step import StageProgram, local_mesh
 from tests.training.runs import Regression, read_metrics, regression_config, results
 
@@ -86,6 +86,13 @@ def test_tensorboard_has_the_same_figures(unbroken):
         (line["step"], key): value for line in read_metrics(unbroken) for key, value in line.items() if key != "step"
     }
     assert found == pytest.approx(expected, rel=1e-6)
+
+
+def test_a_warm_up_of_one_step_leaves_the_last_step_a_learning_rate():
+    stages = {"steps": 5, "length": 1, "batch_size": 1, "learning_rate": 1, "final_learning_rate": 0, "warmup_steps": 1}
+    (stage,) = split_stages(resolve(regression_config(stages=stages)))
+    schedule = learning_rate_schedule(stage, decay_power=0.5)
+    assert [float(schedule(step)) ** 2 for step in range(5)] == pytest.approx([1, 1, 0.75, 0.5, 0.25])
 
 
 def test_stopping_in_a_stage_or_at_its_end_changes_nothing(unbroken, tmp_path):
