@@ -2,7 +2,7 @@
 
     python train.py --config configs/enwik8.py          41M parameters; the paper reports 1.00 bits per character
     python train.py --config configs/enwik8.py:large    102M; the paper reports 0.99
-    python train.py --config configs/enwik8.py:tiny     the same five stages in a quarter of an hour on 2 cores
+    python train.py --config configs/enwik8.py:tiny     the same five stages in under 20 minutes on 2 cores
 
 Neither of the paper's results was reproduced: they took 16 days on 4 GPUs and 13 days on 8.
 Comments that start with "Ours" mark where the paper is silent or garbled. docs/char-lm.md lists such choices

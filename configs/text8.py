@@ -2,7 +2,7 @@
 
     python train.py --config configs/text8.py          41M parameters; the paper reports 1.10 bits per character
     python train.py --config configs/text8.py:large    102M; the paper did not train it on text8
-    python train.py --config configs/text8.py:tiny     the same five stages in a quarter of an hour on 2 cores
+    python train.py --config configs/text8.py:tiny     the same five stages in under 20 minutes on 2 cores
 
 The paper's result was not reproduced: it took 16 days on 4 GPUs.
 """
