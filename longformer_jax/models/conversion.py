@@ -13,7 +13,7 @@ from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import replacing_folder
 from longformer_jax.models import conversion_check
 from longformer_jax.models.config import FORMAT_VERSION
-from longformer_jax.models.encoder_config import SHORT_MODEL_TYPES, LongformerConfig, is_short
+from longformer_jax.models.encoder_config import LONG_MODEL_TYPES, SHORT_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.weights import folder, names
 from longformer_jax.weights.lengthen import POSITION_METHODS, global_copies, lengthen_positions
 from longformer_jax.weights.source import CONFIG, Source
@@ -126,7 +126,7 @@ def _check_output(output: Path, overwrite: bool) -> None:
 
 def _check_family(stored: dict[str, Any], name: str) -> None:
     kind = stored["model_type"]
-    if kind not in (*SHORT_MODEL_TYPES, "longformer", LongformerConfig.MODEL_TYPE):
+    if kind not in (*SHORT_MODEL_TYPES, *LONG_MODEL_TYPES):
         raise UsageError(f"{name} is a {kind!r}. Only RoBERTa, XLM-R, CamemBERT, BERT and Longformer can be converted.")
     if stored.get("is_decoder") or stored.get("add_cross_attention"):
         raise UsageError(f"{name} is set up as a decoder. Only an encoder can be converted.")
@@ -137,7 +137,7 @@ def _check_family(stored: dict[str, Any], name: str) -> None:
 
 
 def _lacks_reserved_rows(stored: dict[str, Any]) -> bool:
-    return is_short(stored) and stored["model_type"] == "bert"
+    return stored["model_type"] == "bert"
 
 
 def _as_longformer(stored: dict[str, Any], tokenizer: Any) -> LongformerConfig:

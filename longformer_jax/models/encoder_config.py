@@ -99,7 +99,7 @@ class LongformerConfig(BandedConfig):
             raise UsageError(
                 f"The model is a {kind!r}, not a Longformer. Make it one with convert_roberta.py or lf.convert."
             )
-        if kind not in ("longformer", cls.MODEL_TYPE, *SHORT_MODEL_TYPES):
+        if kind not in (*LONG_MODEL_TYPES, *SHORT_MODEL_TYPES):
             raise UsageError(f"The model is a {kind!r}, not a Longformer encoder. Check the path.")
         if kind == "bert":
             raise UsageError(
@@ -109,6 +109,9 @@ class LongformerConfig(BandedConfig):
         if _is_the_authors(stored):
             stored = _from_the_authors(stored)
         return cls._from_fields(TRANSFORMERS_DEFAULTS | dict(stored), overrides)
+
+
+LONG_MODEL_TYPES = ("longformer", LongformerConfig.MODEL_TYPE)
 
 
 def is_short(stored: Mapping[str, Any]) -> bool:

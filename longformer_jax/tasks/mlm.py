@@ -20,7 +20,7 @@ from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import read_json, write_json
 from longformer_jax.models.config import FORMAT_VERSION
 from longformer_jax.models.conversion import convert
-from longformer_jax.models.encoder_config import LongformerConfig, is_short
+from longformer_jax.models.encoder_config import LONG_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks.mlm_scoring import predict_masked, score
@@ -161,7 +161,7 @@ class MaskedLMTask(Task):
         """`source`, or a converted copy of it."""
         stored = folder.read_config(Source(source), FORMAT_VERSION)
         wanted = self.config.convert.max_length or self.length
-        if stored["model_type"] in ("longformer", LongformerConfig.MODEL_TYPE) or "attention_window" in stored:
+        if stored["model_type"] in LONG_MODEL_TYPES or "attention_window" in stored:
             limit = LongformerConfig.from_dict(stored).max_length
             if limit is None or limit >= wanted:
                 return source
