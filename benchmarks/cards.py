@@ -53,11 +53,13 @@ def card_mesh(card: str, count: int = 1) -> Mesh:
     return Mesh(topology.devices, ("data",), axis_types=(AxisType.Auto,))
 
 
-def compile_for(card: str, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
+def compile_for(
+    card: str, function: Callable[..., Any], *arguments: Any, options: dict[str, Any] | None = None
+) -> jax.stages.Compiled:
     mesh = card_mesh(card)
     sharding = NamedSharding(mesh, jax.P())
     shapes = jax.eval_shape(lambda *arrays: arrays, *arguments)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(function).lower(*shapes)
-    return lowered.compile()
+    return lowered.compile(options)

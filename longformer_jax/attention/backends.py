@@ -1,11 +1,13 @@
 """Chooses a back end from the call and the device kind."""
 
 import functools
-import importlib.util
+import importlib
 import logging
 from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
+import jax
 from jaxtyping import Array
 
 from longformer_jax.attention import chunked, recompute, reference
@@ -13,22 +15,40 @@ from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.device import Device
 from longformer_jax.errors import UsageError, one_of
 
-IMPLEMENTATIONS = ("reference", "chunked", "triton", "mosaic")
+KERNELS = ("triton", "mosaic")
+IMPLEMENTATIONS = ("reference", "chunked", *KERNELS)
+
+# What None takes, best first. Mosaic goes in front once docs/performance.md shows it right and faster on a card.
+_PREFERRED = ("triton", "chunked")
 
 logger = logging.getLogger(__name__)
 
 
-def choose(
-    implementation: str | None, device: Device, head_dim: int, interpret: bool = False, precision: str | None = None
-) -> str:
+class Request(NamedTuple):
+    """All that the choice depends on."""
+
+    device: Device
+    dtype: str
+    head_dim: int
+    has_bias: bool = False
+    precision: str | None = None
+    interpret: bool = False
+
+
+class UnsupportedCallError(UsageError):
+    """A named back end cannot take this call, though another can."""
+
+
+def choose(implementation: str | None, request: Request) -> str:
     """The name of the back end that will run. A named one that cannot run is an error."""
     one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
     if implementation is None:
-        obstacle = _obstacle("triton", device, head_dim, interpret, precision)
-        implementation = "chunked" if obstacle else "triton"
-        _log_once(implementation, device, obstacle)
-    elif obstacle := _obstacle(implementation, device, head_dim, interpret, precision):
-        raise UsageError(f"implementation={implementation!r} cannot run: {obstacle}. Use 'chunked', or None to choose.")
+        implementation = _best(request)
+        _log_once(implementation, request.device, obstacle(_PREFERRED[0], request))
+    elif reason := obstacle(implementation, request):
+        raise UnsupportedCallError(
+            f"implementation={implementation!r} cannot run: {reason}. Use {_best(request)!r}, or None to choose."
+        )
     return implementation
 
 
@@ -39,17 +59,55 @@ def backend(name: str) -> Callable[[Settings, Operands, Tokens], Array]:
     return functools.partial(recompute.attend, module.PASSES)
 
 
-def _obstacle(name: str, device: Device, head_dim: int, interpret: bool, precision: str | None) -> str | None:
-    if name in ("reference", "chunked"):
+def obstacle(name: str, request: Request) -> str | None:
+    """Why a back end cannot take a call, if it cannot."""
+    if name not in KERNELS:
         return None
-    if importlib.util.find_spec(f"longformer_jax.attention.{name}") is None:
-        return "this release has no such kernel"
-    if not interpret and not device.is_ampere_or_newer:
-        return f"the kernels need an NVIDIA card from Ampere on, or interpret=True, and the device is {device.kind}"
+    if reason := (_triton_obstacle if name == "triton" else _mosaic_obstacle)(request):
+        return reason
     try:
-        return _import_kernel(name).obstacle(head_dim, precision)
+        _import_kernel(name)
     except ImportError as error:
         return f"this JAX lacks the Pallas back end for it ({error})"
+    return None
+
+
+def _triton_obstacle(request: Request) -> str | None:
+    if not request.interpret and not request.device.is_ampere_or_newer:
+        return _wrong_device("an NVIDIA card from Ampere on", request)
+    if request.head_dim > 128:
+        return f"the Triton kernels take head sizes up to 128, not {request.head_dim}"
+    return _precision_obstacle(request)
+
+
+def _mosaic_obstacle(request: Request) -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the Mosaic kernels need jax 0.11.2 or newer, and so Python 3.12, and this is jax {jax.__version__}"
+    if request.interpret and jax.__version_info__ < (0, 12, 1):
+        return f"interpreting the Mosaic kernels needs jax 0.12.1 or newer, and this is jax {jax.__version__}"
+    if not request.interpret and not request.device.is_hopper:
+        return _wrong_device("a Hopper card such as the H100", request)
+    if request.dtype not in ("bfloat16", "float16"):
+        return f"the Mosaic kernels take bfloat16 and float16, not {request.dtype}"
+    if request.head_dim not in (64, 128):
+        return f"the Mosaic kernels take the head sizes 64 and 128, not {request.head_dim}"
+    if request.has_bias:
+        return "the Mosaic kernels take no bias, and so no relative positions"
+    return _precision_obstacle(request)
+
+
+def _wrong_device(needed: str, request: Request) -> str:
+    return f"the kernels need {needed}, or interpret=True, and the device is {request.device.kind}"
+
+
+def _precision_obstacle(request: Request) -> str | None:
+    if request.precision is not None and request.precision.isupper():
+        return f"the kernels take the precisions default, high and highest, not the algorithm {request.precision}"
+    return None
+
+
+def _best(request: Request) -> str:
+    return next(name for name in _PREFERRED if obstacle(name, request) is None)
 
 
 def _import_kernel(name: str) -> ModuleType:
@@ -59,7 +117,7 @@ def _import_kernel(name: str) -> ModuleType:
 
 @functools.cache
 def _log_once(name: str, device: Device, obstacle: str | None) -> None:
-    if obstacle is None or device.is_cpu:
+    if name != "chunked" or device.is_cpu:
         logger.info("Banded attention uses the %s back end on %s.", name, device.kind)
     else:
         logger.warning("Banded attention uses the slower %s back end: %s.", name, obstacle)

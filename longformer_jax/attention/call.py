@@ -1,6 +1,7 @@
 """One attention call, in the form that every back end takes."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.tiles import Tilings
 
 # Two ids that no document uses. They differ, so that one comparison of segments also masks padding.
 PADDING = np.iinfo(np.int32).min
@@ -15,6 +17,9 @@ HIDDEN = PADDING + 1
 
 # Stands in for the maximum of a row with no key, where -inf would give NaN.
 LOWEST_SCORE = float(np.finfo(np.float32).min)
+
+# The kernels keep scores in base 2, because exp2 is one instruction.
+LOG2_E = math.log2(math.e)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,6 +34,7 @@ class Settings:
     global_rows: bool = True  # false gives global keys only: the caller computes the global queries' rows
     precision: str | None = None  # captured at the call, since the backward pass is traced after its context ends
     interpret: bool = False
+    tilings: Tilings | None = None  # in place of the kernels' own choice, for tuning and tests
 
 
 class Operands(NamedTuple):

@@ -10,10 +10,13 @@ import jax
 _BEFORE_AMPERE = re.compile(
     r"\b(T4G?|T\d{2,4}|[KMP]\d{1,4}[A-Z]?|G?[PV]100S?|GTX?|MX\d+|RTX 20[6-8]0|TITAN|Quadro|Tesla)\b", re.IGNORECASE
 )
+_HOPPER = re.compile(r"\bG?H(100|200|800|20)(?!\d)", re.IGNORECASE)
+_H100_MULTIPROCESSORS = 132
 
 
 class Device(NamedTuple):
     kind: str  # such as "cpu" or "NVIDIA H100 80GB HBM3"
+    multiprocessors: int = _H100_MULTIPROCESSORS  # only a kernel's speed depends on this being right
 
     @property
     def is_cpu(self) -> bool:
@@ -24,6 +27,10 @@ class Device(NamedTuple):
         return "NVIDIA" in self.kind and not _BEFORE_AMPERE.search(self.kind)
 
     @property
+    def is_hopper(self) -> bool:
+        return "NVIDIA" in self.kind and bool(_HOPPER.search(self.kind))
+
+    @property
     def has_bfloat16(self) -> bool:
         return self.is_ampere_or_newer or "TPU" in self.kind or "Instinct" in self.kind
 
@@ -31,7 +38,7 @@ class Device(NamedTuple):
 def target_device() -> Device:
     described = jax.sharding.get_abstract_mesh().abstract_device
     if described is not None:
-        return Device(described.device_kind)
+        return Device(described.device_kind, described.num_cores or _H100_MULTIPROCESSORS)
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
     device = jax.devices(default)[0] if default is None or isinstance(default, str) else default
-    return Device(device.device_kind)
+    return Device(device.device_kind, getattr(device, "core_count", None) or _H100_MULTIPROCESSORS)

@@ -33,8 +33,19 @@ def draw_seeds(keys: Key[Array, " batch"], count: int) -> UInt32[Array, "batch c
 def keep_mask(seed_i: Array, seed_j: Array, i: Array, j: Array, rate: float) -> Array:
     """True where the pair (i, j) survives. The arguments broadcast."""
     # i and j are hashed apart: a flat index would overflow, and this leaves little work for each pair.
-    bits = _mix(_mix(i.astype(jnp.uint32)) ^ seed_i) ^ _mix(_mix(j.astype(jnp.uint32)) + seed_j)
-    bits = _fold(bits * np.uint32(0x9E3779B1), 15) * np.uint32(0x85EBCA6B)
+    return keep_pairs(hash_queries(seed_i, i), hash_keys(seed_j, j), rate)
+
+
+def hash_queries(seed: Array, i: Array) -> Array:
+    return _mix(_mix(i.astype(jnp.uint32)) ^ seed)
+
+
+def hash_keys(seed: Array, j: Array) -> Array:
+    return _mix(_mix(j.astype(jnp.uint32)) + seed)
+
+
+def keep_pairs(query_hashes: Array, key_hashes: Array, rate: float) -> Array:
+    bits = _fold((query_hashes ^ key_hashes) * np.uint32(0x9E3779B1), 15) * np.uint32(0x85EBCA6B)
     return bits >= np.uint32(min(round(rate * 2**32), 2**32 - 1))
 
 

@@ -16,6 +16,7 @@ from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.rows import nan_where_out_of_range
 from longformer_jax.attention.sharding import over_mesh
+from longformer_jax.attention.tiles import Tilings
 from longformer_jax.errors import UsageError, real_number
 
 
@@ -115,6 +116,7 @@ def attend(
     position_offset: Array | int = 0,
     implementation: str | None = None,
     interpret: bool = False,
+    tilings: Tilings | None = None,
 ) -> Array:
     """The op on checked arguments, for the models.
 
@@ -123,7 +125,9 @@ def attend(
     of a batch, or some of the heads, passes its slice of `dropout_seeds`.
     """
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    name = backends.choose(implementation, target_device(), operands.query.shape[-1], interpret, precision)
+    query, has_bias = operands.query, operands.bias is not None
+    request = backends.Request(target_device(), query.dtype.name, query.shape[-1], has_bias, precision, interpret)
+    name = backends.choose(implementation, request)
     if operands.query.size == 0:
         return operands.query
     settings = Settings(
@@ -135,6 +139,7 @@ def attend(
         global_rows=global_rows,
         precision=precision,
         interpret=interpret,
+        tilings=tilings,
     )
     seeds = dropout_seeds if dropout_rate else None
     offset = jnp.asarray(position_offset, jnp.int32)

@@ -4,6 +4,7 @@ One program writes each element of a gradient, so there are no atomics and resul
 is that the query kernel and the key kernel each recompute the weights.
 """
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from jaxtyping import Array
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
 from longformer_jax.attention.recompute import Upstream
+from longformer_jax.attention.rows import write_rows
+from longformer_jax.attention.tiles import QUERIES_PER_GLOBAL_PROGRAM, Tiling, ceil_div
 from longformer_jax.attention.triton.memory import (
     Ref,
     View,
@@ -28,19 +31,8 @@ from longformer_jax.attention.triton.memory import (
     view,
 )
 from longformer_jax.attention.triton.pairs import Pairs, matmul, walk_keys
-from longformer_jax.attention.triton.tiling import (
-    Tiling,
-    ceil_div,
-    choose_tiling,
-    count_tiles,
-    iota,
-    own_tile,
-    padded_size,
-    walk_band,
-)
-
-# Every query sees the global keys. Programs take this many queries each, and XLA adds up their parts.
-_QUERIES_PER_GLOBAL_PROGRAM = 512
+from longformer_jax.attention.triton.tiling import choose_tilings, padded_size
+from longformer_jax.attention.triton.walk import count_tiles, iota, own_tile, walk_band
 
 
 def backward(
@@ -48,7 +40,7 @@ def backward(
 ) -> Operands:
     query, key, _, bias = operands
     batch, queries, heads, _ = query.shape
-    tiling = choose_tiling(settings.band, operands, backward=True)
+    tilings = choose_tilings(settings, operands)
     inputs = input_views(operands, tokens) | {
         "d_out": view(upstream.d_out, head_axis=2),
         "shift": view(upstream.normalizer.shift, head_axis=1),
@@ -58,28 +50,28 @@ def backward(
     # Slots that fall outside the sequence are never visited, so this gradient starts as zeros.
     d_bias = jnp.zeros((batch, heads, queries, settings.band.slots), jnp.float32) if learned_bias else None
     by_query = launch(
-        functools.partial(_query_kernel, settings, tiling),
+        functools.partial(_query_kernel, settings, tilings.queries),
         inputs,
         {
             "d_query": view(jax.ShapeDtypeStruct(query.shape, query.dtype), head_axis=2),
             "d_bias": view(d_bias, head_axis=1),
         },
         name="banded_attention_backward_queries",
-        tiles=count_tiles(settings.band, queries, tiling.own),
-        tiling=tiling,
+        tiles=count_tiles(settings.band, queries, tilings.queries.own),
+        tiling=tilings.queries,
         settings=settings,
     )
     by_key = launch(
-        functools.partial(_key_kernel, settings, tiling),
+        functools.partial(_key_kernel, settings, tilings.keys),
         inputs,
         dict.fromkeys(("d_key", "d_value"), view(jax.ShapeDtypeStruct(key.shape, key.dtype), head_axis=2)),
         name="banded_attention_backward_keys",
-        tiles=count_tiles(settings.band, key.shape[1], tiling.own),
-        tiling=tiling,
+        tiles=count_tiles(settings.band, key.shape[1], tilings.keys.own),
+        tiling=tilings.keys,
         settings=settings,
     )
     if tokens.global_indices is not None:
-        by_key = _with_global_keys(by_key, settings, tiling, inputs, query.shape, tokens.global_indices)
+        by_key = _with_global_keys(by_key, settings, tilings.keys, inputs, query.shape, tokens.global_indices)
     if learned_bias and bias is not None:
         d_bias = by_query["d_bias"].sum([axis for axis in range(3) if bias.shape[axis] == 1], keepdims=True)
     return Operands(by_query["d_query"], by_key["d_key"], by_key["d_value"], d_bias)
@@ -95,8 +87,8 @@ def _with_global_keys(
 ) -> dict[str, Array]:
     batch, queries, heads, head_dim = query_shape
     slots = global_indices.shape[1]
-    tiling = Tiling(min(tiling.own, padded_size(slots)), tiling.other, tiling.stages)
-    slot_tiles, parts = pl.cdiv(slots, tiling.own), pl.cdiv(queries, _QUERIES_PER_GLOBAL_PROGRAM)
+    tiling = dataclasses.replace(tiling, own=min(tiling.own, padded_size(slots)))
+    slot_tiles, parts = pl.cdiv(slots, tiling.own), pl.cdiv(queries, QUERIES_PER_GLOBAL_PROGRAM)
     partial_sums = jax.ShapeDtypeStruct((batch, parts * slot_tiles * tiling.own, heads, head_dim), jnp.float32)
     results = launch(
         functools.partial(_global_key_kernel, settings, tiling),
@@ -107,12 +99,11 @@ def _with_global_keys(
         tiling=tiling,
         settings=settings,
     )
-    places = (jnp.arange(batch)[:, None], jnp.where(global_indices < 0, -1 - jnp.arange(slots), global_indices))
 
     def insert(gradient: Array, result: Array) -> Array:
         # A global key is hidden from the band, so this is its whole gradient.
         total = result.reshape(batch, parts, -1, heads, head_dim).sum(1)[:, :slots].astype(gradient.dtype)
-        return gradient.at[places].set(total, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        return write_rows(gradient, global_indices, total)
 
     return {name: insert(gradient, results[name]) for name, gradient in by_key.items()}
 
@@ -152,8 +143,8 @@ def _global_key_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref])
     slot_tiles = pl.cdiv(refs["global_indices"].shape[0], tiling.own)
     j = load(refs["global_indices"], program % slot_tiles * tiling.own + iota(tiling.own), outside=-1)
     keys = _KeyTile(settings, refs, j, None)
-    first = program // slot_tiles * _QUERIES_PER_GLOBAL_PROGRAM
-    tiles = ceil_div(jnp.minimum(refs["query"].shape[0] - first, _QUERIES_PER_GLOBAL_PROGRAM), tiling.other)
+    first = program // slot_tiles * QUERIES_PER_GLOBAL_PROGRAM
+    tiles = ceil_div(jnp.minimum(refs["query"].shape[0] - first, QUERIES_PER_GLOBAL_PROGRAM), tiling.other)
 
     def visit(tile: Array, gradients: tuple[Array, Array]) -> tuple[Array, Array]:
         return keys.visit(first + tile * tiling.other + iota(tiling.other), None, gradients)

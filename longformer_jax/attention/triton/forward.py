@@ -9,15 +9,17 @@ from jaxtyping import Array
 from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
 from longformer_jax.attention.recompute import Normalizer
+from longformer_jax.attention.tiles import Tiling
 from longformer_jax.attention.triton.memory import Ref, input_views, launch, load_rows, store, store_rows, view
 from longformer_jax.attention.triton.pairs import Pairs, matmul, walk_keys
-from longformer_jax.attention.triton.tiling import Tiling, choose_tiling, count_tiles, own_tile
+from longformer_jax.attention.triton.tiling import choose_tilings
+from longformer_jax.attention.triton.walk import count_tiles, own_tile
 
 
 def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
     query = operands.query
     batch, queries, heads, _ = query.shape
-    tiling = choose_tiling(settings.band, operands, backward=False)
+    tiling = choose_tilings(settings, operands).forward
     per_query = view(jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32), head_axis=1)
     results = launch(
         functools.partial(_kernel, settings, tiling),

@@ -16,7 +16,9 @@ from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
 from longformer_jax.attention.call import Operands, Settings, Tokens
-from longformer_jax.attention.triton.tiling import Tiling, iota, padded_size
+from longformer_jax.attention.tiles import Tiling
+from longformer_jax.attention.triton.tiling import padded_size
+from longformer_jax.attention.triton.walk import iota
 
 Ref = Any  # Pallas has no public type for a kernel's references
 

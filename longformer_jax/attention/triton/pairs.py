@@ -1,6 +1,5 @@
 """What all three kernels compute for a tile of query-key pairs."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -9,14 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from longformer_jax.attention.call import HIDDEN, PADDING, Settings
+from longformer_jax.attention.call import HIDDEN, LOG2_E, PADDING, Settings
 from longformer_jax.attention.dropout import keep_mask
+from longformer_jax.attention.tiles import Tiling, divide
 from longformer_jax.attention.triton.memory import Ref, load
-from longformer_jax.attention.triton.tiling import OwnTile, Tiling, divide, iota, padded_size, walk_band
-
-# Scores are in base 2, because exp2 is one instruction. With a bias they change base only once the row's highest is
-# subtracted: a mask of the lowest float would overflow, and one of -1e9 might round differently in each kernel.
-LOG2_E = math.log2(math.e)
+from longformer_jax.attention.triton.tiling import padded_size
+from longformer_jax.attention.triton.walk import OwnTile, iota, walk_band
 
 Carry = TypeVar("Carry")
 
@@ -61,6 +58,10 @@ class Pairs(NamedTuple):
         return scores
 
     def in_base_2(self, score_difference: Array) -> Array:
+        """With a bias, scores change base only once the row's highest is subtracted.
+
+        A mask of the lowest float would overflow, and one of -1e9 might round differently in each kernel.
+        """
         return score_difference * LOG2_E if "bias" in self.refs else score_difference
 
     def bias_columns(self) -> Array:

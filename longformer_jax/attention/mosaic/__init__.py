@@ -1,0 +1,7 @@
+"""Fused Pallas kernels for Hopper cards, through Mosaic GPU."""
+
+from longformer_jax.attention.mosaic.backward import backward
+from longformer_jax.attention.mosaic.forward import forward
+from longformer_jax.attention.recompute import Passes
+
+PASSES = Passes(forward, backward)
