@@ -110,7 +110,9 @@ def _both_passes(implementation: str, call: Call, tilings: Tilings | None) -> tu
         return out, pullback(d_out)
 
     matrix: Any = jax.ShapeDtypeStruct((batch, length, heads, call.head_dim), call.dtype)
-    bias: Any = jax.ShapeDtypeStruct((batch, heads, length, band.slots), call.dtype) if call.features == "bias" else None
+    bias: Any = (
+        jax.ShapeDtypeStruct((batch, heads, length, band.slots), call.dtype) if call.features == "bias" else None
+    )
     return run, [Operands(matrix, matrix, matrix, bias), matrix, {} if plain else tokens]
 
 
@@ -140,7 +142,9 @@ def _assemble(ptx: Path) -> Resources | None:
 def _cuda_tool(name: str, *arguments: str | Path) -> str:
     wheels: Any = importlib.util.find_spec("nvidia")
     tool = next(path for root in wheels.submodule_search_locations for path in Path(root).glob(f"*/bin/{name}"))
-    return subprocess.run([tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True).stdout
+    return subprocess.run(
+        [tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+    ).stdout
 
 
 def _find(pattern: str, text: str) -> str:

@@ -4,6 +4,7 @@ import socket
 from typing import Self
 
 import jax
+import numpy as np
 import pytest
 from beartype import BeartypeConf, beartype
 from hypothesis import HealthCheck, Phase, settings
@@ -56,6 +57,18 @@ def log_as_a_library(monkeypatch):
     logger = logging.getLogger("longformer_jax")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", True)
+
+
+@pytest.fixture(autouse=True)
+def quicker_mosaic_interpreter(request, monkeypatch):
+    """It makes thousands of callbacks, and JAX would spend most of the time putting their scalars on a device."""
+
+    def call(*arrays, callback, **_):
+        results = callback(*(int(x) if x.shape == () and x.dtype == np.int32 else np.array(x) for x in arrays))
+        return [np.int32(x) if isinstance(x, int) else np.asarray(x) for x in results]
+
+    if "mosaic" in request.node.nodeid and "unaided" not in request.node.name:
+        monkeypatch.setattr("jax._src.callback.io_callback_impl", call)
 
 
 @pytest.fixture

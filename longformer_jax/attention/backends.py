@@ -38,6 +38,8 @@ class Request(NamedTuple):
 class UnsupportedCallError(UsageError):
     """A named back end cannot take this call, though another can."""
 
+    reason = ""
+
 
 def choose(implementation: str | None, request: Request) -> str:
     """The name of the back end that will run. A named one that cannot run is an error."""
@@ -46,9 +48,11 @@ def choose(implementation: str | None, request: Request) -> str:
         implementation = _best(request)
         _log_once(implementation, request.device, obstacle(_PREFERRED[0], request))
     elif reason := obstacle(implementation, request):
-        raise UnsupportedCallError(
+        error = UnsupportedCallError(
             f"implementation={implementation!r} cannot run: {reason}. Use {_best(request)!r}, or None to choose."
         )
+        error.reason = reason
+        raise error
     return implementation
 
 

@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import convert, evaluate, generate, train
+from longformer_jax.cli import convert, doctor, evaluate, generate, train
 from longformer_jax.errors import UsageError
 
-_COMMANDS = {"train": train, "convert": convert, "evaluate": evaluate, "generate": generate}
+_COMMANDS = {"train": train, "convert": convert, "evaluate": evaluate, "generate": generate, "doctor": doctor}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         if extra and arguments.command != "train":
             raise UsageError(f"Unexpected argument {extra[0]}. See `longformer-jax {arguments.command} --help`.")
         arguments.overrides = extra
-        _COMMANDS[arguments.command].run(arguments)
+        return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
     except (UsageError, OSError) as error:
@@ -48,7 +48,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
-    return 0
 
 
 def _fail(message: str, status: int) -> int:

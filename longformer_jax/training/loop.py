@@ -16,6 +16,7 @@ from longformer_jax.models.state import with_arrays
 from longformer_jax.tasks.task import Task
 from longformer_jax.training import checkpoints
 from longformer_jax.training.config import resolve, task_class
+from longformer_jax.training.kernel_check import KernelCheck, check_kernels
 from longformer_jax.training.metrics import MetricsLog
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
 from longformer_jax.training.progress import Progress, printable, say
@@ -37,9 +38,11 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     """
     config = resolve(config)
     stages = split_stages(config)
+    folder = Workdir(Path(workdir).expanduser())
+    check = check_kernels(config.implementation, folder.kernel_check)  # first, as a task may take GPU memory
     task = task_class(config.task)(config)
     with contextlib.ExitStack() as cleanup:
-        return Run(task, stages, Workdir(Path(workdir).expanduser()), cleanup).finish()
+        return Run(task, stages, folder, check, cleanup).finish()
 
 
 class PendingStep(NamedTuple):
@@ -51,14 +54,23 @@ class PendingStep(NamedTuple):
 
 
 class Run:
-    def __init__(self, task: Task, stages: list[Stage], workdir: Workdir, cleanup: contextlib.ExitStack) -> None:
-        self.task, self.config, self.workdir = task, task.config, workdir
+    def __init__(
+        self,
+        task: Task,
+        stages: list[Stage],
+        workdir: Workdir,
+        check: KernelCheck | None,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        self.task, self.config, self.workdir, self.check = task, task.config, workdir, check
         self.total = last_step(stages[-1])
         self.stop = min(self.total, self.config.max_steps or self.total)
         self.step = self.saved_step = workdir.resume_step(task)
         self.state = self._resume(stages) if self.step else self._start(stages)
 
         workdir.record_config(task)
+        if check is not None:
+            check.record(workdir.kernel_check, self.program.implementation)
         if not self.step:
             workdir.record_assets(task)
         self.log = MetricsLog(workdir.metrics_file, workdir.tensorboard, self.step)
@@ -111,7 +123,12 @@ class Run:
     def _build_programs(self, stages: list[Stage]) -> None:
         """For every stage now, so that a mistake in the last one does not wait days to show."""
         mesh = local_mesh()
-        self.programs = [StageProgram(self.task, stage, mesh) for stage in stages]
+
+        def trace(name: str) -> None:
+            StageProgram(self.task, stages[0], mesh, name).trace_loss(self._batch(stages[0], 0))
+
+        implementation = None if self.check is None else self.check.choose(trace)
+        self.programs = [StageProgram(self.task, stage, mesh, implementation) for stage in stages]
         self.program = next(program for program in self.programs if self.step <= last_step(program.stage))
 
     def _train_stage(self, number: int) -> None:
@@ -120,7 +137,7 @@ class Run:
         self.progress.start_stage()
         pending = None
         while self.step < min(self.stop, last_step(program.stage)):
-            batch = {name: np.asarray(array) for name, array in self.task.batch(program.stage, self.step).items()}
+            batch = self._batch(program.stage, self.step)
             shapes = tuple((array.shape, array.dtype) for array in batch.values())
             if shapes not in compiled:
                 compiled[shapes] = self._compile(number, batch)
@@ -144,6 +161,9 @@ class Run:
                 if evaluate:
                     self._evaluate()
                 self.progress.restart_clock()
+
+    def _batch(self, stage: Stage, step: int) -> Batch:
+        return {name: np.asarray(array) for name, array in self.task.batch(stage, step).items()}
 
     def _compile(self, number: int, batch: Batch) -> FittedStep:
         rows, *rest = next(iter(batch.values())).shape

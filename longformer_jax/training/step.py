@@ -34,8 +34,9 @@ def local_mesh() -> Mesh:
 class StageProgram:
     """A stage's model and step function on a mesh, whose devices need not be present."""
 
-    def __init__(self, task: Task, stage: Stage, mesh: Mesh) -> None:
+    def __init__(self, task: Task, stage: Stage, mesh: Mesh, implementation: str | None = None) -> None:
         self.task, self.stage, self.mesh = task, stage, mesh
+        self.implementation = implementation or task.config.implementation
         self.replicated = NamedSharding(mesh, PartitionSpec())
         self.by_row = NamedSharding(mesh, PartitionSpec(None, "data"))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -48,7 +49,7 @@ class StageProgram:
         config = self.task.config
         rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(config.seed), _INITIAL_WEIGHTS))
         return self.task.build_model(
-            self.stage, rngs=rngs, dtype=self.dtype, implementation=config.implementation, remat=config.remat
+            self.stage, rngs=rngs, dtype=self.dtype, implementation=self.implementation, remat=config.remat
         )
 
     def new_state(self, model: Any) -> TrainState:
@@ -65,6 +66,12 @@ class StageProgram:
         size = rows_per_device * self.mesh.size
         order = np.arange(-(-rows // size) * size).reshape(-1, size)
         return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
+
+    def trace_loss(self, batch: Batch) -> None:
+        """Raises what the model would raise on this batch, and computes nothing."""
+        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), len(next(iter(batch.values())))))
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            jax.eval_shape(self.task.loss, self.model, dict(batch), keys)
 
     def compile(self, batch: Batch, rows_per_device: int) -> jax.stages.Compiled:
         """The step as a function of (state, *split_batch(...)), giving the next state and the step's metrics."""

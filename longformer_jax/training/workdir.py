@@ -32,6 +32,7 @@ class Workdir:
         self.checkpoints = path / "checkpoints"
         self.model = path / "model"
         self.assets = path / "assets"
+        self.kernel_check = path / "attention.json"
 
     def stored_config(self) -> dict[str, Any] | None:
         """None unless this folder is a run's."""

@@ -6,12 +6,24 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import longformer_jax as lf
+from longformer_jax.attention import backends
+from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, keep_mask, row_keys
 from tests.attention import oracle
+from tests.needs import REQUIRED, needs
 
-BACKENDS = ("reference", "chunked", "triton")
+INTERPRET = jax.default_backend() == "cpu"
+
+_obstacle = backends.obstacle("mosaic", backends.Request(target_device(), "float16", 64, interpret=INTERPRET))
+needs_mosaic = pytest.mark.skipif(bool(_obstacle) and "mosaic" not in REQUIRED, reason=str(_obstacle))
+# Its interpreter takes about ten seconds a call.
+slow_mosaic = [needs_mosaic, needs("slow")] if INTERPRET else [needs_mosaic]
+
+BACKENDS_WITH_BIAS = ("reference", "chunked", "triton")
+BACKENDS = (*BACKENDS_WITH_BIAS, pytest.param("mosaic", marks=slow_mosaic))
 
 # The largest error, as a share of the largest value: a few roundings in that dtype.
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -19,9 +31,7 @@ TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
 
 def attention(implementation):
     """The op on a GPU if there is one, and otherwise with its kernels interpreted."""
-    return functools.partial(
-        lf.banded_attention, implementation=implementation, interpret=jax.default_backend() == "cpu"
-    )
+    return functools.partial(lf.banded_attention, implementation=implementation, interpret=INTERPRET)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +61,13 @@ class Case:
     @property
     def strides(self):
         return self.dilation if isinstance(self.dilation, tuple) else (self.dilation,) * self.heads
+
+    def suited_to(self, implementation):
+        """The nearest call that a back end takes."""
+        if implementation != "mosaic":
+            return self
+        dtype = "float16" if self.dtype == "float32" else self.dtype
+        return dataclasses.replace(self, dtype=dtype, head_dim=64 if self.head_dim <= 64 else 128, bias=None)
 
     def arrays(self):
         """The differentiable inputs by name, and the output's cotangent."""
@@ -129,7 +146,8 @@ class Case:
         return self.function(implementation)(*self.arrays(), self.token_arrays())
 
     def check(self, implementation):
-        assert_matches(self.run(implementation), self.expected(), self.dtype)
+        case = self.suited_to(implementation)
+        assert_matches(case.run(implementation), case.expected(), case.dtype)
 
 
 def assert_matches(got, expected, dtype="float32"):

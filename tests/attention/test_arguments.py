@@ -71,6 +71,10 @@ def test_a_traced_scale_acts_like_a_fixed_one():
     np.testing.assert_allclose(jax.jit(attend)(0.5), attend(0.5), atol=1e-5)
 
 
+def request(kind, **changes):
+    return backends.Request(Device(kind), "bfloat16", 64)._replace(**changes)
+
+
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
@@ -82,7 +86,7 @@ def test_a_traced_scale_acts_like_a_fixed_one():
     ],
 )
 def test_the_default_back_end(kind, expected):
-    assert backends.choose(None, Device(kind), head_dim=64) == expected
+    assert backends.choose(None, request(kind)) == expected
 
 
 def test_a_described_device_wins_over_the_real_one():
@@ -93,13 +97,13 @@ def test_a_described_device_wins_over_the_real_one():
 
 def test_a_fallback_is_logged_once_and_a_named_kernel_says_why_not(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("longformer_jax"), "propagate", True)
-    card = Device("NVIDIA H200")
-    assert [backends.choose(None, card, head_dim=256) for _ in range(2)] == ["chunked"] * 2
+    too_wide = request("NVIDIA H200", head_dim=256)
+    assert [backends.choose(None, too_wide) for _ in range(2)] == ["chunked"] * 2
     assert caplog.text.count("head sizes up to 128, not 256") == 1
     with pytest.raises(ValueError, match="head sizes up to 128"):
-        backends.choose("triton", card, head_dim=256)
+        backends.choose("triton", too_wide)
     with pytest.raises(ValueError, match="or interpret=True, and the device is cpu"):
-        backends.choose("triton", Device("cpu"), head_dim=64)
+        backends.choose("triton", request("cpu"))
 
 
 def test_a_jax_without_triton_falls_back(monkeypatch):
@@ -107,4 +111,27 @@ def test_a_jax_without_triton_falls_back(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     monkeypatch.delattr("jax.experimental.pallas.triton", raising=False)
-    assert backends.choose(None, Device("NVIDIA L4"), head_dim=64) == "chunked"
+    assert backends.choose(None, request("NVIDIA L4")) == "chunked"
+
+
+def test_only_hopper_cards_are_taken_for_hopper():
+    hopper = ("H100 80GB HBM3", "H100 PCIe", "H100L-94C", "H200 NVL", "GH200 480GB", "H800", "H20")
+    others = ("A100-SXM4-80GB", "B200", "GB200", "L40S", "GeForce RTX 5090")
+    assert tuple(name for name in hopper + others if Device(f"NVIDIA {name}").is_hopper) == hopper
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "message"),
+    [
+        ((0, 10, 2), {}, "need jax 0.11.2 or newer, and so Python 3.12.*Use 'triton'"),
+        ((0, 11, 2), {"interpret": True}, "interpreting the Mosaic kernels needs jax 0.12.1"),
+        ((0, 12, 1), {"device": Device("NVIDIA B200")}, "need a Hopper card.*the device is NVIDIA B200"),
+        ((0, 12, 1), {"dtype": "float32"}, "take bfloat16 and float16, not float32"),
+        ((0, 12, 1), {"head_dim": 256}, "head sizes 64 and 128, not 256. Use 'chunked'"),
+        ((0, 12, 1), {"has_bias": True}, "take no bias.*Use 'triton'"),
+    ],
+)
+def test_mosaic_says_why_it_cannot_run(version, changes, message, monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", version)
+    with pytest.raises(ValueError, match=message):
+        backends.choose("mosaic", request("NVIDIA H100 PCIe", **changes))

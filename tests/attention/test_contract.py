@@ -14,7 +14,7 @@ from longformer_jax.attention.call import Operands
 from longformer_jax.attention.chunked import plan
 from longformer_jax.attention.op import attend
 from tests.attention import oracle
-from tests.attention.cases import BACKENDS, Case, assert_matches, attention
+from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention
 
 EVERYTHING = Case(
     150,
@@ -43,6 +43,8 @@ CASES = {
     "repeated and padded globals": Case(70, 8, globals=((4, 4, 69), (60, 2, 60)), real=((0, 70), (0, 50))),
     "more globals than a tile": Case(160, 8, batch=1, globals=(tuple(range(0, 140, 2)),)),
     "causal with globals": Case(130, 10, causal=True, globals=((0, 64), (129, 70)), dropout=0.5, bias="h"),
+    "negative scale": Case(70, 20, batch=1, scale=-0.2),
+    "scale of zero": Case(70, 20, batch=1, scale=0.0),
     "large scores": Case(130, 64, magnitude=30, head_dim=32, scale=0.1),
     **{f"head size {size}": Case(80, 32, batch=1, head_dim=size) for size in (24, 64, 128)},
     **{
@@ -52,6 +54,7 @@ CASES = {
 }
 
 every_backend = pytest.mark.parametrize("implementation", BACKENDS)
+backends_with_bias = pytest.mark.parametrize("implementation", BACKENDS_WITH_BIAS)
 
 
 @every_backend
@@ -128,13 +131,13 @@ def test_chunked_does_not_depend_on_how_much_a_step_takes(budget, monkeypatch):
 
 @every_backend
 def test_padded_queries_give_exact_zeros(implementation):
-    results = EVERYTHING.run(implementation)
+    results = EVERYTHING.suited_to(implementation).run(implementation)
     padding = ~EVERYTHING.token_arrays()["attention_mask"]
     for name in ("out", "query", "key", "value"):
         assert not np.asarray(results[name])[padding].any()
 
 
-@every_backend
+@backends_with_bias
 def test_a_bias_of_minus_infinity_masks(implementation):
     case = Case(70, 8, bias="l")
     arrays, d_out = case.arrays()
@@ -145,7 +148,7 @@ def test_a_bias_of_minus_infinity_masks(implementation):
     assert not np.asarray(got["out"][:, 30]).any()
 
 
-@every_backend
+@backends_with_bias
 def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     """Additive masks use -1e9 or the lowest float, which absorb the scores in float32."""
     case = Case(70, 8, bias="l")
@@ -163,6 +166,7 @@ def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
 @pytest.mark.parametrize("boundary", ["future", "segment"])
 def test_nothing_leaks(boundary, implementation):
     case = Case(150, 100, dilation=(1, 2), causal=boundary == "future", globals=((10, 100), (76, 77)))
+    case = case.suited_to(implementation)
     arrays, d_out = case.arrays()
     beyond = np.arange(150) >= 77
     tokens = case.token_arrays() | ({"segment_ids": np.tile(beyond, (2, 1)) * 1} if boundary == "segment" else {})
@@ -180,13 +184,13 @@ def test_nothing_leaks(boundary, implementation):
 @every_backend
 @pytest.mark.usefixtures("full_precision")
 def test_moving_globals_does_not_recompile(implementation):
-    case = Case(70, 8, globals=((0, -1), (3, 4)))
+    case = Case(70, 8, globals=((0, -1), (3, 4))).suited_to(implementation)
     arrays, _ = case.arrays()
     attention(implementation)(**arrays, **case.token_arrays(), window=8)
     moved = dataclasses.replace(case, globals=((69, 30), (-1, -1)))
     with jax.no_tracing():
         out = attention(implementation)(**arrays, **moved.token_arrays(), window=8)
-    np.testing.assert_allclose(out, moved.expected()["out"], atol=1e-4)
+    assert_matches({"out": out}, {"out": moved.expected()["out"]}, case.dtype)
 
 
 @every_backend
@@ -199,7 +203,7 @@ def test_a_part_of_the_queries_rows_and_keys_gives_that_part_of_the_whole(
     """The private call behind micro-batches, the key/value cache and the encoder's separate global rows."""
     case = dataclasses.replace(
         EVERYTHING, window=(12, 5), causal=causal, real=((0, 150), (0, 140), (0, 110)), globals=((20, 101),) * 3
-    )
+    ).suited_to(implementation)
     if global_rows:
         case = dataclasses.replace(case, real=((9, 150), (9, 140), (9, 110)))  # global rows would see the dropped keys
     arrays, d_out = case.arrays()
@@ -210,31 +214,34 @@ def test_a_part_of_the_queries_rows_and_keys_gives_that_part_of_the_whole(
     tokens["global_indices"] = jnp.array(case.globals)[rows] - 9
 
     def part(x):
-        return Operands(
-            x["query"][rows, queries], x["key"][rows, keys], x["value"][rows, keys], x["bias"][rows, :, queries]
-        )
+        bias = x["bias"][rows, :, queries] if "bias" in x else None
+        return Operands(x["query"][rows, queries], x["key"][rows, keys], x["value"][rows, keys], bias)
+
+    def by_name(out, gradients):
+        return {"out": out} | {name: x for name, x in gradients._asdict().items() if x is not None}
 
     def run(operands):
         return attend(
             operands,
             Band(12, 5, case.dilation, causal),
             **tokens,
-            scale=0.25,
+            scale=case.head_dim**-0.5,
             global_rows=global_rows,
             dropout_rate=case.dropout,
             dropout_seeds=case.seeds()[rows],
             query_start=start - 9,
             position_offset=9,
             implementation=implementation,
-            interpret=jax.default_backend() == "cpu",
+            interpret=INTERPRET,
         )
 
     with jax.default_matmul_precision("highest"):
         out, pullback = jax.vjp(run, part(jax.tree.map(jnp.asarray, arrays)))
     expected = case.expected(d_part, global_rows)
     assert_matches(
-        {"out": out, **pullback(d_out[rows, queries])[0]._asdict()},
-        {"out": expected["out"][rows, queries], **part(jax.tree.map(jnp.asarray, expected))._asdict()},
+        by_name(out, pullback(d_out[rows, queries])[0]),
+        by_name(expected["out"][rows, queries], part(jax.tree.map(jnp.asarray, expected))),
+        case.dtype,
     )
 
 
@@ -246,14 +253,14 @@ def test_works_with_64_bit_types_enabled(implementation):
 
 @every_backend
 def test_composes_with_vmap_checkpoint_and_a_fixed_bias(implementation):
-    case = Case(70, 8, bias="h")
+    case = Case(70, 8, bias="h").suited_to(implementation)
     arrays, d_out = case.arrays()
 
     @jax.checkpoint
     def loss(query, d_out, key, value):
-        out = attention(implementation)(query[None], key[None], value[None], window=8, bias=arrays["bias"])
+        out = attention(implementation)(query[None], key[None], value[None], window=8, bias=arrays.get("bias"))
         return (out * d_out).sum()
 
     with jax.default_matmul_precision("highest"):
         got = jax.jit(jax.vmap(jax.grad(loss)))(arrays["query"], d_out, arrays["key"], arrays["value"])
-    assert_matches({"query": got}, {"query": case.expected()["query"]})
+    assert_matches({"query": got}, {"query": case.expected()["query"]}, case.dtype)

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from longformer_jax.attention.triton import tiling
-from tests.attention.cases import BACKENDS, Case, assert_matches, attention
+from longformer_jax.attention.tiles import Tiling
+from longformer_jax.attention.triton import walk
+from tests.attention.cases import BACKENDS_WITH_BIAS, Case, assert_matches, attention, needs_mosaic, slow_mosaic
 
-FAST_BACKENDS = ("chunked", "triton")
+fast_backends = pytest.mark.parametrize(
+    "implementation", ["chunked", "triton", pytest.param("mosaic", marks=needs_mosaic)]
+)
 FULL = Case(8192, 256, batch=1, dilation=(1, 2), globals=((0, 9),), segments=3, bias="bhl", dropout=0.1)
 
 
@@ -27,6 +30,7 @@ def equations(jaxpr):
 
 
 def traced(case, implementation):
+    case = case.suited_to(implementation)
     return list(equations(case.function(implementation).trace(*case.arrays(), case.token_arrays()).jaxpr.jaxpr))
 
 
@@ -35,20 +39,20 @@ def largest_array(case, implementation):
     return max(map(np.prod, shapes))
 
 
-def test_only_the_reference_has_a_length_squared_array():
+@fast_backends
+def test_only_the_reference_has_a_length_squared_array(implementation):
     assert largest_array(FULL, "reference") >= 8192**2
-    for implementation in FAST_BACKENDS:
-        assert largest_array(FULL, implementation) < 8192**2 / 8
+    assert largest_array(FULL, implementation) < 8192**2 / 8
 
 
-@pytest.mark.parametrize("implementation", FAST_BACKENDS)
+@fast_backends
 def test_a_short_input_is_not_padded_to_the_window(implementation):
     assert largest_array(Case(32, 4096, batch=1, heads=1), implementation) <= 64 * 64
 
 
-@pytest.mark.parametrize("implementation", FAST_BACKENDS)
+@fast_backends
 def test_no_probabilities_are_kept_for_the_backward_pass(implementation):
-    case = dataclasses.replace(FULL, bias=None)
+    case = dataclasses.replace(FULL, bias=None).suited_to(implementation)
     arrays, _ = case.arrays()
 
     def residuals(arrays):
@@ -58,16 +62,16 @@ def test_no_probabilities_are_kept_for_the_backward_pass(implementation):
     assert kept < 8 * arrays["query"].size  # the weights alone would be 16 times the query
 
 
-def test_the_kernels_use_no_atomics_and_scatters_are_to_distinct_places():
-    for implementation in FAST_BACKENDS:
-        found = traced(FULL, implementation)
-        assert not [eq for eq in found if "atomic" in eq.primitive.name]
-        sums = [eq for eq in found if eq.primitive.name == "scatter-add"]
-        assert sums
-        assert all(eq.params["unique_indices"] for eq in sums)
+@fast_backends
+def test_the_kernels_use_no_atomics_and_scatters_are_to_distinct_places(implementation):
+    found = traced(FULL, implementation)
+    assert not [eq for eq in found if "atomic" in eq.primitive.name]
+    sums = [eq for eq in found if eq.primitive.name == "scatter-add"]
+    assert sums
+    assert all(eq.params["unique_indices"] for eq in sums)
 
 
-@pytest.mark.parametrize("implementation", BACKENDS)
+@pytest.mark.parametrize("implementation", BACKENDS_WITH_BIAS)
 def test_both_passes_honour_the_precision_at_the_call(implementation):
     precisions = [eq.params["precision"] for eq in traced(FULL, implementation) if eq.primitive.name == "dot_general"]
     assert len(precisions) >= 6
@@ -79,9 +83,9 @@ def test_a_kernel_visits_the_bands_tiles_and_masks_only_the_edges(first, stride,
     def count(rows, in_band, totals):
         return totals + jnp.array([1, in_band is not None])
 
-    own = tiling.OwnTile(jnp.int32(first), stride, first + stride * jnp.arange(64))
+    own = walk.OwnTile(jnp.int32(first), stride, first + stride * jnp.arange(64))
     arguments = {"sides": (256, 256), "lengths": (4096, 4096), "shift": 0}
-    assert tiling.walk_band(count, jnp.zeros(2, int), own, tiling.Tiling(64, 64, 2), **arguments).tolist() == [
+    assert walk.walk_band(count, jnp.zeros(2, int), own, Tiling(64, 64, 2), **arguments).tolist() == [
         visited,
         masked,
     ]
@@ -89,12 +93,18 @@ def test_a_kernel_visits_the_bands_tiles_and_masks_only_the_edges(first, stride,
 
 @pytest.mark.parametrize(
     ("implementation", "axis_type", "in_context"),
-    [("chunked", AxisType.Auto, False), ("chunked", AxisType.Explicit, True), ("triton", AxisType.Auto, True)],
+    [
+        ("chunked", AxisType.Auto, False),
+        ("chunked", AxisType.Explicit, True),
+        ("triton", AxisType.Auto, True),
+        pytest.param("mosaic", AxisType.Auto, True, marks=slow_mosaic),
+    ],
 )
 def test_under_a_mesh_each_device_takes_its_own_rows(implementation, axis_type, in_context):
     if jax.device_count() < 4:
         pytest.skip("needs four devices")
     case = Case(70, 8, batch=4, globals=((0,), (5,), (-1,), (69,)), bias="hl", dropout=0.2)
+    case = case.suited_to(implementation)
     mesh = jax.make_mesh((2, 2), ("data", "fsdp"), axis_types=(axis_type,) * 2)
     arguments = jax.tree.map(
         lambda x: jax.device_put(x, NamedSharding(mesh, jax.P(("data", "fsdp")) if len(x) == 4 else jax.P())),
@@ -102,7 +112,7 @@ def test_under_a_mesh_each_device_takes_its_own_rows(implementation, axis_type, 
     )
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
         compiled = case.function(implementation).lower(*arguments).compile()
-    assert_matches(compiled(*arguments), case.expected())
+    assert_matches(compiled(*arguments), case.expected(), case.dtype)
     assert not re.search("all-gather|all-to-all|collective-permute", compiled.as_text())
 
 

@@ -22,6 +22,8 @@ ROWS = 64  # of one wgmma, and so of a warpgroup's tile
 ROW_GROUP = 8
 _SWIZZLE_BYTES = 128
 
+# The race detector takes copies that share a clock to be ordered, and with its default of 5 misses real races.
+_COPY_CLOCKS = 251
 _one_interpreter_at_a_time = threading.Lock()  # its state is global
 
 
@@ -143,7 +145,9 @@ def run_kernel(
         compiler_params=plgpu.CompilerParams(
             approx_math=True, reduction_scratch_bytes=0, lowering_semantics=plgpu.LoweringSemantics.Warpgroup
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True, num_tma_threads_per_device=_COPY_CLOCKS)
+        if interpret
+        else None,
     )
     with jax.named_scope(name):
         arrays = jax.tree.leaves(inputs)

@@ -162,7 +162,7 @@ class _Block:
         own_vectors = {name: api.read_vector(vector, 0) for name, vector in own_vectors.items()}
 
         def compute_tile(tile: Array, slot: Array, totals: list[Array]) -> list[Array]:
-            # The quotient is 0. Unless it seems to vary, the compiler keeps every own address in a register, and spills.
+            # The quotient is 0. If the slot looks constant, its addresses are all kept in registers, which spills.
             own = _slot(scratch.own, [], thread + divide(slot, schedule.tiling.stages))[0]
             other, other_vectors = _slot(scratch.ring, self.vector_names[1], slot)
             step = job.origin + tile * schedule.tiling.other

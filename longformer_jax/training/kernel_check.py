@@ -1,0 +1,92 @@
+"""Which attention back end a run on a GPU uses: the fastest that proves right on this card, and takes its calls."""
+
+import importlib.util
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+
+from longformer_jax.attention.backends import KERNELS, UnsupportedCallError
+from longformer_jax.errors import UsageError
+from longformer_jax.files import read_json, write_json
+from longformer_jax.training import trials
+from longformer_jax.training.progress import say
+from longformer_jax.training.trials import ChildError, Trial
+
+logger = logging.getLogger(__name__)
+
+
+class KernelCheck(NamedTuple):
+    environment: dict[str, Any]  # the versions and devices that the trials hold for
+    trials: dict[str, Trial]
+    named: str | None  # the config's own choice
+
+    def choose(self, trace: Callable[[str], object]) -> str:
+        """`trace` traces the model on a back end."""
+        if self.named:
+            return self.named
+        for name in trials.fastest_first(self.trials):
+            try:
+                trace(name)
+            except UnsupportedCallError as error:
+                say(f"This model cannot use the {name} back end: {error.reason}.")
+            else:
+                say(f"Attention uses the {name} back end, the fastest that passed its check and suits this model.")
+                return name
+        say("Attention uses the chunked back end, which needs no kernel.")
+        return "chunked"
+
+    def record(self, file: Path, implementation: str | None) -> None:
+        results = {name: trial._asdict() for name, trial in self.trials.items()}
+        write_json(file, {"implementation": implementation, "environment": self.environment, "trials": results})
+
+
+def check_kernels(named: str | None, record: Path) -> KernelCheck | None:
+    """None if there is nothing to check. Call it before this process touches a device."""
+    if named not in (None, *KERNELS) or not _may_have_gpu():
+        return None
+    try:
+        devices = trials.describe_devices()
+    except ChildError as error:
+        logger.warning("The attention kernels cannot be checked, as a second process cannot use JAX (%s).", error)
+        return KernelCheck({}, {}, named)
+    if devices["platform"] != "gpu":
+        return None
+
+    environment = {"versions": trials.versions(), "devices": devices}
+    has_kernel = not all(devices["obstacles"][name] for name in KERNELS)
+    names = [named] if named else ["chunked", *KERNELS] if has_kernel else list(KERNELS)
+    results = _passed_before(record, environment)
+    for name in names:
+        if name not in results:
+            if not devices["obstacles"][name]:
+                say(f"Checking the {name} attention back end on {devices['kinds'][0]}.")
+            results[name] = trials.try_backend(name, devices)
+        _report(name, results[name], named)
+    return KernelCheck(environment, results, named)
+
+
+def _may_have_gpu() -> bool:
+    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
+    return importlib.util.find_spec("jax_plugins") is not None and (platforms or "").split(",")[0] not in ("cpu", "tpu")
+
+
+def _passed_before(record: Path, environment: dict[str, Any]) -> dict[str, Trial]:
+    """So that a run which resumes on the same machine starts at once, and chooses as it did."""
+    try:
+        stored = read_json(record)
+        found = {name: Trial(**trial) for name, trial in stored["trials"].items()}
+        same = stored["environment"] == environment
+    except (OSError, UsageError, KeyError, TypeError, AttributeError):
+        return {}
+    return {name: trial for name, trial in found.items() if same and trial.status == "passed"}
+
+
+def _report(name: str, trial: Trial, named: str | None) -> None:
+    if trial.status == "wrong" and name == (named or "chunked"):
+        cure = "Leave implementation unset" if named else "Try another version of JAX or of the driver"
+        raise UsageError(f"The {name} attention back end gives wrong results on this card: {trial.detail}. {cure}.")
+    if trial.failed:
+        logger.warning("The %s attention back end failed its check (%s: %s).", name, trial.status, trial.detail)
