@@ -22,6 +22,9 @@ class Tiling:
     stages: int  # depth of the load pipeline
     warps: int = 4  # for Triton; Mosaic takes four for every 64 own rows
 
+    def __str__(self) -> str:
+        return f"{self.own}x{self.other}, {self.stages} stages" + (f", {self.warps} warps" if self.warps != 4 else "")
+
 
 class Tilings(NamedTuple):
     forward: Tiling

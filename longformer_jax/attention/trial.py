@@ -18,8 +18,8 @@ from longformer_jax.attention import backends
 from longformer_jax.attention.device import target_device
 from longformer_jax.attention.op import banded_attention
 
-# The largest error, as a share of the largest value: a few roundings in that dtype.
-TOLERANCE = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
+# For each token's relative error. A card multiplies float32 as TF32, which keeps 10 bits and cuts off the rest.
+TOLERANCE = {"float32": 1e-2, "float16": 5e-3, "bfloat16": 4e-2}
 
 _REPEATS = 3  # a race need not show the first time
 
@@ -38,7 +38,8 @@ class Call(NamedTuple):
 
 CHECKED = (
     Call("bfloat16", 64, 1024, 512),
-    Call("bfloat16", 64, 1001, 300, ("padding", "globals", "dropout", "dilation", "causal")),
+    Call("bfloat16", 64, 5, 512, ("padding",)),  # shorter than any tile, as in decoding
+    Call("bfloat16", 64, 1101, 300, ("padding", "globals", "dropout", "dilation", "causal")),
     Call("float16", 128, 1001, 300, ("padding", "segments", "globals", "dropout")),
     Call("bfloat16", 64, 1001, 300, ("bias", "dropout", "dilation", "causal")),
     Call("float32", 32, 1001, 300, ("bias", "padding", "globals")),
@@ -69,26 +70,27 @@ def try_backend(name: str) -> dict[str, Any]:
         call = _in_native_dtype(call)
         part, error = max(relative_errors(name, call, batch).items(), key=lambda item: item[1])
         if error > TOLERANCE[call.dtype]:
-            return {"status": "wrong", "detail": f"{part} is off by {error:.2g} of its largest value ({call})"}
+            return {"status": "wrong", "detail": f"{part} has a relative error of {error:.2g} ({call})"}
         worst = max(worst, error)
     milliseconds = _milliseconds(name, _in_native_dtype(TIMED), batch)
     return {"status": "passed", "detail": f"largest relative error {worst:.1e}", "milliseconds": milliseconds}
 
 
 def relative_errors(name: str, call: Call, batch: int, interpret: bool = False) -> dict[str, float]:
-    """For the output and each gradient. It is infinite where one is not finite."""
+    """The worst token's, for the output and each gradient."""
     arrays, d_out, tokens = _inputs(call, batch)
     with jax.default_matmul_precision("highest"):
         in_float32 = jax.tree.map(lambda x: x.astype(jnp.float32), (arrays, d_out))
         expected = jax.device_get(_both_passes("reference", call)(*in_float32, tokens))
-        run = _both_passes(name, call, interpret)
-        results = [jax.device_get(run(arrays, d_out, tokens)) for _ in range(1 if interpret else _REPEATS)]
+    run = _both_passes(name, call, interpret)
+    results = [jax.device_get(run(arrays, d_out, tokens)) for _ in range(1 if interpret else _REPEATS)]
+    return {part: max(_worst_token(result[part], want) for result in results) for part, want in expected.items()}
 
-    def error(part: str, want: np.ndarray) -> float:
-        got = np.array([result[part] for result in results], np.float32)
-        return float(np.abs(got - want).max() / np.abs(want).max()) if np.isfinite(got - want).all() else np.inf
 
-    return {part: error(part, want) for part, want in expected.items()}
+def _worst_token(got: np.ndarray, want: np.ndarray) -> float:
+    errors, sizes = (np.square(x).sum((2, 3)) for x in (got.astype(np.float32) - want, want))
+    # The mean is a floor for the tokens whose true value is about zero.
+    return float(np.sqrt(errors / np.maximum(sizes, sizes.mean())).max()) if np.isfinite(errors).all() else np.inf
 
 
 def _milliseconds(name: str, call: Call, batch: int) -> float:
@@ -120,7 +122,7 @@ def _inputs(call: Call, batch: int) -> tuple[dict[str, Any], Any, dict[str, Any]
     if "bias" in call.features:
         arrays["bias"] = random.standard_normal((batch, call.heads, call.length, call.window + 1), np.float32)
     if "padding" in call.features:
-        tokens["attention_mask"] = positions < call.length - 3 - 11 * rows
+        tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 90)
     if "segments" in call.features:
         tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)
     if "globals" in call.features:
@@ -142,7 +144,8 @@ def _both_passes(name: str, call: Call, interpret: bool = False) -> Callable[...
 
     def run(arrays: dict[str, Any], d_out: Any, tokens: dict[str, Any]) -> dict[str, Any]:
         out, pullback = jax.vjp(lambda arrays: banded_attention(**arrays, **tokens, **options), arrays)
-        return {"the output": out} | {f"the {name}'s gradient": x for name, x in pullback(d_out)[0].items()}
+        by_token = {name: x.swapaxes(1, 2) if name == "bias" else x for name, x in pullback(d_out)[0].items()}
+        return {"the output": out} | {f"the {name}'s gradient": x for name, x in by_token.items()}
 
     return jax.jit(run)
 

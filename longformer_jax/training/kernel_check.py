@@ -1,5 +1,6 @@
 """Which attention back end a run on a GPU uses: the fastest that proves right on this card, and takes its calls."""
 
+import hashlib
 import importlib.util
 import logging
 from collections.abc import Callable
@@ -55,7 +56,7 @@ def check_kernels(named: str | None, record: Path) -> KernelCheck | None:
     if devices["platform"] != "gpu":
         return None
 
-    environment = {"versions": trials.versions(), "devices": devices}
+    environment = {"versions": trials.versions(), "source": _source_hash(), "devices": devices}
     has_kernel = not all(devices["obstacles"][name] for name in KERNELS)
     names = [named] if named else ["chunked", *KERNELS] if has_kernel else list(KERNELS)
     results = _passed_before(record, environment)
@@ -73,6 +74,12 @@ def _may_have_gpu() -> bool:
     return importlib.util.find_spec("jax_plugins") is not None and (platforms or "").split(",")[0] not in ("cpu", "tpu")
 
 
+def _source_hash() -> str:
+    """An editable install changes its kernels and keeps its version."""
+    files = sorted((Path(__file__).parents[1] / "attention").rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
+
+
 def _passed_before(record: Path, environment: dict[str, Any]) -> dict[str, Trial]:
     """So that a run which resumes on the same machine starts at once, and chooses as it did."""
     try:
@@ -85,8 +92,12 @@ def _passed_before(record: Path, environment: dict[str, Any]) -> dict[str, Trial
 
 
 def _report(name: str, trial: Trial, named: str | None) -> None:
-    if trial.status == "wrong" and name == (named or "chunked"):
-        cure = "Leave implementation unset" if named else "Try another version of JAX or of the driver"
-        raise UsageError(f"The {name} attention back end gives wrong results on this card: {trial.detail}. {cure}.")
-    if trial.failed:
-        logger.warning("The %s attention back end failed its check (%s: %s).", name, trial.status, trial.detail)
+    if not trial.failed:
+        return
+    failure = f"The {name} attention back end failed its check ({trial.status}: {trial.detail})."
+    # Memory that another process holds says nothing about a kernel.
+    if name == named and "RESOURCE_EXHAUSTED" not in trial.detail:
+        raise UsageError(f"{failure} Leave implementation unset to use one that passes.")
+    if name == "chunked" and trial.status == "wrong":
+        raise UsageError(f"{failure} It is plain XLA, so try another version of JAX or of the driver.")
+    logger.warning(failure)

@@ -69,15 +69,22 @@ class Case:
         dtype = "float16" if self.dtype == "float32" else self.dtype
         return dataclasses.replace(self, dtype=dtype, head_dim=64 if self.head_dim <= 64 else 128, bias=None)
 
-    def arrays(self):
-        """The differentiable inputs by name, and the output's cotangent."""
-        random = np.random.default_rng(0)
-        query, key, value, d_out = random.normal(size=(4, self.batch, self.length, self.heads, self.head_dim))
-        arrays = {"query": query * self.magnitude, "key": key, "value": value}
+    def shapes(self):
+        """Of the differentiable inputs by name, and of the output's cotangent."""
+        matrix = jax.ShapeDtypeStruct((self.batch, self.length, self.heads, self.head_dim), self.dtype)
+        shapes = dict.fromkeys(("query", "key", "value"), matrix)
         if self.bias is not None:
             sizes = zip("bhl", (self.batch, self.heads, self.length), strict=True)
             shape = [size if axis in self.bias else 1 for axis, size in sizes]
-            arrays["bias"] = random.normal(size=(*shape, sum(self.sides) + 1))
+            shapes["bias"] = jax.ShapeDtypeStruct((*shape, sum(self.sides) + 1), self.dtype)
+        return shapes, matrix
+
+    def arrays(self):
+        random, (shapes, matrix) = np.random.default_rng(0), self.shapes()
+        query, key, value, d_out = random.normal(size=(4, *matrix.shape))
+        arrays = {"query": query * self.magnitude, "key": key, "value": value}
+        if self.bias is not None:
+            arrays["bias"] = random.normal(size=shapes["bias"].shape)
         return jax.tree.map(lambda x: x.astype(jnp.dtype(self.dtype)), (arrays, d_out))
 
     def token_arrays(self):

@@ -44,6 +44,13 @@ def test_the_interpreter_works_unaided():
     Case(70, 16, batch=1, heads=1, dtype="bfloat16", globals=((3,),)).check("mosaic")
 
 
+@pytest.mark.skipif(not INTERPRET, reason="is about the interpreter")
+def test_interpreting_on_every_device_is_refused_before_it_hangs():
+    mesh = jax.make_mesh((jax.device_count(),), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="Leave one device out"):
+        SMALL.run("mosaic")
+
+
 @pytest.mark.parametrize(
     "tiling",
     [Tiling(192, 64, 2), *(pytest.param(t, marks=slow_mosaic) for t in (Tiling(64, 64, 3), Tiling(128, 128, 2)))],

@@ -105,7 +105,8 @@ def test_under_a_mesh_each_device_takes_its_own_rows(implementation, axis_type, 
         pytest.skip("needs four devices")
     case = Case(70, 8, batch=4, globals=((0,), (5,), (-1,), (69,)), bias="hl", dropout=0.2)
     case = case.suited_to(implementation)
-    mesh = jax.make_mesh((2, 2), ("data", "fsdp"), axis_types=(axis_type,) * 2)
+    shape = (1, 2) if implementation == "mosaic" else (2, 2)  # its interpreter needs a device to spare
+    mesh = jax.make_mesh(shape, ("data", "fsdp"), axis_types=(axis_type,) * 2)
     arguments = jax.tree.map(
         lambda x: jax.device_put(x, NamedSharding(mesh, jax.P(("data", "fsdp")) if len(x) == 4 else jax.P())),
         (*case.arrays(), case.token_arrays()),

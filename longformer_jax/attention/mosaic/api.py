@@ -15,6 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
+from longformer_jax.errors import UsageError
+
 Ref = Any  # Pallas has no public type for a kernel's references
 
 ROWS = 64  # of one wgmma, and so of a warpgroup's tile
@@ -158,10 +160,13 @@ def _interpreted(kernel: Callable[..., Any], shapes: Sequence[Any], arrays: Sequ
     """The interpreter has side effects, which `checkpoint`, `vmap` and `shard_map` refuse. A callback hides them."""
     from jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call import reset_gpu_interpret_mode_state
 
+    # It runs programs from inside this one, and XLA may have no more threads than devices.
+    if jax.sharding.get_abstract_mesh().size >= max(2, jax.local_device_count()):
+        raise UsageError("Interpreting the Mosaic kernels can hang on a mesh of all devices. Leave one device out.")
     compiled = jax.jit(kernel)
 
     def on_the_host(*arrays: Any) -> list[np.ndarray]:
-        with _one_interpreter_at_a_time:
+        with _one_interpreter_at_a_time, jax.no_tracing(False):
             reset_gpu_interpret_mode_state()  # an earlier kernel may have failed
             results = [np.asarray(result) for result in compiled(*map(np.asarray, arrays))]
             jax.effects_barrier()

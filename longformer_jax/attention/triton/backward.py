@@ -116,7 +116,10 @@ def _query_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> N
         key, value = load_rows(refs["key"], pairs.j), load_rows(refs["value"], pairs.j)
         _, d_scores = _recompute(pairs, query_side, key, value)
         if "d_bias" in refs and pairs.stride is not None:
-            store(refs["d_bias"], d_scores, own.rows[:, None], pairs.bias_columns())
+            columns = pairs.bias_columns()
+            if settings.interpret:  # which wraps a negative index onto an element that this same store may write
+                columns = jnp.where(columns < 0, settings.band.slots, columns)
+            store(refs["d_bias"], d_scores, own.rows[:, None], columns)
         return d_query + matmul(settings, d_scores, key)
 
     d_query = walk_keys(visit, jnp.zeros(query_side.query.shape, jnp.float32), settings, refs, own, tiling)

@@ -102,11 +102,8 @@ def load(ref: Ref, *indices: Array, outside: float = 0) -> Array:
 
 
 def store(ref: Ref, values: Array, *indices: Array) -> None:
-    mask = _in_bounds(ref, indices)
-    # The interpreter wraps a negative index onto an element that this same store may be writing.
-    first, *others = indices
-    indices = (first, *(jnp.where(index < 0, size, index) for index, size in zip(others, ref.shape[1:], strict=True)))
-    pltriton.store(ref.at[indices], values.astype(ref.dtype), mask=mask)
+    """Triton stores 16 bytes at a time only if the last index is a plain range."""
+    pltriton.store(ref.at[indices], values.astype(ref.dtype), mask=_in_bounds(ref, indices))
 
 
 def load_rows(ref: Ref, rows: Array) -> Array:
