@@ -34,6 +34,7 @@ TRITON_CANDIDATES = (
     Tiling(64, 16, 2),
     Tiling(32, 32, 2),
     Tiling(32, 16, 2),
+    Tiling(16, 16, 2),
 )
 
 _REGISTER_FILE = 65536
@@ -75,6 +76,7 @@ def measure(card: str, implementation: str, call: Call, tilings: Tilings | None 
     function, arguments = _both_passes(implementation, call, tilings)
     with _dump_folder() as folder:
         options = {"xla_dump_to": str(folder), "xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
+        options["xla_backend_optimization_level"] = 3  # the default, which the tests lower
         compile_for(card, function, *arguments, options=options if implementation == "triton" else None)
         found = [resources for ptx in folder.glob("*.ptx") if (resources := _assemble(ptx))]
     return sorted(found, key=lambda resources: ("forward" not in resources.kernel, resources.kernel))
@@ -174,7 +176,7 @@ def main() -> int:
     for card, implementation, call, tiling in _plan(arguments.card, arguments.candidates):
         label = f"{card:5}{implementation:7}{call.dtype:9}{call.head_dim:<4}{call.features:6}{tiling or ''}"
         try:
-            kernels = measure(card, implementation, call, tiling and Tilings(tiling, tiling, tiling))
+            kernels = measure(card, implementation, call, Tilings(tiling, tiling, tiling) if tiling else None)
         except jax.errors.JaxRuntimeError as error:
             if tiling is None or "RESOURCE_EXHAUSTED" not in str(error):
                 raise

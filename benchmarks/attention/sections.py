@@ -22,8 +22,8 @@ OURS = ("mosaic", "triton", "chunked")
 _CANDIDATES = {
     "mosaic": [Tiling(own, other, stages) for own in (128, 192) for other, stages in ((64, 4), (64, 8), (128, 3))],
     "triton": [Tiling(*sizes) for sizes in ((64, 32, 3), (64, 64, 2), (64, 64, 3), (64, 128, 2), (128, 64, 3, 8))],
-    "chunked": [Tiling(own, other, 1) for own in (64, 128, 256) for other in (64, 128)],
 }
+_CHUNKED_BLOCKS = (32, 64, 128, 256, 512)
 
 
 class Sizes(NamedTuple):
@@ -112,16 +112,20 @@ def scaling(timer: Timer, sizes: Sizes) -> None:
 
 
 def tiles(timer: Timer, sizes: Sizes) -> None:
-    """Changes one kernel's tiles at a time."""
-    for name in available(sizes.headline)[: 2 if on_gpu() else 1]:
+    """The chunked path's block size, and each kernel's tiles with the other kernels' as shipped."""
+
+    def compare(name: str, work: Workload, candidates: dict[str, Tilings]) -> None:
+        tried = [Entry(name, work, _jax(contenders.ours, name, tilings=t), note) for note, t in candidates.items()]
+        timer.compare("tiles", [entry(name, work, "as shipped"), *tried])
+
+    for name in available(sizes.headline)[:-1]:
         shipped = _shipped_tilings(name, sizes.headline)
-        for kernel in Tilings._fields[: 2 if name == "chunked" else 3]:
-            work = sizes.headline.but(backward=kernel != "forward")
-            entries = [entry(name, work, f"{kernel} as shipped")]
-            for tiling in _CANDIDATES[name]:
-                build = _jax(contenders.ours, name, tilings=shipped._replace(**{kernel: tiling}))
-                entries.append(Entry(name, work, build, f"{kernel} {tiling}"))
-            timer.compare("tiles", entries)
+        for kernel in Tilings._fields:
+            candidates = {f"{kernel} {tiling}": shipped._replace(**{kernel: tiling}) for tiling in _CANDIDATES[name]}
+            compare(name, sizes.headline.but(backward=kernel != "forward"), candidates)
+    blocks = {f"blocks of {size}": Tilings(*[Tiling(size, size, 1)] * 3) for size in _CHUNKED_BLOCKS}
+    for backward in (False, True):
+        compare("chunked", sizes.headline.but(backward=backward), blocks)
 
 
 def _shipped_tilings(name: str, work: Workload) -> Tilings:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longformer_jax.attention.band import Band
@@ -92,9 +92,14 @@ def cases(draw):
 
 
 @every_backend
-@given(case=cases())
-def test_random_calls(case, implementation):
-    case.check(implementation)
+def test_random_calls(implementation):
+    # Mosaic's interpreter is ten times as slow.
+    @settings(max_examples=max(1, settings().max_examples // (3 if implementation == "mosaic" else 1)))
+    @given(case=cases())
+    def check(case):
+        case.check(implementation)
+
+    check()
 
 
 def test_oracle_gradients_match_finite_differences():

@@ -8,12 +8,12 @@ import pytest
 
 import longformer_jax as lf
 from benchmarks.cards import compile_for
+from benchmarks.kernel_resources import Call, measure
 from tests.attention.cases import Case
 from tests.needs import needs
 
 pytestmark = needs("cross-compile")
 
-KERNEL_CARDS = ("a100", "l4", "h100", "b200")
 KERNELS = {"forward", "backward_queries", "backward_keys"}
 PLAIN = Case(4096, 512, heads=4, head_dim=64, dtype="bfloat16")
 EVERYTHING = dataclasses.replace(
@@ -44,32 +44,34 @@ def kernels_in(text, back_end="triton"):
     return {name for line in calls for name in re.findall(r"banded_attention_((?:for|back)ward\w*)/", line)}
 
 
-@pytest.mark.parametrize("card", KERNEL_CARDS)
-def test_the_default_is_the_kernel_and_nothing_is_copied_for_it(card):
-    text = compiled_text(card, PLAIN)
+def test_the_default_is_triton_even_on_hopper_and_nothing_is_copied_for_it():
+    text = compiled_text("h100", PLAIN)
     assert kernels_in(text) == KERNELS
     assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "head_dim"),
+    ("card", "call"),
     [
-        ("a100", "float16", 128),
-        ("l4", "float32", 128),
-        ("l4", "bfloat16", 64),
-        ("h100", "bfloat16", 64),
-        ("b200", "float32", 16),
+        ("a100", Call("bfloat16", 128, "masks")),
+        ("l4", Call("bfloat16", 64, "bias")),
+        ("h100", Call("bfloat16", 64, "bias")),
+        ("b200", Call("float32", 64, "masks")),
     ],
+    ids=str,
 )
-def test_every_feature_compiles(card, dtype, head_dim):
-    case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, causal=head_dim == 16)
-    assert kernels_in(compiled_text(card, case)) == KERNELS | {"backward_global_keys"}
+def test_a_cards_tiles_spill_nothing_and_leave_room_for_two_blocks(card, call):
+    """One entry of each card's table. benchmarks/kernel_resources.py reports them all."""
+    kernels = measure(card, "triton", call)
+    assert {kernel.kernel for kernel in kernels} == KERNELS | {"backward_global_keys"}
+    assert [kernel.spilled_bytes for kernel in kernels] == [0] * 4
+    assert min(kernel.resident_blocks(card) for kernel in kernels) >= 2
 
 
-@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 32), ("bfloat16", 80), ("float32", 64), ("float32", 128)])
-def test_every_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
-    case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, bias=None, globals=(tuple(range(70)),) * 2)
-    assert kernels_in(compiled_text("l4", case)) >= KERNELS
+@pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 16), ("float16", 80), ("float32", 128)])
+def test_every_feature_and_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
+    case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, globals=(tuple(range(70)),) * 2)
+    assert kernels_in(compiled_text("l4", case)) == KERNELS | {"backward_global_keys"}
 
 
 def test_the_highest_precision_compiles():

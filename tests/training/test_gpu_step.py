@@ -17,6 +17,9 @@ pytestmark = needs("cross-compile")
 def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
     config = lf.load_config("enwik8")
     config.micro_batch_size = 2
+    if card != "l4":  # the layers differ only in their bands, and only the L4's memory is in doubt
+        config.model.update(num_hidden_layers=1, attention_dilation=config.model.attention_dilation[-1:])
+        config.stages.attention_window = tuple(windows[-1:] for windows in config.stages.attention_window)
     program, step = fit_stage(config, stage, card_mesh(card, cards), device_bytes=0)
     assert step.memory < 0.9 * 18e9  # JAX takes 18 GB of a 24 GB card
     text = step.run.as_text()
@@ -24,6 +27,19 @@ def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
     assert program.dtype == "bfloat16"
     assert not re.search("all-gather|all-to-all", text)
     assert ("all-reduce" in text) == (cards > 1)
+
+
+def test_the_rotary_step_runs_on_mosaic_over_eight_cards_and_the_relative_one_cannot():
+    config = lf.load_config("enwik8")
+    config.update(micro_batch_size=2, implementation="mosaic")
+    config.model.update(num_hidden_layers=1, attention_dilation=1, attention_probs_dropout_prob=0.1)
+    config.stages.attention_window = 512
+    with pytest.raises(ValueError, match="take no bias"):
+        fit_stage(config, 2, card_mesh("h100", 8), device_bytes=0)
+    config.model.position_embedding_type = "rotary"
+    text = fit_stage(config, 2, card_mesh("h100", 8), device_bytes=0)[1].run.as_text()
+    assert kernels_in(text, "mosaic") == KERNELS
+    assert not re.search("all-gather|all-to-all", text)
 
 
 def test_a_t4_trains_in_float32_on_the_chunked_path():

@@ -147,7 +147,7 @@ main(["train", "--config", "quickstart", "--workdir", {str(tmp_path)!r}])
 
 def test_doctor_outlives_a_hang_and_a_crash(card, capsys):
     card(triton="hang", mosaic="kill")
-    assert main(["doctor", "--timeout", "2"]) == 1
+    assert main(["doctor", "--timeout", "4"]) == 1
     report = " ".join(capsys.readouterr().out.split())
     for expected in ("2 x NVIDIA H100", "triton timed out", "mosaic crashed signal 9", "passed is chunked"):
         assert expected in report

@@ -41,6 +41,8 @@ def make_plans(settings: Settings, operands: Operands, global_slots: int) -> lis
     for dilation, heads in band.heads_by_dilation().items():
         length = math.ceil(queries / dilation)
         block = _block_size(length, math.ceil(keys / dilation), band.slots)
+        if settings.tilings is not None:
+            block = settings.tilings.forward.own
         blocks = math.ceil(length / block)
         # No block needs a window that reaches past the ends of the keys.
         lead = min(band.left, (blocks - 1) * block + math.ceil(settings.query_start / dilation))

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.experimental.pallas import mosaic_gpu
 from jaxtyping import Array
 
 from longformer_jax.errors import UsageError
 
+plgpu: Any = mosaic_gpu  # types are checked on the oldest JAX, whose interface differs
 Ref = Any  # Pallas has no public type for a kernel's references
 
 ROWS = 64  # of one wgmma, and so of a warpgroup's tile
@@ -127,7 +128,7 @@ def run_kernel(
     interpret: bool,
 ) -> Any:
     """Calls `body(block, thread, inputs, outputs, scratch)`, each of the last three as a tree of references."""
-    trees = [jax.tree.structure(tree) for tree in (inputs, outputs, scratch)]
+    trees: list[Any] = [jax.tree.structure(tree) for tree in (inputs, outputs, scratch)]
 
     def flat_body(*refs: Ref) -> None:
         remaining = iter(refs)

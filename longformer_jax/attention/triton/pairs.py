@@ -110,7 +110,9 @@ def walk_keys(
         j = load(refs["global_indices"], tile * size + iota(size), outside=-1)
         return visit(Pairs(settings, refs, queries.rows, j, None, None), carry)
 
-    return lax.fori_loop(jnp.int32(0), jnp.int32(pl.cdiv(slots, size)), visit_globals, carry)
+    # The count must not look constant. Triton would unroll one pass and move the queries to registers, which spill.
+    tiles = pl.cdiv(slots, size)
+    return lax.fori_loop(jnp.int32(0), jnp.minimum(tiles, tiles + pl.program_id(0)), visit_globals, carry)
 
 
 def matmul(settings: Settings, left: Array, right: Array, contract: int = 0) -> Array:
