@@ -51,6 +51,14 @@ def no_network(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_kernel_check():
+    """On a card, each of the many small runs would start child processes first."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("longformer_jax.training.kernel_check._may_have_gpu", lambda: False)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def log_as_a_library(monkeypatch):
     """A command takes the package's logger for itself, which would hide it from later tests."""

@@ -81,11 +81,12 @@ def _run(
     config: LongformerConfig, arrays: Mapping[str, np.ndarray], origin: str, ids: np.ndarray, types: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray | None]:
     arrays = {name: array for name, array in arrays.items() if names.part_of(name) != "pooler"}
+    # No kernel: it is the weights that are in question, and the card's kernels may not have been checked.
     model: LongformerModel | LongformerForMaskedLM
     if "lm_head.bias" in arrays:
-        model = LongformerForMaskedLM._from_arrays(config, arrays, origin)
+        model = LongformerForMaskedLM._from_arrays(config, arrays, origin, implementation="chunked")
     else:
-        model = LongformerModel._from_arrays(config, arrays, origin, add_pooling_layer=False)
+        model = LongformerModel._from_arrays(config, arrays, origin, add_pooling_layer=False, implementation="chunked")
     with jax.default_matmul_precision("highest"):
         out = jax.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(model)
     return np.asarray(out.hidden_states[-1][0]), np.asarray(out.logits[0]) if hasattr(out, "logits") else None

@@ -167,7 +167,8 @@ class MaskedLMTask(Task):
                 return source
         elif self.config.convert.max_length is None:
             # Training on short sequences should not cost the model positions that it has.
-            reserved = 0 if stored["model_type"] == "bert" else 1 + (stored.get("pad_token_id") or 1)
+            pad = stored.get("pad_token_id")
+            reserved = 0 if stored["model_type"] == "bert" else 2 if pad is None else pad + 1
             wanted = max(wanted, stored.get("max_position_embeddings", 512) - reserved)
         logger.info("%s %s to %s tokens.", "Converting" if is_short(stored) else "Extending", source, f"{wanted:,}")
         report = convert(

@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -17,6 +18,9 @@ from longformer_jax.training.progress import say
 from longformer_jax.training.trials import ChildError, Trial
 
 logger = logging.getLogger(__name__)
+
+# By environment. A notebook may train many times, and holds the card's memory after the first.
+_seen_by_this_process: dict[str, dict[str, Trial]] = {}
 
 
 class KernelCheck(NamedTuple):
@@ -59,13 +63,15 @@ def check_kernels(named: str | None, record: Path) -> KernelCheck | None:
     environment = {"versions": trials.versions(), "source": _source_hash(), "devices": devices}
     has_kernel = not all(devices["obstacles"][name] for name in KERNELS)
     names = [named] if named else ["chunked", *KERNELS] if has_kernel else list(KERNELS)
-    results = _passed_before(record, environment)
+    known = _seen_by_this_process.setdefault(json.dumps(environment), {})
+    results = {name: trial for name, trial in (known | _recorded(record, environment)).items() if not trial.failed}
     for name in names:
         if name not in results:
             if not devices["obstacles"][name]:
                 say(f"Checking the {name} attention back end on {devices['kinds'][0]}.")
             results[name] = trials.try_backend(name, devices)
         _report(name, results[name], named)
+    known.update(results)
     return KernelCheck(environment, results, named)
 
 
@@ -80,7 +86,7 @@ def _source_hash() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
 
 
-def _passed_before(record: Path, environment: dict[str, Any]) -> dict[str, Trial]:
+def _recorded(record: Path, environment: dict[str, Any]) -> dict[str, Trial]:
     """So that a run which resumes on the same machine starts at once, and chooses as it did."""
     try:
         stored = read_json(record)
@@ -88,7 +94,7 @@ def _passed_before(record: Path, environment: dict[str, Any]) -> dict[str, Trial
         same = stored["environment"] == environment
     except (OSError, UsageError, KeyError, TypeError, AttributeError):
         return {}
-    return {name: trial for name, trial in found.items() if same and trial.status == "passed"}
+    return found if same else {}
 
 
 def _report(name: str, trial: Trial, named: str | None) -> None:

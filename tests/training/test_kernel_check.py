@@ -48,6 +48,7 @@ def card(monkeypatch, tmp_path):
         log.write_text("")
         monkeypatch.setattr(trials, "_COMMAND", (sys.executable, "-c", CHILD, json.dumps(answers), str(log)))
         monkeypatch.setattr(kernel_check, "_may_have_gpu", lambda: True)
+        monkeypatch.setattr(kernel_check, "_seen_by_this_process", {})
         return lambda: log.read_text().split()
 
     return install
@@ -82,6 +83,13 @@ def test_training_takes_the_fastest_that_passed_and_does_not_check_again_on_resu
     assert started() == ["devices"]
     card("NVIDIA H200")
     assert train(tmp_path / "run", max_steps=3)["implementation"] == "mosaic"
+
+
+def test_a_second_run_in_one_process_repeats_only_the_trials_that_failed(card, tmp_path):
+    started = card(mosaic="kill")
+    for name in ("first", "second"):
+        kernel_check.check_kernels(None, tmp_path / name)
+    assert started() == ["devices", "chunked", "triton", "mosaic", "devices", "mosaic"]
 
 
 def test_training_warns_about_failed_kernels_and_records_them(card, tmp_path, caplog):
