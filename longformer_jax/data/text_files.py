@@ -21,6 +21,7 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _BLOCK_BYTES = 2**20
+LONGEST_RECORD = 50_000_000  # characters in a row of a table; a long novel has 3 million
 
 
 def read_text(path: Path, encoding: str | None) -> Iterator[str]:
@@ -48,6 +49,27 @@ def read_text(path: Path, encoding: str | None) -> Iterator[str]:
         ) from None
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise UsageError(f"{path} cannot be read ({error}). Fetch it again, or unpack it yourself.") from None
+
+
+def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
+    """Each line with its newline, which the last may lack."""
+    number, held, size = 1, [], 0
+    for block in read_text(path, encoding):
+        *ended, rest = block.split("\n")
+        for piece in [*(f"{line}\n" for line in ended), rest]:
+            held.append(piece)
+            size += len(piece)
+            if size > LONGEST_RECORD:
+                raise UsageError(f"{too_long(number, path)} Write one record on each line, and split such a document.")
+            if piece.endswith("\n"):
+                yield "".join(held)
+                number, held, size = number + 1, [], 0
+    if size:
+        yield "".join(held)
+
+
+def too_long(line: int, path: Path) -> str:
+    return f"The record at line {line} of {path} is longer than the limit of {LONGEST_RECORD:,} characters."
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:
