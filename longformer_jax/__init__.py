@@ -12,6 +12,12 @@ if TYPE_CHECKING:
     from longformer_jax.models.encoder import LongformerModel
     from longformer_jax.models.encoder_config import LongformerConfig
     from longformer_jax.models.encoder_layer import LongformerSelfAttention
+    from longformer_jax.models.heads import (
+        LongformerForMultipleChoice,
+        LongformerForQuestionAnswering,
+        LongformerForSequenceClassification,
+        LongformerForTokenClassification,
+    )
     from longformer_jax.models.masked_lm import LongformerForMaskedLM
     from longformer_jax.tasks.task import Task
     from longformer_jax.training.config import load_config
@@ -23,6 +29,10 @@ __all__ = [
     "CharLMConfig",
     "LongformerConfig",
     "LongformerForMaskedLM",
+    "LongformerForMultipleChoice",
+    "LongformerForQuestionAnswering",
+    "LongformerForSequenceClassification",
+    "LongformerForTokenClassification",
     "LongformerModel",
     "LongformerSelfAttention",
     "Task",
@@ -45,6 +55,10 @@ _MODULES = {
     "LongformerConfig": "models.encoder_config",
     "LongformerSelfAttention": "models.encoder_layer",
     "LongformerForMaskedLM": "models.masked_lm",
+    "LongformerForMultipleChoice": "models.heads",
+    "LongformerForQuestionAnswering": "models.heads",
+    "LongformerForSequenceClassification": "models.heads",
+    "LongformerForTokenClassification": "models.heads",
     "Task": "tasks.task",
     "load_config": "training.config",
     "train": "training.loop",

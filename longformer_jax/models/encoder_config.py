@@ -12,6 +12,7 @@ from longformer_jax.models.config import FORMAT_VERSION, BandedConfig
 logger = logging.getLogger(__name__)
 
 SHORT_MODEL_TYPES = ("roberta", "xlm-roberta", "camembert", "bert")
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 
 # What a key that a config.json leaves out means to transformers, where that is not our default.
 TRANSFORMERS_DEFAULTS = {
@@ -32,6 +33,9 @@ class LongformerConfig(BandedConfig):
         position_embedding_type: "absolute" (a learned table) or "rotary", which has no length limit.
         max_position_embeddings: The table's rows. The first `pad_token_id + 1` are reserved, as in transformers.
         source_max_length: Set by the converter: how many positions are the source model's own.
+        num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
+        id2label: The labels' names, in order or by number.
+        problem_type: How to read a sequence classifier's logits, in transformers' words.
     """
 
     MODEL_TYPE = "longformer_jax"
@@ -54,6 +58,9 @@ class LongformerConfig(BandedConfig):
     sep_token_id: int | None = 2
     tie_word_embeddings: bool = True
     source_max_length: int | None = None
+    num_labels: Any = None
+    id2label: Any = None
+    problem_type: str | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,6 +80,14 @@ class LongformerConfig(BandedConfig):
                 self._store(name, whole_number(name, getattr(self, name), 0))
         if self.pad_token_id >= self.vocab_size:
             raise UsageError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size}).")
+        one_of("problem_type", self.problem_type, (None, *PROBLEM_TYPES))
+        self._store("id2label", _label_names(self.id2label))
+        counted = 2 if self.id2label is None else len(self.id2label)
+        self._store(
+            "num_labels", whole_number("num_labels", counted if self.num_labels is None else self.num_labels, 1)
+        )
+        if self.id2label is not None and self.num_labels != counted:
+            raise UsageError(f"num_labels is {self.num_labels}, but id2label has {counted} names. Set one to None.")
 
     @property
     def first_position(self) -> int:
@@ -87,10 +102,15 @@ class LongformerConfig(BandedConfig):
 
     def to_dict(self) -> dict[str, Any]:
         if self.attention_dilation != 1 or self.position_embedding_type != "absolute":
-            return super().to_dict()
-        fields = dataclasses.asdict(self) | {"attention_window": list(self.per_layer("attention_window"))}
-        del fields["attention_dilation"], fields["position_embedding_type"]
-        return {"model_type": "longformer", "format_version": FORMAT_VERSION, **fields}
+            stored = super().to_dict()
+        else:
+            fields = dataclasses.asdict(self) | {"attention_window": list(self.per_layer("attention_window"))}
+            del fields["attention_dilation"], fields["position_embedding_type"]
+            stored = {"model_type": "longformer", "format_version": FORMAT_VERSION, **fields}
+        if stored.pop("id2label") is not None:
+            stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
+            stored["label2id"] = {name: number for number, name in enumerate(self.id2label)}
+        return stored
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], **overrides: Any) -> Self:
@@ -108,6 +128,10 @@ class LongformerConfig(BandedConfig):
             )
         if _is_the_authors(stored):
             stored = _from_the_authors(stored)
+        if overrides.get("id2label") is not None or stored.get("id2label"):
+            stored = {**stored, "num_labels": None}
+        if overrides.get("num_labels") not in (None, len(stored.get("id2label") or ())):
+            stored = {**stored, "id2label": None}
         return cls._from_fields(TRANSFORMERS_DEFAULTS | dict(stored), overrides)
 
 
@@ -117,6 +141,17 @@ LONG_MODEL_TYPES = ("longformer", LongformerConfig.MODEL_TYPE)
 def is_short(stored: Mapping[str, Any]) -> bool:
     """The authors' code saved its long models with RoBERTa's model_type, so the type alone does not tell."""
     return stored["model_type"] in SHORT_MODEL_TYPES and "attention_window" not in stored
+
+
+def _label_names(given: Any) -> tuple[str, ...] | None:
+    if isinstance(given, Mapping):
+        by_number = {str(number): name for number, name in given.items()}
+        if by_number.keys() != {str(number) for number in range(len(given))}:
+            raise UsageError(f"id2label must number its labels from 0 with no gap, not {sorted(by_number)[:9]}.")
+        given = [by_number[str(number)] for number in range(len(given))]
+    if given is not None and not isinstance(given, list | tuple):
+        raise UsageError(f"id2label must be a list of names, or a dict from numbers to names, not {given!r}.")
+    return tuple(map(str, given)) if given else None
 
 
 def _is_the_authors(stored: Mapping[str, Any]) -> bool:

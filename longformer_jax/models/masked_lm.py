@@ -1,6 +1,5 @@
 """The encoder with RoBERTa's masked-language-model head."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -8,26 +7,16 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.errors import UsageError
 from longformer_jax.models import inputs
 from longformer_jax.models.activations import activate
 from longformer_jax.models.embeddings import new_table
-from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.encoder_layer import layer_norm
+from longformer_jax.models.heads import EncoderWithHead, HeadOutput
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.linear import Linear
-from longformer_jax.models.pretrained import PretrainedEncoder
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class HeadOutput:
-    logits: Array  # in float32
-    hidden_states: tuple[Array, ...] | None
-    attentions: tuple[AttentionWeights, ...] | None
 
 
 class LMHead(nnx.Module):
@@ -47,23 +36,11 @@ class LMHead(nnx.Module):
         return logits.reshape(*hidden.shape[:2], -1)
 
 
-class LongformerForMaskedLM(PretrainedEncoder):
+class LongformerForMaskedLM(EncoderWithHead):
     """Predicts masked tokens. The arguments are those of `LongformerModel`."""
 
-    def __init__(
-        self,
-        config: LongformerConfig,
-        *,
-        rngs: nnx.Rngs,
-        dtype: Any = None,
-        implementation: str | None = None,
-        remat: bool = False,
-    ) -> None:
-        self.config = config
-        self.longformer = LongformerModel(
-            config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat, add_pooling_layer=False
-        )
-        self.lm_head = LMHead(config, self.longformer.dtype, rngs)
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        self.lm_head = LMHead(self.config, self.longformer.dtype, rngs)
 
     def __call__(
         self, input_ids: PerToken | None = None, *, logit_positions: PerToken | None = None, **arguments: Any

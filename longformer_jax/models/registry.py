@@ -5,13 +5,24 @@ from typing import Any
 
 from flax import nnx
 
+from longformer_jax.models import heads
 from longformer_jax.models.char_lm import CharLM
 from longformer_jax.models.config import CharLMConfig
 from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 
-_ENCODERS = {model.__name__: model for model in (LongformerModel, LongformerForMaskedLM)}
+_ENCODERS = {
+    model.__name__: model
+    for model in (
+        LongformerModel,
+        LongformerForMaskedLM,
+        heads.LongformerForMultipleChoice,
+        heads.LongformerForQuestionAnswering,
+        heads.LongformerForSequenceClassification,
+        heads.LongformerForTokenClassification,
+    )
+}
 
 
 def describe(model: Any) -> dict[str, Any] | None:

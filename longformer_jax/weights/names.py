@@ -67,8 +67,8 @@ def canonical(stored: Mapping[str, np.ndarray], tied: bool) -> dict[str, np.ndar
 
 def with_prefix(arrays: Mapping[str, Any]) -> dict[str, Any]:
     """From canonical names to those that transformers saves."""
-    has_head = any(name.startswith("lm_head.") for name in arrays)
     inside = (*ENCODER_PARTS, "pooler")
+    has_head = any(part_of(name) not in inside for name in arrays)
     stored = {PREFIX * (has_head and part_of(name) in inside) + name: array for name, array in arrays.items()}
     return stored | ({"lm_head.decoder.bias": stored["lm_head.bias"]} if DECODER in stored else {})
 

@@ -180,4 +180,4 @@ def test_a_trial_catches_one_wrong_gradient(fault, monkeypatch):
     # A length of its own keeps the faulty program out of other tests' caches.
     monkeypatch.setattr(trial, "CHECKED", [trial.Call("float32", 8, 43 if fault > 1 else 47, 8, heads=1)])
     result = trial.try_backend("chunked")
-    assert (result["status"], result["detail"][:25]) == ("wrong", "the key's gradient is off")
+    assert (result["status"], result["detail"].split(" has ")[0]) == ("wrong", "the key's gradient")

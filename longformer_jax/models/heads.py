@@ -1,0 +1,172 @@
+"""The encoder with a head for each end task. They hold transformers' tensors and give its logits."""
+
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array
+
+from longformer_jax.attention.dropout import row_keys
+from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.errors import UsageError
+from longformer_jax.models import inputs
+from longformer_jax.models.encoder import LongformerModel
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.inputs import PerToken
+from longformer_jax.models.linear import Linear
+from longformer_jax.models.pretrained import PretrainedEncoder
+
+_GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
+_PER_ROW_ARGUMENTS = ("attention_mask", "token_type_ids", "position_ids", "segment_ids", *_GLOBAL_ARGUMENTS)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class HeadOutput:
+    logits: Array  # in float32
+    hidden_states: tuple[Array, ...] | None
+    attentions: tuple[AttentionWeights, ...] | None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SpanOutput:
+    start_logits: Array  # [batch, length], in float32
+    end_logits: Array
+    hidden_states: tuple[Array, ...] | None
+    attentions: tuple[AttentionWeights, ...] | None
+
+
+class EncoderWithHead(PretrainedEncoder):
+    _POOLS: ClassVar[bool] = False
+
+    def __init__(
+        self,
+        config: LongformerConfig,
+        *,
+        rngs: nnx.Rngs,
+        dtype: Any = None,
+        implementation: str | None = None,
+        remat: bool = False,
+    ) -> None:
+        self.config = config
+        self.longformer = LongformerModel(
+            config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat, add_pooling_layer=self._POOLS
+        )
+        self._add_head(rngs)
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        raise NotImplementedError
+
+    def _linear(self, outputs: int, rngs: nnx.Rngs) -> Linear:
+        """In float32 whatever the model's dtype: a head is small, and bfloat16 logits would tie."""
+        size, spread = self.config.hidden_size, self.config.initializer_range
+        return Linear(size, outputs, use_bias=True, spread=spread, dtype=jnp.float32, rngs=rngs)
+
+    def _drop(self, features: Array, dropout_key: Array | None, site: int = 0) -> Array:
+        noise = inputs.noise(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
+        return noise.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
+
+
+class LongformerForSequenceClassification(EncoderWithHead):
+    """Scores a whole text, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        dense, out_proj = self._linear(self.config.hidden_size, rngs), self._linear(self.config.num_labels, rngs)
+        self.classifier = nnx.Dict(dense=dense, out_proj=out_proj)
+
+    def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
+        """Gives `logits` of shape `[batch, num_labels]`, read from the first token, which is global by default."""
+        rows = arguments.get("inputs_embeds") if input_ids is None else input_ids
+        if not _has_globals(arguments) and hasattr(rows, "__len__"):
+            arguments["global_indices"] = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
+        out, key = self.longformer(input_ids, **arguments), arguments.get("dropout_key")
+        features = jnp.tanh(self.classifier["dense"](self._drop(out.last_hidden_state[:, :1], key)))
+        logits = self.classifier["out_proj"](self._drop(features, key, site=1))
+        return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
+
+
+class LongformerForTokenClassification(EncoderWithHead):
+    """Scores each token, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        self.classifier = self._linear(self.config.num_labels, rngs)
+
+    def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
+        """Gives `logits` of shape `[batch, length, num_labels]`."""
+        out = self.longformer(input_ids, **arguments)
+        logits = self.classifier(self._drop(out.last_hidden_state, arguments.get("dropout_key")))
+        return HeadOutput(logits, out.hidden_states, out.attentions)
+
+
+class LongformerForQuestionAnswering(EncoderWithHead):
+    """Scores each token as the start and as the end of an answer. The arguments are those of `LongformerModel`."""
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        self.qa_outputs = self._linear(2, rngs)
+
+    def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> SpanOutput:
+        """Gives `start_logits` and `end_logits`. The caller must make the question's tokens global."""
+        _require_globals(arguments, "the question's")
+        out = self.longformer(input_ids, **arguments)
+        logits = self.qa_outputs(out.last_hidden_state)
+        return SpanOutput(logits[..., 0], logits[..., 1], out.hidden_states, out.attentions)
+
+
+class LongformerForMultipleChoice(EncoderWithHead):
+    """Scores one sequence for each candidate answer. The arguments are those of `LongformerModel`."""
+
+    _POOLS = True
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        self.classifier = self._linear(1, rngs)
+
+    def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
+        """Gives `logits` of shape `[batch, choices]`.
+
+        Every array has `[batch, choices]` in place of `[batch]`. The caller must make the question's and the
+        candidate's tokens global. `hidden_states` and `attentions` have `batch * choices` rows.
+        """
+        _require_globals(arguments, "the question's and the candidate's")
+        given = {name: arguments.get(name) for name in ("inputs_embeds", *_PER_ROW_ARGUMENTS)}
+        (batch, choices), flat = _merge_choices({"input_ids": input_ids} | given)
+        if (key := arguments.get("dropout_key")) is not None:
+            key = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
+        out = self.longformer(**arguments | flat | {"dropout_key": key})
+        assert out.pooler_output is not None
+        logits = self.classifier(self._drop(out.pooler_output[:, None], key))
+        return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)
+
+
+def _has_globals(arguments: dict[str, Any]) -> bool:
+    return any(arguments.get(name) is not None for name in _GLOBAL_ARGUMENTS)
+
+
+def _require_globals(arguments: dict[str, Any], whose: str) -> None:
+    # transformers finds them by counting separators, which fails on BERT's pairs and on a text that holds one.
+    if not _has_globals(arguments):
+        raise UsageError(
+            f"Pass global_attention_mask or global_indices to make {whose} tokens global. "
+            "The tokenizer's sequence_ids() tells which they are."
+        )
+
+
+def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
+    """[batch, choices] and the arrays with those axes merged. Known values stay in NumPy, where they are checked."""
+    leading, merged = None, {}
+    for name, value in given.items():
+        if value is None:
+            continue
+        try:
+            array = value if isinstance(value, jax.Array) else np.asarray(value)
+        except ValueError:
+            raise UsageError(f"The rows of {name} differ in length. Pad them first.") from None
+        leading = leading or array.shape[:2]
+        if array.ndim != 3 + (name == "inputs_embeds") or array.shape[:2] != leading:
+            raise UsageError(f"{name} has shape {array.shape}. Every input must start with [batch, choices].")
+        merged[name] = array.reshape(leading[0] * leading[1], *array.shape[2:])
+    assert leading is not None
+    return leading, merged
