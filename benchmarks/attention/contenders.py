@@ -69,7 +69,9 @@ def dense(work: Workload) -> Attention:
 
 def tokamax(work: Workload) -> Attention:
     import tokamax
+    from absl import flags
 
+    flags.FLAGS.mark_as_parsed()  # or tokamax reads our command line as its own
     return functools.partial(tokamax.dot_product_attention, is_causal=work.causal, local_window_size=work.sides)
 
 

@@ -42,12 +42,12 @@ class Result:
 
     def __str__(self) -> str:
         passes = "both passes" if self.work.backward else "forward"
-        label = f"  {self.name:16}{self.note:26}{passes:12}"
+        label = f"  {self.name:16}{self.note:34}{passes:12}"
         if self.milliseconds is None:
             return label + (f"WRONG: {self.wrong}" if self.wrong else f"skipped: {self.skipped}")
         memory = "" if self.total_bytes is None else f"{self.total_bytes / 1e6:9,.0f} MB"
         return (
-            f"{label}{self.milliseconds:10,.3f} ms{self.tflops:9.3f} TFLOP/s{self.matmul_share:5.0%} of matmul{memory}"
+            f"{label}{self.milliseconds:10,.3f} ms{self.tflops:9.3g} TFLOP/s {self.matmul_share:4.0%} of matmul{memory}"
         )
 
     def as_json(self) -> dict[str, Any]:
@@ -60,6 +60,7 @@ class Timer:
         self.results: list[Result] = []
         # Random, because a card multiplies constants with less power and so at a higher clock.
         matrix, multiply = jax.random.normal(jax.random.key(0), (matmul_size,) * 2, dtype), jax.jit(jnp.matmul)
+        multiply(matrix, matrix).block_until_ready()  # compiles it
         self._matmul = Runner(lambda: multiply(matrix, matrix), jax.block_until_ready, list)
         self._matmul_flops = 2 * matmul_size**3
 
