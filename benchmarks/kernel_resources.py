@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from benchmarks.cards import CARDS, compile_for
+from benchmarks.cards import CARDS, can_cross_compile, compile_for
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
 from longformer_jax.attention.op import attend
@@ -169,6 +169,8 @@ def main() -> int:
     parser.add_argument("--card", nargs="+", choices=KERNEL_CARDS, default=KERNEL_CARDS)
     parser.add_argument("--candidates", action="store_true", help="try other tiles for the Triton kernels")
     arguments = parser.parse_args()
+    if not can_cross_compile():
+        parser.error("this needs Python 3.12 and the cross-compile extra: pip install '.[cross-compile]'")
     jax.config.update("jax_platforms", "cpu")
 
     print("Each kernel: registers per thread / KB of shared memory / bytes spilled / blocks per multiprocessor")

@@ -77,7 +77,7 @@ def main(argv: Sequence[str] | None = None, sizes: Sizes | None = None) -> int:
     else:
         print("No plots: matplotlib is not installed; the benchmark extra has it.")
     if length := crossover_length(results):
-        print(f"\nBanded attention beats dense attention from length {length:,}.")
+        print(f"\nBanded attention beats dense attention at every length tried from {length:,} on.")
     print("\ntargets" if goals else "", *goals, f"\nTook {report['seconds']} s. See {arguments.output}.", sep="\n")
     ours_is_wrong = any(result.wrong for result in results if result.name in (*OURS, "reference"))
     return int(ours_is_wrong or not all(goal.met for goal in goals))

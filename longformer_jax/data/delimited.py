@@ -26,6 +26,7 @@ class _Format:
     header_line: int
     header: list[str]
     delimiter: str
+    spaced: bool  # whether a space follows each delimiter, as in a file that was typed
     quoted: bool = True
 
 
@@ -49,9 +50,12 @@ def _find_header(path: Path, encoding: str | None, required: Mapping[str, str]) 
     candidates = []
     for number, line in lines:
         for delimiter in _DELIMITERS:
-            cells = next(csv.reader([line[:_LONGEST_HEADER].rstrip("\n")], delimiter=delimiter), [])
+            cells = next(
+                csv.reader([line[:_LONGEST_HEADER].rstrip("\n")], delimiter=delimiter, skipinitialspace=True), []
+            )
             if any(cell.strip() for cell in cells):
-                candidates.append(_Format(number, cells, delimiter if len(cells) > 1 else _ONE_COLUMN))
+                spaced = 0 < line.count(delimiter) == line.count(f"{delimiter} ")
+                candidates.append(_Format(number, cells, delimiter if len(cells) > 1 else _ONE_COLUMN, spaced))
 
     def likelihood(form: _Format) -> tuple[int, bool, int, int]:
         named = sum(any(same_name(cell, name) for cell in form.header) for name in required.values())
@@ -99,8 +103,13 @@ def _records(path: Path, encoding: str | None, form: _Format) -> Iterator[tuple[
                 raise _MalformedError(f"{text_files.too_long(first_line, path)} Is a quotation mark left open?")
             yield line
 
-    quoting = csv.QUOTE_MINIMAL if form.quoted else csv.QUOTE_NONE
-    reader = csv.reader(lines(), delimiter=form.delimiter, quoting=quoting, strict=True)
+    reader = csv.reader(
+        lines(),
+        delimiter=form.delimiter,
+        quotechar='"' if form.quoted else None,
+        skipinitialspace=form.spaced,
+        strict=True,
+    )
     while True:
         usual_limit = csv.field_size_limit(2 * text_files.LONGEST_RECORD)  # the setting is the whole process's
         try:

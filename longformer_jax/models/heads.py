@@ -134,8 +134,8 @@ class LongformerForMultipleChoice(EncoderWithHead):
         given = {name: arguments.get(name) for name in ("inputs_embeds", *_PER_ROW_ARGUMENTS)}
         (batch, choices), flat = _merge_choices({"input_ids": input_ids} | given)
         if (key := arguments.get("dropout_key")) is not None:
-            key = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
-        out = self.longformer(**arguments | flat | {"dropout_key": key})
+            key = flat["dropout_key"] = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
+        out = self.longformer(**arguments | flat)
         assert out.pooler_output is not None
         logits = self.classifier(self._drop(out.pooler_output[:, None], key))
         return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)

@@ -54,6 +54,10 @@ def test_tabs_without_quoting_keep_their_quotation_marks(tmp_path):
     assert read(tmp_path, "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows), "a.tsv") == rows
 
 
+def test_a_space_after_each_comma_is_not_text(tmp_path):
+    assert read(tmp_path, 'label, "text"\na, "b, c"\nd, e\n') == [["b, c", "a"], ["e", "d"]]
+
+
 def test_one_column_needs_no_quotes(tmp_path):
     contents = 'text\na, b; c\ntext\n"d\ne"\n'
     assert read(tmp_path, contents, columns={"text": "text"}) == [["a, b; c"], ["text"], ["d\ne"]]

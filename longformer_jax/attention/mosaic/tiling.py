@@ -1,4 +1,4 @@
-"""Tile sizes. Each is the largest that neither spills registers nor overfills the 227 KB of shared memory."""
+"""Tile sizes. They spill no register and nearly fill the 227 KB of shared memory. None has been timed."""
 
 from longformer_jax.attention.call import Operands, Settings
 from longformer_jax.attention.tiles import Tiling, Tilings
