@@ -28,8 +28,9 @@ def assert_transformers_agrees(source, output, long_text, tolerance):
     import torch
 
     def run(model, inputs):
+        # In float32, torch's own logits for roberta-base are up to 1.2e-3 from these on some processors.
         with torch.no_grad():
-            return model(**{name: torch.tensor(array) for name, array in inputs.items()}).logits.numpy()
+            return model.double()(**{name: torch.tensor(x) for name, x in inputs.items()}).logits.float().numpy()
 
     model = lf.LongformerForMaskedLM.from_pretrained(output)
     old, new = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (source, output))
