@@ -159,7 +159,7 @@ def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     case = Case(70, 8, bias="l")
     arrays, d_out = case.arrays()
     arrays["bias"][:, :, 30], arrays["bias"][:, :, 31] = -1e9, np.finfo(np.float32).min
-    got = case.function(implementation)(arrays, d_out, {})
+    got = jax.block_until_ready(case.function(implementation)(arrays, d_out, {}))  # it reads these arrays in place
     arrays["bias"][:, :, 30:32] = arrays["query"][:, 30:32] = 0
     inputs = (arrays[name] for name in ("query", "key", "value", "bias"))
     expected = oracle.attention(*inputs, d_out, *case.pattern(), 0.25)
