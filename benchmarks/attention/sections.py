@@ -132,9 +132,7 @@ def _shipped_tilings(name: str, work: Workload) -> Tilings:
     matrix: Any = jax.ShapeDtypeStruct(work.shape, work.dtype)
     settings = Settings(Band.parse(work.sides, 1, work.causal, work.heads), 1.0)
     choose = importlib.import_module(f"longformer_jax.attention.{name}").choose_tilings
-    found: list[Tilings] = []
-    jax.eval_shape(lambda x: found.append(choose(settings, Operands(x, x, x, None))), matrix)
-    return found[0]
+    return choose(settings, Operands(matrix, matrix, matrix, None))
 
 
 SECTIONS = {section.__name__: section for section in (peers, lengths, features, crossover, scaling, tiles)}

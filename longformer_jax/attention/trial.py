@@ -76,14 +76,14 @@ def try_backend(name: str) -> dict[str, Any]:
     return {"status": "passed", "detail": f"largest relative error {worst:.1e}", "milliseconds": milliseconds}
 
 
-def relative_errors(name: str, call: Call, batch: int, interpret: bool = False) -> dict[str, float]:
+def relative_errors(name: str, call: Call, batch: int) -> dict[str, float]:
     """The worst token's, for the output and each gradient."""
     arrays, d_out, tokens = _inputs(call, batch)
     with jax.default_matmul_precision("highest"):
         in_float32 = jax.tree.map(lambda x: x.astype(jnp.float32), (arrays, d_out))
         expected = jax.device_get(_both_passes("reference", call)(*in_float32, tokens))
-    run = _both_passes(name, call, interpret)
-    results = [jax.device_get(run(arrays, d_out, tokens)) for _ in range(1 if interpret else _REPEATS)]
+    run = _both_passes(name, call)
+    results = [jax.device_get(run(arrays, d_out, tokens)) for _ in range(_REPEATS)]
     return {part: max(_worst_token(result[part], want) for result in results) for part, want in expected.items()}
 
 
@@ -131,7 +131,7 @@ def _inputs(call: Call, batch: int) -> tuple[dict[str, Any], Any, dict[str, Any]
     return jax.device_put((*rounded, tokens))
 
 
-def _both_passes(name: str, call: Call, interpret: bool = False) -> Callable[..., dict[str, Any]]:
+def _both_passes(name: str, call: Call) -> Callable[..., dict[str, Any]]:
     options: dict[str, Any] = {
         "window": call.window,
         "dilation": 2 if "dilation" in call.features else 1,
@@ -139,7 +139,6 @@ def _both_passes(name: str, call: Call, interpret: bool = False) -> Callable[...
         "dropout_rate": 0.1 if "dropout" in call.features else 0.0,
         "dropout_key": jax.random.key(0),
         "implementation": name,
-        "interpret": interpret,
     }
 
     def run(arrays: dict[str, Any], d_out: Any, tokens: dict[str, Any]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from longformer_jax.attention.call import HIDDEN, PADDING, Settings, Tokens
+from longformer_jax.attention.call import HIDDEN, Settings, Tokens
 from longformer_jax.attention.dropout import hash_keys, hash_queries
 from longformer_jax.attention.mosaic.api import ROW_GROUP
 
@@ -58,8 +58,7 @@ def global_key_side(settings: Settings, tokens: Tokens, matrices: Sequence[Array
         return None
     j = jnp.pad(tokens.global_indices, ((0, 0), (0, -tokens.global_indices.shape[1] % tile)), constant_values=-1)
     places = (jnp.arange(len(j))[:, None], jnp.maximum(j, 0))
-    segments = tokens.segments[places]
-    segments = jnp.where((j < 0) | (segments == PADDING), HIDDEN, segments)
+    segments = jnp.where(j < 0, HIDDEN, tokens.segments[places])
     return Side([matrix[places] for matrix in matrices], _key_vectors(settings, tokens, j, segments))
 
 

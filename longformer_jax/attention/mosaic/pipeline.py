@@ -127,18 +127,18 @@ class _Block:
         def load_job(turn: Array, slot: Array) -> Array:
             job = self._job(turn)
             band = functools.partial(load_tile, self.inputs.other, job.row, job.other_lane, job.other_group)
-            slot = _loop(0, self.schedule.tiles(job, tiling.own).stop, band, slot)
+            slot = _loop(self.schedule.tiles(job, tiling.own).stop, band, slot)
             if self.inputs.global_keys is None:
                 return slot
             gathered = functools.partial(load_tile, self.inputs.global_keys, job.row, job.head, jnp.int32(0))
-            return _loop(0, self._global_tiles, gathered, slot)
+            return _loop(self._global_tiles, gathered, slot)
 
-        _loop(0, self._turns, load_job, jnp.int32(0))
-        _loop(0, tiling.stages, lambda slot, _: api.wait(scratch.released.at[slot]), None)
+        _loop(self._turns, load_job, jnp.int32(0))
+        _loop(tiling.stages, lambda slot, _: api.wait(scratch.released.at[slot]), None)
 
     def compute(self, thread: Array) -> None:
         self._set_registers(computing=True)
-        _loop(0, self.schedule.tiling.stages, lambda slot, _: api.arrive(self.scratch.released.at[slot]), None)
+        _loop(self.schedule.tiling.stages, lambda slot, _: api.arrive(self.scratch.released.at[slot]), None)
         self._load_own(self._job(jnp.int32(0)), thread)
 
         def do_job(turn: Array, slot: Array) -> Array:
@@ -148,7 +148,7 @@ class _Block:
             self._store(self.program.finish(totals), job, thread)
             return slot
 
-        _loop(0, self._turns, do_job, jnp.int32(0))
+        _loop(self._turns, do_job, jnp.int32(0))
         api.wait_for_stores(buffers_only=False)
 
     def _walk(self, job: Job, thread: Array, slot: Array) -> tuple[list[Array], Array]:
@@ -181,7 +181,7 @@ class _Block:
             api.arrive(scratch.released.at[slot])
             return totals, self._next(slot)
 
-        return _loop(0, band_tiles + self._global_tiles, take, (self.program.start(), slot))
+        return _loop(band_tiles + self._global_tiles, take, (self.program.start(), slot))
 
     def _finish_reading(self, matrices: list[Ref], *, has_vectors: bool) -> None:
         """A copy may overtake a plain read of shared memory, though not a wgmma that was awaited."""
@@ -253,5 +253,5 @@ def _rows(first_group: Array, count: int) -> Any:
     return pl.ds(first_group * ROW_GROUP, count)
 
 
-def _loop(start: int, stop: Array | int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return lax.fori_loop(jnp.int32(start), jnp.int32(stop), body, carry)
+def _loop(count: Array | int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
