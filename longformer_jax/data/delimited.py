@@ -3,11 +3,11 @@
 import csv
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from longformer_jax.data import text_files
-from longformer_jax.data.columns import require_columns, same_name
+from longformer_jax.data.columns import Columns, require_columns, same_name
 from longformer_jax.data.text_files import read_lines
 from longformer_jax.errors import UsageError
 
@@ -31,7 +31,7 @@ class _Format:
 
 
 def read_delimited(
-    path: Path, encoding: str | None, required: Mapping[str, str]
+    path: Path, encoding: str | None, required: Columns
 ) -> tuple[list[str], Iterator[tuple[int, list[str]]]]:
     """The header, and each row that is not blank with the line on which it starts."""
     form = _find_header(path, encoding, required)
@@ -44,7 +44,7 @@ def read_delimited(
     return form.header, _rows(path, encoding, form)
 
 
-def _find_header(path: Path, encoding: str | None, required: Mapping[str, str]) -> _Format | None:
+def _find_header(path: Path, encoding: str | None, required: Columns) -> _Format | None:
     """The first line that names the required columns, which also shows the delimiter. What is above it is a title."""
     lines = itertools.islice(enumerate(read_lines(path, encoding), 1), _LINES_SEARCHED_FOR_HEADER)
     candidates = []
@@ -82,7 +82,9 @@ def _rows(path: Path, encoding: str | None, form: _Format) -> Iterator[tuple[int
     # A spreadsheet may end each line with empty cells.
     width = 1 + max(number for number, cell in enumerate(form.header) if cell.strip())
     for line, cells in _records(path, encoding, form):
-        if not any(cell.strip() for cell in cells) or (width > 1 and cells == form.header):  # as in joined files
+        is_empty_text = width == 1 and cells == [""]  # written as "", where a blank line has no cell
+        is_blank = not any(cell.strip() for cell in cells) and not is_empty_text
+        if is_blank or (width > 1 and cells == form.header):  # as in joined files
             continue
         if len(cells) < width or any(cell.strip() for cell in cells[width:]):
             raise _MalformedError(

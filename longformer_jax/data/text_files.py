@@ -2,15 +2,21 @@
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
+import logging
 import lzma
 import zlib
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+import charset_normalizer
+
 from longformer_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
 
 OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
@@ -24,13 +30,14 @@ _BLOCK_BYTES = 2**20
 LONGEST_RECORD = 50_000_000  # characters in a row of a table; a long novel has 3 million
 
 
-def read_text(path: Path, encoding: str | None) -> Iterator[str]:
-    """The text in blocks, with every line ending as a newline. Without `encoding`: UTF-8, or as a BOM says."""
+def read_text(path: Path, encoding: str | None) -> Generator[str]:
+    """The text in blocks, with every line ending as a newline. Without `encoding`, it is guessed."""
     line = 1
     try:
         with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
             block = file.read(_BLOCK_BYTES)
-            encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), "utf-8")
+            encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), None)
+            encoding = encoding or _guess_encoding(path, block)
             decoder = io.IncrementalNewlineDecoder(_decoder(encoding), translate=True)
             text = decoder.decode(block).removeprefix("\N{BYTE ORDER MARK}")
             while True:
@@ -70,6 +77,20 @@ def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
 
 def too_long(line: int, path: Path) -> str:
     return f"The record at line {line} of {path} is longer than the limit of {LONGEST_RECORD:,} characters."
+
+
+@functools.lru_cache(maxsize=1)  # a file is read several times in a row
+def _guess_encoding(path: Path, start: bytes) -> str:
+    """Windows-1252 only where nothing is valid UTF-8, so that a damaged UTF-8 file is refused."""
+    whole = start[:-3] if len(start) == _BLOCK_BYTES else start  # the block may end inside a character
+    if whole.isascii() or not start.decode(errors="ignore").isascii():
+        return "utf-8"
+    odd = [word for word in whole.split() if not word.isascii()]
+    if not charset_normalizer.from_bytes(start, cp_isolation=["cp1252"]).best():
+        return "utf-8"
+    sample = odd[0][:40].decode("cp1252")
+    logger.warning("%s is not UTF-8, so it is read as Windows-1252. If %r is wrong, name its encoding.", path, sample)
+    return "cp1252"
 
 
 def _decoder(encoding: str) -> codecs.IncrementalDecoder:

@@ -12,6 +12,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from longformer_jax.data.documents import Blocks, Corpus
+from longformer_jax.data.sequences import encode_as_text
 from longformer_jax.errors import UsageError
 from longformer_jax.files import cache_folder, read_json, replacing, write_json
 
@@ -62,17 +63,11 @@ def _key(corpus: Corpus, tokenizer: Any) -> str:
 
 
 def _encoded(blocks: Blocks, tokenizer: Any) -> Iterator[np.ndarray]:
-    control = sorted(set(tokenizer.all_special_ids) - {tokenizer.unk_token_id})
     first = True
     for batch in _batches(_pieces(blocks)):
-        # A literal "<mask>" or "</s>" in a document is text.
-        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
-        rows = tokenizer([text for text, _ in batch], **options)["input_ids"]
-        ids = np.fromiter((token for row in rows for token in row), np.int64)
-        if (is_control := np.isin(ids, control)).any():  # a SentencePiece vocabulary matches them all the same
-            ids[is_control] = tokenizer.unk_token_id
+        rows = encode_as_text(tokenizer, [text for text, _ in batch])["input_ids"]
         starts = np.cumsum([0, *map(len, rows)])[:-1][[starts_document for _, starts_document in batch]]
-        yield np.insert(ids, starts[first:], tokenizer.sep_token_id)
+        yield np.insert(np.concatenate(rows), starts[first:], tokenizer.sep_token_id)
         first = False
 
 

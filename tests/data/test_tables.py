@@ -1,6 +1,7 @@
 import csv
 import gzip
 import io
+import json
 
 import pytest
 
@@ -49,6 +50,26 @@ def test_compression_and_a_named_encoding(tmp_path):
     assert read(tmp_path, gzip.compress(saved().encode("cp1252")), "a.CSV.gz", encoding="cp1252") == ROWS
 
 
+def test_a_guessed_encoding_is_said_once_and_can_be_overridden(tmp_path, caplog):
+    assert read(tmp_path, saved().encode("cp1252"), "western.csv") == ROWS
+    contents = "text,label\nčaj,1\n".encode("cp1250")
+    assert read(tmp_path, contents) == [["èaj", "1"]]
+    assert caplog.text.count("read as Windows-1252. If 'èaj,1' is wrong") == 1
+    assert read(tmp_path, contents, encoding="cp1250") == [["čaj", "1"]]
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+def test_json_in_one_list_gives_the_same_rows(indent, tmp_path, monkeypatch):
+    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 7)
+    contents = json.dumps([dict(zip(COLUMNS, row, strict=True)) for row in ROWS], indent=indent, ensure_ascii=False)
+    assert read(tmp_path, contents.encode("utf-8-sig") if indent is None else contents, "a.json") == ROWS
+    with pytest.raises(ValueError, match="not valid JSON after record 2"):
+        read(tmp_path, contents[:-9], "a.json")
+    monkeypatch.setattr(text_files, "LONGEST_RECORD", 20)
+    with pytest.raises(ValueError, match=r"Record 1 of .* limit of 20 characters"):
+        read(tmp_path, contents, "a.json")
+
+
 def test_tabs_without_quoting_keep_their_quotation_marks(tmp_path):
     rows = [['"Open, never closed', "a"], ['"Yes," he said', "b"], ['"whole"', "c"]]
     assert read(tmp_path, "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows), "a.tsv") == rows
@@ -61,6 +82,10 @@ def test_a_space_after_each_comma_is_not_text(tmp_path):
 def test_one_column_needs_no_quotes(tmp_path):
     contents = 'text\na, b; c\ntext\n"d\ne"\n'
     assert read(tmp_path, contents, columns={"text": "text"}) == [["a, b; c"], ["text"], ["d\ne"]]
+
+
+def test_an_empty_text_in_one_column_keeps_its_place(tmp_path):
+    assert read(tmp_path, 'text\na\n""\n\nc\n', columns={"text": "text"}) == [["a"], [""], ["c"]]
 
 
 def test_a_5_mb_cell_leaves_the_csv_modules_limit_as_it_was(tmp_path):
@@ -83,7 +108,9 @@ def test_a_5_mb_cell_leaves_the_csv_modules_limit_as_it_was(tmp_path):
         ('text,label\na,1\n"open,2\nb,3\n', "Line 3 .* not closed"),
         ('text,label\n"a "b" c",1\n', "Line 2 .* not closed"),
         ('text\tlabel\n"a" b\t1\nc\n', "Line 2 .* not closed"),
-        ("text,label\na,1\ndéjà,2\n".encode("cp1252"), "not utf-8 text at line 3.*cp1252"),
+        (("text,label\n" + "Длинный документ,1\n" * 9).encode("cp1251"), "not utf-8 text at line 2.*data.encoding"),
+        ("text,label\ndéjà,1\n".encode() + "déjà,2\n".encode("cp1252"), "not utf-8 text at line 3"),
+        ("text,label\ndéjà,1\n".encode("cp1252") + "déjà,2\n".encode(), "not utf-8 text at line 2"),
     ],
 )
 def test_an_ambiguous_table_gets_its_cause_and_line(contents, message, tmp_path):

@@ -1,0 +1,44 @@
+"""Between a tag for each word and the entities that the tags mark."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+OUTSIDE = "O"
+
+_PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+
+
+class Entity(NamedTuple):
+    label: str
+    start: int
+    end: int  # excluded
+
+
+def marks_entities(tag: str) -> bool:
+    """Whether it belongs to IOB, BIOES or BILOU."""
+    return tag in (OUTSIDE, "B", "I") or bool(len(tag) > 1 and _PREFIXED.fullmatch(tag))
+
+
+def find_entities(tags: Sequence[str]) -> list[Entity]:
+    """As the CoNLL script does: an I- tag that continues nothing starts an entity. Any other tag is one by itself."""
+    entities: list[Entity] = []
+    is_open = False
+    for number, tag in enumerate(tags):
+        match = _PREFIXED.fullmatch(tag) if marks_entities(tag) else None
+        prefix, label = (match[1], match[2] or "") if match else ("S", tag)
+        if is_open and prefix in "IEL" and label == entities[-1].label:
+            entities[-1] = entities[-1]._replace(end=number + 1)
+        elif tag != OUTSIDE:
+            entities.append(Entity(label, number, number + 1))
+        is_open = prefix in "BI"
+    return entities
+
+
+def as_bio(tags: Sequence[str]) -> list[str]:
+    """The same entities, each starting with B-, so that joining sentences joins none."""
+    rewritten = list(tags)
+    for label, start, end in find_entities(tags):
+        if marks_entities(tags[start]):
+            rewritten[start:end] = [f"{prefix}-{label}" if label else prefix for prefix in "B".ljust(end - start, "I")]
+    return rewritten

@@ -1,0 +1,145 @@
+"""Reads labels as people write them: words or numbers, one or several."""
+
+import ast
+import collections
+import logging
+import math
+import re
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from longformer_jax.data.examples import Example
+from longformer_jax.errors import UsageError
+
+logger = logging.getLogger(__name__)
+
+Label = str | tuple[str, ...]  # "" where a row has none
+
+SINGLE, MULTIPLE, REGRESSION = "single_label_classification", "multi_label_classification", "regression"
+
+_WHOLE = re.compile(r"[+-]?\d+")
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
+_WITH_COMMA = re.compile(r"[+-]?\d+,\d+")
+_LIKE_A_NUMBER = re.compile(r"\W*\d[\W\de]*", re.IGNORECASE)  # also with a currency, brackets or thousands marked
+_FEW_CLASSES = 20  # past this, labels that rarely repeat look like amounts
+_MOST_LISTED = 12
+
+
+def parse_label(value: Any, place: str, separator: str | None) -> Label:
+    """One spelling for 1, 1.0 and "1", and a tuple for a list, whether it is real or written into a cell."""
+    if isinstance(value, str) and re.fullmatch(r"\s*\[.{0,10000}\]\s*", value, re.DOTALL):
+        value = _list_in(value)
+    if isinstance(value, str) and separator is not None:
+        value = value.split(separator)
+    if isinstance(value, list | tuple | np.ndarray):
+        return tuple(name for item in value if (name := label_name(item, place)))
+    return label_name(value, place)
+
+
+def label_name(value: Any, place: str) -> str:
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if isinstance(value, dict | list | bytes):
+        raise UsageError(f"{place} has a {type(value).__name__} as a label. Give a word or a number.")
+    name = str(value).strip()
+    if name.lower() in ("true", "false"):  # a spreadsheet writes them in capitals
+        return name.lower()
+    return name.partition(".")[0] if re.fullmatch(r"-?\d+\.0*", name) else name
+
+
+def as_tuple(label: Label) -> tuple[str, ...]:
+    return label if isinstance(label, tuple) else (label,) * bool(label)
+
+
+def guess_problem_type(examples: Sequence[Example]) -> str:
+    names = {name for example in examples for name in as_tuple(example.answer)}
+    numeric = set(filter(_LIKE_A_NUMBER.fullmatch, names))
+    ask = f"Set data.problem_type to {REGRESSION} or {SINGLE}"
+    if 2 * len(numeric) > len(names):  # one stray cell must not turn amounts into classes
+        if with_comma := sorted(filter(_WITH_COMMA.fullmatch, numeric)):
+            raise UsageError(f"The label {with_comma[0]!r} may be one number or two. {ask}, or data.label_separator.")
+        if any(_NUMBER.fullmatch(name) and not _WHOLE.fullmatch(name) for name in numeric):
+            return REGRESSION
+    if any(isinstance(example.answer, tuple) for example in examples):
+        return MULTIPLE
+    if len(names) > max(_FEW_CLASSES, len(examples) / (10 if 2 * len(numeric) > len(names) else 2)):
+        raise UsageError(
+            f"There are {len(names):,} different labels, such as {min(names - {''})[:40]!r}, which may be amounts or "
+            f"classes. {ask}, or check data.label_column."
+        )
+    refuse_joined_labels(names, f", or data.problem_type to {SINGLE}")
+    return SINGLE
+
+
+def refuse_joined_labels(names: Collection[str], other_cure: str = "") -> None:
+    for separator in ",;|":
+        for name in sorted(name for name in names if separator in name):
+            if all(part.strip() in names for part in name.split(separator)):
+                raise UsageError(
+                    f"The label {name!r} looks like several. Set data.label_separator to {separator!r}{other_cure}."
+                )
+
+
+def is_indicator_list(labels: Iterable[Label]) -> bool:
+    """Whether these are rows like [0, 1, 0], with an entry for each class, and not lists of class numbers."""
+    rows = set(map(as_tuple, labels))
+    return len({len(row) for row in rows}) == 1 and all(len(row) > 1 and {*row} <= {"0", "1"} for row in rows)
+
+
+def collect_names(written: Iterable[str]) -> tuple[str, ...]:
+    """In numeric or alphabetical order. Of names that differ only in letter case, the commonest stands for all."""
+    counts = collections.Counter(written)
+    names: dict[str, str] = {}
+    for name, count in counts.most_common():
+        if (usual := names.setdefault(name.casefold(), name)) != name:
+            logger.warning(
+                "Labels %r read as %r: %d. To keep them apart, list both in data.labels.", name, usual, count
+            )
+    lone = [name for name in names.values() if counts[name] == 1]
+    if lone and counts.total() > 10 * len(names):
+        logger.warning("Labels that occur only once, and may be mistyped: %d, such as %s.", len(lone), lone[:5])
+    numbered = all(map(_WHOLE.fullmatch, names))
+    return tuple(names[key] for key in sorted(names, key=(lambda key: (int(key), key)) if numbered else None))
+
+
+class LabelNumbers:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = tuple(names)
+        self._numbers = {name.casefold(): number for number, name in enumerate(names)}
+        self._numbers |= {name: number for number, name in enumerate(names)}
+
+    def of(self, name: str, place: str) -> int:
+        number = self._numbers.get(name, self._numbers.get(name.casefold()))
+        if number is None:
+            listed = ", ".join(map(repr, self.names[:_MOST_LISTED])) + ", ..." * (len(self.names) > _MOST_LISTED)
+            raise UsageError(
+                f"{place} has the label {name[:80]!r}, which training has not seen; it knows {listed}. "
+                "Correct it, or train on examples of it."
+            )
+        return number
+
+
+def number_in(name: str, place: str) -> float:
+    """A decimal comma is read, unless it may separate thousands."""
+    name = name.replace("\N{MINUS SIGN}", "-")
+    if _WITH_COMMA.fullmatch(name) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", name):
+        name = name.replace(",", ".")
+    if not _NUMBER.fullmatch(name) or abs(float(name)) > np.finfo(np.float32).max.item():
+        raise UsageError(
+            f"{place} has {name[:80]!r} as its label, and regression needs a number such as 1234.5. "
+            f"If the labels are classes, set data.problem_type to {SINGLE}."
+        )
+    return float(name)
+
+
+def _list_in(text: str) -> Any:
+    """As Python writes it, as NumPy does with no commas, or typed with no quotation marks."""
+    inside = text.strip()[1:-1]
+    if all(map(_NUMBER.fullmatch, inside.split())):
+        return inside.split()
+    try:
+        return ast.literal_eval(re.sub(r"""(['"])\s+(?=['"])""", r"\1, ", text.strip()))
+    except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+        return inside.split(",") if "," in inside else text

@@ -1,0 +1,98 @@
+import datasets
+import pytest
+
+from longformer_jax.data import labels
+from longformer_jax.data.examples import Example, split_off
+from longformer_jax.data.tables import read_file
+
+
+def examples(values, separator=None):
+    return [Example("", n, f"text {n}", labels.parse_label(value, "", separator)) for n, value in enumerate(values)]
+
+
+@pytest.mark.parametrize(
+    ("spellings", "label"),
+    [
+        ([1, 1.0, "1", " 1.0 "], "1"),
+        ([True, "TRUE", "true"], "true"),
+        ([None, "", float("nan")], ""),
+        ([["a", "b c"], "['a', 'b c']", '["a", "b c"]', "['a' 'b c']"], ("a", "b c")),
+        ([["a", "b"], "['a'\n 'b']", "[a, b]"], ("a", "b")),
+        ([[8, 20], "[ 8 20]", "[8, 20]", "[ 8. 20.]"], ("8", "20")),
+        (["007"], "007"),
+        (["NA"], "NA"),
+        (["[deleted]"], "[deleted]"),
+    ],
+)
+def test_one_label_has_one_spelling(spellings, label):
+    assert {example.answer for example in examples(spellings)} == {label}
+
+
+@pytest.mark.parametrize(
+    ("values", "problem"),
+    [
+        ([0, 1.0, "2"], labels.SINGLE),
+        (["Arts, crafts", "Arts", "1.5"], labels.SINGLE),
+        ([*range(30)] * 20, labels.SINGLE),
+        ([1, 2.5, "1e3"], labels.REGRESSION),
+        (["1.5", "#DIV/0!", "(3.0)"], labels.REGRESSION),  # and then the odd ones are refused
+        ([[0.5, 1], [1, 2]], labels.REGRESSION),
+        ([["a"], []], labels.MULTIPLE),
+    ],
+)
+def test_the_labels_decide_the_problem(values, problem):
+    assert labels.guess_problem_type(examples(values)) == problem
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        (range(1990, 2020), "amounts or classes"),
+        ([f"${n}" for n in range(30)] * 3, "amounts or classes"),
+        (["1,5", "2"], "one number or two"),
+        (["a", "b", "a; b"], "several"),
+    ],
+)
+def test_an_unclear_problem_is_refused(values, message):
+    with pytest.raises(ValueError, match=message):
+        labels.guess_problem_type(examples(values))
+
+
+def test_a_comma_that_may_separate_thousands_is_refused():
+    assert [labels.number_in(text, "") for text in ("1,5", "0,125")] == [1.5, 0.125]
+    with pytest.raises(ValueError, match="needs a number"):
+        labels.number_in("1,500", "")
+
+
+def test_names_are_ordered_and_merged_by_letter_case(caplog):
+    assert labels.collect_names(["10", "9", "-1"]) == ("-1", "9", "10")
+    assert labels.collect_names(["pos", "Pos", "Pos", "neg"]) == ("neg", "Pos")
+    assert "'pos' read as 'Pos': 1" in caplog.text
+    assert [labels.LabelNumbers(["a", "A", "b"]).of(name, "") for name in "aAB"] == [0, 1, 2]
+
+
+def test_a_lone_label_is_pointed_out(caplog):
+    labels.collect_names(["good", "bad"] * 20 + ["good."])
+    assert "may be mistyped: 1, such as ['good.']" in caplog.text
+
+
+def test_indicator_lists_are_told_from_lists_of_class_numbers():
+    assert labels.is_indicator_list([("0", "1", "0"), ("1", "1", "0")])
+    assert labels.is_indicator_list([("0", "1"), ("1", "0")])
+    assert not labels.is_indicator_list([("0", "1"), ("1",)])
+
+
+def test_a_datasets_class_names_replace_their_numbers(tmp_path):
+    kind = datasets.ClassLabel(names=["bad", "good"])
+    features = datasets.Features(label=kind, tags=datasets.List(kind))
+    datasets.Dataset.from_dict({"label": [1, -1], "tags": [[0, 1], []]}, features).to_parquet(tmp_path / "a.parquet")
+    rows = read_file(tmp_path / "a.parquet", {"label": "label", "tags": "tags"}, None)
+    assert [list(row.values.values()) for row in rows] == [["good", ["bad", "good"]], [None, []]]
+
+
+def test_a_split_keeps_copies_together_and_each_labels_share():
+    originals = examples(["a"] * 80 + ["b"] * 20)
+    copies = [Example("", x.id, f" {x.document.upper()}", x.answer) for x in originals]
+    training, validation = split_off(originals + copies, 0.1, 0, lambda example: example.answer)
+    assert not {x.id for x in training} & {x.id for x in validation}
+    assert (len(training), "".join(sorted(x.answer for x in validation))) == (180, "a" * 16 + "b" * 4)
