@@ -39,8 +39,12 @@ def measure(library: str, works: tuple[str, ...], folder: Path, repeats: int) ->
             start = time.perf_counter()
             run()
             own.append(time.perf_counter() - start)
-    peak = int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
+    peak = peak_gigabytes()
     return [Measurement(statistics.median(own), peak, result) for own, result in zip(times, results, strict=True)]
+
+
+def peak_gigabytes() -> float:
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e9
 
 
 def in_own_process(function: Callable[..., Any], *arguments: Any) -> Any:

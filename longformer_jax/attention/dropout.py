@@ -15,13 +15,13 @@ from jaxtyping import Array, Key, UInt32
 from longformer_jax.errors import UsageError
 
 
-def row_keys(key: Any, batch: int) -> Key[Array, " batch"]:
+def row_keys(key: Any, batch: int, name: str = "dropout_key") -> Key[Array, " batch"]:
     """One key per row. A part of a larger batch passes its slice of that batch's keys."""
     if getattr(key, "dtype", None) == jnp.uint32 and key.shape[-1:] == (2,):
         key = jax.random.wrap_key_data(key)
     is_key = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
     if not is_key or key.shape not in ((), (batch,)):
-        raise UsageError(f"dropout_key must be one key, such as jax.random.key(0), or one key per row ({batch}).")
+        raise UsageError(f"{name} must be one key, such as jax.random.key(0), or one key per row ({batch}).")
     return key if key.shape else jax.vmap(jax.random.fold_in, (None, 0))(key, jnp.arange(batch))
 
 

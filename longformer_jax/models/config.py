@@ -78,16 +78,6 @@ class BandedConfig:
         ours = {"format_version": FORMAT_VERSION, "layer_windows": windows}
         return {"model_type": self.MODEL_TYPE, "attention_window": None, **ours, **fields}
 
-    @classmethod
-    def _from_fields(cls, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        for name in overrides.keys() - names:
-            raise UsageError(f"{cls.__name__} has no field {name}. {suggestion(name, names)}")
-        fields = {name: stored[name] for name in names if name in stored}
-        if stored["model_type"] == cls.MODEL_TYPE:
-            fields["attention_window"] = stored.get("layer_windows")
-        return cls(**fields | dict(overrides))
-
     def _store(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
@@ -118,7 +108,18 @@ class CharLMConfig(BandedConfig):
     def from_dict(cls, stored: Mapping[str, Any], **overrides: Any) -> Self:
         if stored["model_type"] != cls.MODEL_TYPE:
             raise UsageError(f"The model is a {stored['model_type']!r}, not a character LM. Check the path.")
-        return cls._from_fields(stored, overrides)
+        return from_fields(cls, stored, overrides)
+
+
+def from_fields(kind: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:
+    """A config of the class `kind`, from those of config.json's keys that it has."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    for name in overrides.keys() - names:
+        raise UsageError(f"{kind.__name__} has no field {name}. {suggestion(name, names)}")
+    fields = {name: stored[name] for name in names if name in stored}
+    if stored["model_type"] == kind.MODEL_TYPE:
+        fields["attention_window"] = stored.get("layer_windows")
+    return kind(**fields | dict(overrides))
 
 
 def _shortest(values: tuple[int, ...]) -> int | tuple[int, ...]:

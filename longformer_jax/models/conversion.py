@@ -1,28 +1,29 @@
-"""Turns a RoBERTa, XLM-R, CamemBERT or BERT into a Longformer, or makes a Longformer longer."""
+"""Makes a pretrained model long: what is the same for every family."""
 
 import dataclasses
-import logging
 import os
 import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
 from longformer_jax.files import replacing_folder
 from longformer_jax.models import conversion_check
 from longformer_jax.models.config import FORMAT_VERSION
 from longformer_jax.models.encoder_config import LONG_MODEL_TYPES, SHORT_MODEL_TYPES, LongformerConfig, is_short
-from longformer_jax.weights import folder, names
-from longformer_jax.weights.lengthen import POSITION_METHODS, global_copies, lengthen_positions
+from longformer_jax.models.encoder_conversion import EncoderSource, as_longformer
+from longformer_jax.models.led_config import LED_MODEL_TYPES, LEDConfig
+from longformer_jax.models.led_conversion import BartSource, as_led
+from longformer_jax.models.pooling_config import FIRST_LEVEL_WINDOW, POOLING_FIELDS
+from longformer_jax.weights import folder
+from longformer_jax.weights.lengthen import POSITION_METHODS, lengthen_positions, second_level
 from longformer_jax.weights.source import CONFIG, Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
 
-logger = logging.getLogger(__name__)
+SEQUENCE_TO_SEQUENCE = ("bart", *LED_MODEL_TYPES)
 
 _MODEL_FILE = re.compile(
-    r"(config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|"
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|"
     r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
     r"\.DS_Store"
 )
@@ -32,7 +33,7 @@ def convert(
     model: str | os.PathLike[str],
     output: str | os.PathLike[str],
     *,
-    max_length: int = 4096,
+    max_length: int | None = None,
     window: Any = None,
     dilation: Any = None,
     positions: str = "copy",
@@ -40,23 +41,27 @@ def convert(
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    **pooling: Any,
 ) -> str:
     """Writes a long version of `model`, with its tokenizer, and checks it against the source.
 
     The folder `output` appears only once it is whole and has passed the checks.
 
     Args:
-        model: A folder or hub id: a RoBERTa, XLM-R, CamemBERT or BERT, or a Longformer to extend.
+        model: A folder or hub id: a RoBERTa, XLM-R, CamemBERT, BERT or BART, or a Longformer or LED to extend.
         output: The new model folder.
-        max_length: The longest input, in tokens.
-        window: An even int, or one per layer. 512 by default; a Longformer keeps its own.
-        dilation: An int, or one entry per layer, each an int or one per head. 1 by default; a Longformer keeps its own.
+        max_length: The longest input, in tokens. 4,096 by default, and 16,384 for BART. A long model keeps its
+            own if that is more, or if it gains a second level.
+        window: An even int, or one per layer. A long model keeps its own by default; otherwise 512, or 1,024 for
+            BART, or 256 with `pooling_layers`.
+        dilation: An int, or one entry per layer, each an int or one per head. 1 by default; a long model keeps its own.
         positions: "copy" repeats the source's position rows, "interpolate" stretches them, and "random" keeps them
             and draws the new ones.
         seed: For "random".
         revision: A branch, tag or commit of `model` on the hub.
         tokenizer: A folder or hub id to take the tokenizer from, if `model` has none.
         overwrite: Replace a model that is already at `output`.
+        **pooling: `pooling_layers` and the other `pooling_` fields of the config, to add Poolingformer's second level.
 
     Returns:
         A report of what was written and checked, in a few lines.
@@ -64,7 +69,10 @@ def convert(
     Raises:
         ValueError: If the model is of another family or damaged, `output` is taken, or a check fails.
     """
-    whole_number("max_length", max_length, 1)
+    for name in pooling.keys() - POOLING_FIELDS:
+        raise UsageError(f"convert has no argument {name}. {suggestion(name, POOLING_FIELDS)}")
+    if max_length is not None:
+        whole_number("max_length", max_length, 1)
     whole_number("seed", seed, 0)
     one_of("positions", positions, POSITION_METHODS)
     output = Path(output).expanduser()
@@ -74,39 +82,50 @@ def convert(
     stored = folder.read_config(source, FORMAT_VERSION)
     _check_family(stored, source.name)
     words = open_tokenizer(source if tokenizer is None else Source(tokenizer), "Name another with --tokenizer.")
-    original = _as_longformer(stored, words) if is_short(stored) else LongformerConfig.from_dict(stored)
-    if original.max_length is None:
-        raise UsageError(f"{source.name} has rotary positions, so it takes any length as it is.")
-    check_tokenizer(
-        words, original.vocab_size, original.pad_token_id, "Name the model's own tokenizer with --tokenizer."
-    )
-    config = dataclasses.replace(
-        original,
-        max_position_embeddings=original.first_position + max_length,
-        attention_window=original.attention_window if window is None else window,
-        attention_dilation=original.attention_dilation if dilation is None else dilation,
-        source_max_length=0 if positions == "interpolate" else min(original.max_length, max_length),
-    )
+    is_led = stored["model_type"] in SEQUENCE_TO_SEQUENCE
+    family: Any = (BartSource if is_led else EncoderSource)(source, words)
+    original, length = family.config, max_length or family.usual_length
+    if max_length is None and not family.is_short:
+        length = original.max_length if pooling.get("pooling_layers") is not None else max(length, original.max_length)
+    cure = "Name the model's own tokenizer with --tokenizer."
+    check_tokenizer(words, original.vocab_size, original.pad_token_id, cure, masks=not is_led)
+    changes = {
+        name: x
+        for name, x in (pooling | {"attention_window": window, "attention_dilation": dilation}).items()
+        if x is not None
+    }
+    config = family.resized(length, positions, changes)
+    if family.is_short and config.pooling_layers and window is None:
+        config = dataclasses.replace(config, attention_window=FIRST_LEVEL_WINDOW)
+    _check_pooling(original, config, source.name)
 
-    arrays = _read_tensors(source, stored, original)
-    reserved = 0 if _lacks_reserved_rows(stored) else original.first_position
-    table = arrays[names.POSITIONS]
-    front = table[:reserved] if reserved else np.zeros((config.first_position, table.shape[1]), np.float32)
-    rows = lengthen_positions(table[reserved:], max_length, positions, config.initializer_range, seed)
-    lengthened = (global_copies(arrays) if is_short(stored) else {}) | arrays
-    lengthened[names.POSITIONS] = np.concatenate([front, rows])
-    if names.DECODER in arrays:
-        config = dataclasses.replace(config, tie_word_embeddings=False)
+    arrays, source_rows = family.read()
+    rows = lengthen_positions(source_rows, length, positions, config.initializer_range, seed)
+    for layer in () if original.pooling_layers else config.pooling_layers:
+        weights = config.pooling_method.endswith("ldconv") * family.layers.num_attention_heads * config.pooling_kernel
+        arrays |= second_level(arrays, family.attention.format(layer), not config.pooling_shares_weights, weights)
 
-    kind = "LongformerForMaskedLM" if "lm_head.bias" in arrays else "LongformerModel"
+    pooling_counts = bool(original.pooling_layers or config.pooling_shares_weights)
     with replacing_folder(output) as draft:
-        folder.write_folder(draft, {"architectures": [kind], **config.to_dict()}, names.with_prefix(lengthened))
+        kind = family.write(draft, config, arrays, rows)
         expected_ids = conversion_check.sample_encoding(words)
-        save_tokenizer(words, draft, max_length)
-        checks = conversion_check.check(draft, source.name, arrays, reserved, expected_ids)
+        save_tokenizer(words, draft, length)
+        neutral = conversion_check.Neutral(positions == "interpolate", pooling_counts)
+        checks = conversion_check.check(draft, family, expected_ids, neutral)
         _check_output(output, overwrite)
-    summary = f"Wrote {output}: a {kind} for {max_length:,} tokens, with attention_window {config.attention_window}."
-    return "\n".join([summary, *checks, *_differences(config, original.max_length, positions)])
+    article = "an" if is_led else "a"
+    summary = (
+        f"Wrote {output}: {article} {kind} for {length:,} tokens, with attention_window {config.attention_window}."
+    )
+    return "\n".join([summary, *checks, *_differences(config, original, positions)])
+
+
+def as_long_config(stored: dict[str, Any], name: str) -> tuple[Any, bool]:
+    """A model's config as a long model's of its own length, and whether it is yet to be converted."""
+    _check_family(stored, name)
+    if stored["model_type"] in SEQUENCE_TO_SEQUENCE:
+        return (as_led(stored), True) if stored["model_type"] == "bart" else (LEDConfig.from_dict(stored), False)
+    return (as_longformer(stored, None), True) if is_short(stored) else (LongformerConfig.from_dict(stored), False)
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -126,60 +145,35 @@ def _check_output(output: Path, overwrite: bool) -> None:
 
 def _check_family(stored: dict[str, Any], name: str) -> None:
     kind = stored["model_type"]
-    if kind not in (*SHORT_MODEL_TYPES, *LONG_MODEL_TYPES):
-        raise UsageError(f"{name} is a {kind!r}. Only RoBERTa, XLM-R, CamemBERT, BERT and Longformer can be converted.")
+    if kind not in (*SHORT_MODEL_TYPES, *LONG_MODEL_TYPES, *SEQUENCE_TO_SEQUENCE):
+        raise UsageError(
+            f"{name} is a {kind!r}. Only RoBERTa, XLM-R, CamemBERT, BERT, BART, Longformer and LED are supported."
+        )
     if stored.get("is_decoder") or stored.get("add_cross_attention"):
         raise UsageError(f"{name} is set up as a decoder. Only an encoder can be converted.")
     if stored.get("auto_map"):
         raise UsageError(f"{name} runs code of its own (auto_map), so it is no plain {kind} and cannot be converted.")
-    if is_short(stored) and (positions := stored.get("position_embedding_type") or "absolute") != "absolute":
-        raise UsageError(f"{name} has {positions!r} positions. Only a learned table of positions can be extended.")
 
 
-def _lacks_reserved_rows(stored: dict[str, Any]) -> bool:
-    return stored["model_type"] == "bert"
+def _check_pooling(original: Any, config: Any, name: str) -> None:
+    if original.pooling_layers and config.pooling_fields() != original.pooling_fields():
+        raise UsageError(f"{name} already has a second level, which stays as it is. Leave out the pooling options.")
+    if not config.pooling_layers and config.pooling_fields() != original.pooling_fields():
+        raise UsageError("The pooling options need pooling_layers. Give their numbers, or 'auto'.")
 
 
-def _as_longformer(stored: dict[str, Any], tokenizer: Any) -> LongformerConfig:
-    """A short model's config as a Longformer's of the same length."""
-    special = {
-        "bos_token_id": tokenizer.cls_token_id,
-        "eos_token_id": tokenizer.sep_token_id,
-        "sep_token_id": tokenizer.sep_token_id,
-    }
-    fields = special | {name: value for name, value in stored.items() if value is not None}
-    if _lacks_reserved_rows(stored):
-        # BERT never reads its pad_token_id, so it may be wrong. A Longformer skips that token when it counts positions.
-        pad = fields.get("pad_token_id", 0) if tokenizer.pad_token_id is None else tokenizer.pad_token_id
-        fields |= {"pad_token_id": pad, "max_position_embeddings": fields.get("max_position_embeddings", 512) + pad + 1}
-    elif stored["model_type"] == "roberta":
-        fields.setdefault("vocab_size", 50265)
-    return LongformerConfig.from_dict(fields | {"model_type": "longformer"})
-
-
-def _read_tensors(source: Source, stored: dict[str, Any], config: LongformerConfig) -> dict[str, np.ndarray]:
-    """The encoder, pooler and MLM head, in float32."""
-    arrays = names.canonical(folder.read_arrays(source), config.tie_word_embeddings)
-    kept = {*names.ENCODER_PARTS, "pooler", "lm_head"}
-    if stored["model_type"] == "bert" and config.hidden_act != "gelu":
-        kept.remove("lm_head")  # BERT's head uses hidden_act, and Longformer's always uses GELU
-    if dropped := sorted(name for name in arrays if names.part_of(name) not in kept):
-        logger.warning("Leaving out what a Longformer MLM has no place for: %s.", ", ".join(dropped))
-    arrays = {name: array for name, array in arrays.items() if names.part_of(name) in kept}
-    rows = config.max_length if _lacks_reserved_rows(stored) else config.max_position_embeddings
-    if names.POSITIONS not in arrays or arrays[names.POSITIONS].shape != (rows, config.hidden_size):
-        raise UsageError(
-            f"{source.name} has no tensor {names.POSITIONS} of shape {(rows, config.hidden_size)}. "
-            "Check that its config.json is the weights' own."
-        )
-    return {name: x if x.dtype.kind in "iub" else x.astype(np.float32, copy=False) for name, x in arrays.items()}
-
-
-def _differences(config: LongformerConfig, source_length: int, positions: str) -> list[str]:
+def _differences(config: Any, original: Any, positions: str) -> list[str]:
     notes = []
-    if positions == "interpolate" and config.max_length != source_length:
+    if positions == "interpolate" and config.max_length != original.max_length:
         notes.append("By design it differs from the source on short input too: its positions are interpolated.")
     if config.attention_dilation != 1:
         notes.append("By design it differs from full attention on short input too: its attention is dilated.")
-        notes.append("transformers has no dilation, and will refuse this folder.")
+    if config.pooling_layers and not original.pooling_layers:
+        effect = "Its values start at zero, so it changes no output until it is trained"
+        if config.pooling_shares_weights:
+            effect = "By design it changes the outputs at once: it shares the first level's weights"
+        notes.append(f"Layers {list(config.pooling_layers)} gained a second level. {effect}.")
+    if config.attention_dilation != 1 or config.pooling_layers:
+        lacking = "second level" if config.pooling_layers else "dilation"
+        notes.append(f"transformers has no {lacking}, and will refuse this folder.")
     return notes

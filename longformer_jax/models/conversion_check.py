@@ -3,17 +3,12 @@
 import dataclasses
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import jax
 import numpy as np
 
 from longformer_jax.errors import UsageError
-from longformer_jax.models.config import FORMAT_VERSION
-from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.masked_lm import LongformerForMaskedLM
-from longformer_jax.weights import folder, names
-from longformer_jax.weights.dense_forward import dense_forward
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import open_tokenizer
 
@@ -29,43 +24,38 @@ def sample_encoding(tokenizer: object) -> dict[str, list[int]]:
     return dict(tokenizer(*_PAIR, verbose=False))  # type: ignore[operator]
 
 
-def check(
-    draft: Path, origin: str, original: Mapping[str, np.ndarray], reserved: int, encoding: dict[str, list[int]]
-) -> list[str]:
-    """A line for each check. `original` holds the source's tensors, whose position table has `reserved` rows."""
-    saved = Source(draft)
-    if sample_encoding(open_tokenizer(saved)) != encoding:
+def sample_length(layers: LongformerConfig, *limits: int) -> int:
+    """On so few tokens, every token's window holds all the others."""
+    return min(min(layers.per_layer("attention_window")) // 2 + 1, *limits, _MOST_TOKENS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Neutral:
+    """Takes out of a converted model what makes it differ from its source by design."""
+
+    interpolated: bool
+    pooling_counts: bool  # whether the second level already changes the outputs
+
+    def __call__(
+        self, config: Any, arrays: Mapping[str, np.ndarray], positions: str, first: int, source_rows: np.ndarray
+    ) -> tuple[Any, dict[str, np.ndarray]]:
+        kept = {name: array for name, array in arrays.items() if not (self.pooling_counts and ".pooled." in name)}
+        if self.interpolated:
+            kept[positions] = kept[positions].copy()
+            kept[positions][first : first + len(source_rows)] = source_rows
+        layers = () if self.pooling_counts else config.pooling_layers
+        return dataclasses.replace(config, attention_dilation=1, pooling_layers=layers), kept
+
+
+def check(draft: Path, family: Any, encoding: dict[str, list[int]], neutral: Neutral) -> list[str]:
+    """A line for each check. `family` is an `EncoderSource` or its like."""
+    origin = family.source.name
+    if sample_encoding(open_tokenizer(Source(draft))) != encoding:
         raise UsageError(
             f"Saved and reopened, the tokenizer of {origin} gives other ids. Name another with --tokenizer."
         )
-
-    config = LongformerConfig.from_dict(folder.read_config(saved, FORMAT_VERSION))
-    arrays = names.canonical(folder.read_arrays(saved), config.tie_word_embeddings)
-    source_rows = original[names.POSITIONS][reserved:]
-    # On so few tokens, every token's window holds all the others.
-    count = min(
-        min(config.per_layer("attention_window")) // 2 + 1, len(source_rows), config.max_length or 0, _MOST_TOKENS
-    )
-    ids, types = (
-        np.array(encoding.get(key, [0] * len(encoding["input_ids"]))) for key in ("input_ids", "token_type_ids")
-    )
-    real = ids != config.pad_token_id
-    ids, types = ids[real][:count], np.minimum(types[real][:count], config.type_vocab_size - 1)
-    if not config.source_max_length:
-        arrays[names.POSITIONS] = arrays[names.POSITIONS].copy()
-        arrays[names.POSITIONS][config.first_position :][:count] = source_rows[:count]
-
-    ours = _run(dataclasses.replace(config, attention_dilation=1), arrays, origin, ids, types)
-    dense = dense_forward(
-        original,
-        ids,
-        types,
-        first_position=reserved,
-        heads=config.num_attention_heads,
-        activation=config.hidden_act,
-        eps=config.layer_norm_eps,
-    )
-    error = np.max([np.abs(a - b).max() for a, b in zip(ours, dense, strict=True) if a is not None and b is not None])
+    count, ours, dense = family.outputs(draft, encoding, neutral)
+    error = np.max([np.abs(np.asarray(a) - b).max() for a, b in zip(ours, dense, strict=True)])
     if not error <= _TOLERANCE:
         raise UsageError(
             f"The converted model differs from {origin} by {error:.1e}, over {_TOLERANCE:g}, so it was not saved. "
@@ -73,20 +63,17 @@ def check(
         )
     return [
         f"Tokenizer: reopened, it gives the source's {len(encoding['input_ids'])} ids on a text pair.",
-        f"Weights: within {error:.1e} of a dense forward pass of the source on {len(ids)} tokens.",
+        f"Weights: within {error:.1e} of a dense forward pass of the source on {count} tokens.",
     ]
 
 
-def _run(
-    config: LongformerConfig, arrays: Mapping[str, np.ndarray], origin: str, ids: np.ndarray, types: np.ndarray
-) -> tuple[np.ndarray, np.ndarray | None]:
-    arrays = {name: array for name, array in arrays.items() if names.part_of(name) != "pooler"}
-    # No kernel: it is the weights that are in question, and the card's kernels may not have been checked.
-    model: LongformerModel | LongformerForMaskedLM
-    if "lm_head.bias" in arrays:
-        model = LongformerForMaskedLM._from_arrays(config, arrays, origin, implementation="chunked")
-    else:
-        model = LongformerModel._from_arrays(config, arrays, origin, add_pooling_layer=False, implementation="chunked")
-    with jax.default_matmul_precision("highest"):
-        out = jax.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(model)
-    return np.asarray(out.hidden_states[-1][0]), np.asarray(out.logits[0]) if hasattr(out, "logits") else None
+def require_shape(arrays: Mapping[str, np.ndarray], name: str, shape: tuple[int, ...], source: Source) -> None:
+    if name not in arrays or arrays[name].shape != shape:
+        raise UsageError(
+            f"{source.name} has no tensor {name} of shape {shape}. Check that its config.json is the weights' own."
+        )
+
+
+def as_float32(array: np.ndarray) -> np.ndarray:
+    """A quantised tensor stays as it is, to be refused by name when it is loaded."""
+    return array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)

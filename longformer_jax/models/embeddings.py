@@ -31,12 +31,13 @@ class Embeddings(nnx.Module):
         if input_ids is None:
             hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.hidden_size).astype(jnp.float32)
         else:
-            cure = "Use the model's own tokenizer, or call resize_token_embeddings."
-            input_ids = inputs.indices("input_ids", input_ids, config.vocab_size, cure)
-            hidden = self._look_up(self.word[...], input_ids)
+            input_ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
+            hidden = look_up_tokens(self.word[...], input_ids, config.pad_token_id)
         shape = hidden.shape[:2]
         if self.position is not None:
-            hidden += self._look_up(self.position[...], self._position_ids(position_ids, input_ids, shape))
+            hidden += look_up_tokens(
+                self.position[...], self._position_ids(position_ids, input_ids, shape), config.pad_token_id
+            )
         if token_type_ids is None:
             return self.norm(hidden + self.token_type[0])
         cure = f"The model's type_vocab_size is {config.type_vocab_size}; leave them out for RoBERTa."
@@ -48,21 +49,18 @@ class Embeddings(nnx.Module):
         if given is not None:
             cure = f"A text's first token has position {config.first_position}."
             return inputs.indices("position_ids", given, config.max_position_embeddings, cure, shape)
-        if config.max_length is not None and shape[1] > config.max_length:
-            raise UsageError(
-                f"The input has {shape[1]:,} tokens, and the model takes {config.max_length:,}. "
-                "Cut it, or extend the model with convert_roberta.py --max_length."
-            )
+        inputs.check_length(shape[1], config.max_length)
         if input_ids is None:
             return config.first_position + jnp.arange(shape[1])[None]
         # As in transformers, these follow the token ids and not the mask.
         real = input_ids != config.pad_token_id
         return config.pad_token_id + real * jnp.cumsum(real, axis=1)
 
-    def _look_up(self, table: Array, ids: Array) -> Array:
-        """Padding's row gets no gradient, as in transformers."""
-        rows = inputs.look_up(table, ids)
-        return jnp.where((ids == self.config.pad_token_id)[..., None], lax.stop_gradient(rows), rows)
+
+def look_up_tokens(table: Array, ids: Array, pad_token_id: int) -> Array:
+    """Padding's row gets no gradient, as in transformers."""
+    rows = inputs.look_up(table, ids)
+    return jnp.where((ids == pad_token_id)[..., None], lax.stop_gradient(rows), rows)
 
 
 def new_table(config: LongformerConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:

@@ -17,7 +17,7 @@ from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.encoder_layer import EncoderLayer
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.linear import Linear
-from longformer_jax.models.pretrained import PretrainedEncoder
+from longformer_jax.models.pretrained import Pretrained
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +29,7 @@ class EncoderOutput:
     attentions: tuple[AttentionWeights, ...] | None
 
 
-class LongformerModel(PretrainedEncoder):
+class LongformerModel(Pretrained):
     """The encoder without a head.
 
     Args:

@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.models.activations import ACTIVATIONS
-from longformer_jax.models.config import FORMAT_VERSION, BandedConfig
+from longformer_jax.models.config import FORMAT_VERSION, BandedConfig, from_fields
+from longformer_jax.models.pooling_config import POOLING_FIELDS, PoolingFields
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ TRANSFORMERS_DEFAULTS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class LongformerConfig(BandedConfig):
+class LongformerConfig(PoolingFields, BandedConfig):
     """The encoder's architecture. The defaults are those of longformer-base-4096.
 
     Attributes:
@@ -36,6 +37,7 @@ class LongformerConfig(BandedConfig):
         num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
+        pooling_layers: Those with Poolingformer's second level. docs/poolingformer.md has the `pooling_` fields.
     """
 
     MODEL_TYPE = "longformer_jax"
@@ -69,6 +71,7 @@ class LongformerConfig(BandedConfig):
                 raise UsageError(
                     f"attention_window must be even and above 0, not {window}: it counts both sides together."
                 )
+        self._check_pooling(self.num_hidden_layers)
         one_of("hidden_act", self.hidden_act, ACTIVATIONS)
         one_of("tie_word_embeddings", self.tie_word_embeddings, (True, False))
         self._store("type_vocab_size", whole_number("type_vocab_size", self.type_vocab_size, 1))
@@ -100,12 +103,19 @@ class LongformerConfig(BandedConfig):
         rotary = self.position_embedding_type == "rotary"
         return None if rotary else self.max_position_embeddings - self.first_position
 
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """Those of `id2label`. Labels that have none, or only transformers' LABEL_0, go by their numbers."""
+        numbers = tuple(map(str, range(self.num_labels)))
+        return numbers if self.id2label in (None, tuple(f"LABEL_{number}" for number in numbers)) else self.id2label
+
     def to_dict(self) -> dict[str, Any]:
-        if self.attention_dilation != 1 or self.position_embedding_type != "absolute":
+        if self.attention_dilation != 1 or self.position_embedding_type != "absolute" or self.pooling_layers:
             stored = super().to_dict()
         else:
             fields = dataclasses.asdict(self) | {"attention_window": list(self.per_layer("attention_window"))}
-            del fields["attention_dilation"], fields["position_embedding_type"]
+            for name in ("attention_dilation", "position_embedding_type", *POOLING_FIELDS):
+                del fields[name]
             stored = {"model_type": "longformer", "format_version": FORMAT_VERSION, **fields}
         if stored.pop("id2label") is not None:
             stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
@@ -132,7 +142,7 @@ class LongformerConfig(BandedConfig):
             stored = {**stored, "num_labels": None}
         if overrides.get("num_labels") not in (None, len(stored.get("id2label") or ())):
             stored = {**stored, "id2label": None}
-        return cls._from_fields(TRANSFORMERS_DEFAULTS | dict(stored), overrides)
+        return from_fields(cls, TRANSFORMERS_DEFAULTS | dict(stored), overrides)
 
 
 LONG_MODEL_TYPES = ("longformer", LongformerConfig.MODEL_TYPE)

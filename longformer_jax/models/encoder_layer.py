@@ -16,6 +16,7 @@ from longformer_jax.models.dropout import Noise
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.linear import Linear
+from longformer_jax.models.pooled_attention import PooledAttention
 from longformer_jax.models.self_attention import Context, SelfAttention
 
 
@@ -51,6 +52,7 @@ class LongformerSelfAttention(SelfAttention):
             raise UsageError(f"layer_id is {layer_id}, but the layers run from 0 to {config.num_hidden_layers - 1}.")
         dtype = inputs.compute_dtype(dtype, implementation)
         super().__init__(config, config.bands[layer_id], dtype=dtype, implementation=implementation, rngs=rngs)
+        self.pooled = PooledAttention(config, dtype=dtype, rngs=rngs) if layer_id in config.pooling_layers else None
 
     def __call__(
         self,
@@ -74,10 +76,16 @@ class LongformerSelfAttention(SelfAttention):
             global_indices=global_indices,
             max_global_tokens=max_global_tokens,
         )
-        return self.attend(hidden, context, inputs.noise(dropout_key, len(hidden), context.positions), None)[0]
+        return self._both_levels(hidden, context, inputs.noise(dropout_key, len(hidden), context.positions))
+
+    def _both_levels(self, hidden: Array, context: Context, noise: Noise) -> Float[Array, "batch length hidden"]:
+        out, _ = self.attend(hidden, context, noise, None)
+        if self.pooled is None:
+            return out
+        return out + self.pooled(hidden if self.pooled.config.pooling_mix else out, self, context, noise.at(0))
 
     def attention_weights(self, hidden_states: ArrayLike, **arguments: Any) -> AttentionWeights:
-        """The weights that a call with these arguments uses, before dropout."""
+        """The weights that a call with these arguments uses, before dropout. A second level is not among them."""
         return self.weights(*self._checked(hidden_states, **arguments))
 
     def _checked(self, hidden_states: ArrayLike, **arguments: Any) -> tuple[Array, Context]:
@@ -91,11 +99,19 @@ class EncoderLayer(nnx.Module):
     """Post-LN, as in BERT."""
 
     def __init__(
-        self, config: LongformerConfig, number: int, *, dtype: Any, implementation: str | None, rngs: nnx.Rngs
+        self,
+        config: LongformerConfig,
+        number: int,
+        *,
+        dtype: Any,
+        implementation: str | None,
+        rngs: nnx.Rngs,
+        activation_dropout: float = 0.0,
     ) -> None:
         size, wide = config.hidden_size, config.intermediate_size
         linear = functools.partial(Linear, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
         self.dropout_rate, self.activation = config.hidden_dropout_prob, config.hidden_act
+        self.activation_dropout = activation_dropout
         self.attention = LongformerSelfAttention(config, number, dtype=dtype, implementation=implementation, rngs=rngs)
         self.attention_output = linear(size, size)
         self.attention_norm = layer_norm(config, rngs)
@@ -106,9 +122,9 @@ class EncoderLayer(nnx.Module):
     def __call__(
         self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise
     ) -> Float[Array, "batch length hidden"]:
-        attended, _ = self.attention.attend(hidden, context, noise.at(0), None)
+        attended = self.attention._both_levels(hidden, context, noise.at(0))
         hidden = self.attention_norm(hidden + noise.at(1).drop(self.attention_output(attended), self.dropout_rate))
-        wide = activate(self.activation, self.intermediate(hidden))
+        wide = noise.at(3).drop(activate(self.activation, self.intermediate(hidden)), self.activation_dropout)
         return self.output_norm(hidden + noise.at(2).drop(self.output(wide), self.dropout_rate))
 
 

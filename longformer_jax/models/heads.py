@@ -17,7 +17,7 @@ from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.linear import Linear
-from longformer_jax.models.pretrained import PretrainedEncoder
+from longformer_jax.models.pretrained import Pretrained
 
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
 _PER_ROW_ARGUMENTS = ("attention_mask", "token_type_ids", "position_ids", "segment_ids", *_GLOBAL_ARGUMENTS)
@@ -40,7 +40,7 @@ class SpanOutput:
     attentions: tuple[AttentionWeights, ...] | None
 
 
-class EncoderWithHead(PretrainedEncoder):
+class EncoderWithHead(Pretrained):
     _POOLS: ClassVar[bool] = False
 
     def __init__(

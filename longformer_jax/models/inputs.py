@@ -47,6 +47,18 @@ def indices(name: str, array: Any, size: int | None, cure: str, shape: tuple[int
     return ids.astype(jnp.int32)
 
 
+def token_ids(name: str, array: Any, vocab_size: int) -> Array:
+    return indices(name, array, vocab_size, "Use the model's own tokenizer, or call resize_token_embeddings.")
+
+
+def check_length(length: int, limit: int | None) -> None:
+    if limit is not None and length > limit:
+        raise UsageError(
+            f"The input has {length:,} tokens, and the model takes {limit:,}. "
+            "Cut it, or extend the model with convert_roberta.py --max_length."
+        )
+
+
 def vectors(name: str, array: Any, size: int) -> Array:
     array = jnp.asarray(array)
     if array.ndim != 3 or array.shape[2] != size or not array.size or not jnp.issubdtype(array.dtype, jnp.floating):

@@ -1,11 +1,11 @@
-"""Loading, saving and resizing: what the encoder and its heads share."""
+"""Loading, saving and resizing: what the encoder, its heads and LED share."""
 
 import dataclasses
 import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +21,14 @@ from longformer_jax.weights.source import Source
 
 logger = logging.getLogger(__name__)
 
-_PER_TOKEN = ("embeddings.word", "lm_head.decoder", "lm_head.bias")
+_PER_TOKEN = ("embeddings.word", "lm_head.decoder", "lm_head.bias", "shared", "final_logits_bias")
 
 
-class PretrainedEncoder(nnx.Module):
-    config: LongformerConfig
+class Pretrained(nnx.Module):
+    CONFIG: ClassVar[Any] = LongformerConfig
+    NAMES: ClassVar[Any] = names  # a module of `weights`
+
+    config: Any
 
     @classmethod
     def from_pretrained(
@@ -38,7 +41,7 @@ class PretrainedEncoder(nnx.Module):
         remat: bool = False,
         **config_overrides: Any,
     ) -> Self:
-        """Opens a Longformer saved by this package, by transformers or by the authors' code.
+        """Opens a model saved by this package, by transformers or by the authors' code.
 
         A head that the checkpoint lacks starts from random weights, and that is logged.
 
@@ -65,18 +68,22 @@ class PretrainedEncoder(nnx.Module):
         """Cuts or extends the vocabulary in place. New tokens start near the old ones' mean."""
         config = dataclasses.replace(self.config, vocab_size=whole_number("size", size, 1))
         for path, node in list(nnx.iter_graph(self)):
-            if isinstance(node, nnx.Module) and hasattr(node, "config"):
-                node.config = config
+            if isinstance(node, nnx.Module) and isinstance(getattr(node, "config", None), self.CONFIG):
+                node.config = config  # type: ignore[attr-defined]
             elif isinstance(node, nnx.Param) and ".".join(map(str, path)).endswith(_PER_TOKEN):
                 old = node[...]
                 noise = jax.random.normal(rngs.params(), (max(0, size - len(old)), *old.shape[1:]), old.dtype)
                 node.set_value(jnp.concatenate([old[:size], old.mean(0) + config.initializer_range * noise]))
 
     @classmethod
+    def _read_config(cls, source: Source) -> dict[str, Any]:
+        return folder.read_config(source, FORMAT_VERSION)
+
+    @classmethod
     def _open(cls, source: Source, overrides: Mapping[str, Any], **options: Any) -> Self:
-        stored = folder.read_config(source, FORMAT_VERSION)
-        config = LongformerConfig.from_dict(stored, **overrides)
-        arrays = names.canonical(folder.read_arrays(source), config.tie_word_embeddings)
+        stored = cls._read_config(source)
+        config = cls.CONFIG.from_dict(stored, **overrides)
+        arrays = cls.NAMES.canonical(folder.read_arrays(source), config.tie_word_embeddings)
         if not config.tie_word_embeddings and stored.get("tie_word_embeddings", True) and "lm_head.bias" in arrays:
             arrays.setdefault(names.DECODER, arrays[names.WORDS])  # the caller asked to untie it
         return cls._from_arrays(config, arrays, source.name, **options)
@@ -84,7 +91,7 @@ class PretrainedEncoder(nnx.Module):
     @classmethod
     def _from_arrays(
         cls,
-        config: LongformerConfig,
+        config: Any,
         stored: Mapping[str, np.ndarray],
         origin: str,
         needs_head: bool = False,
@@ -100,7 +107,7 @@ class PretrainedEncoder(nnx.Module):
 
         model = nnx.eval_shape(build)
         shapes = {name: array.shape for name, array in named_arrays(model).items()}
-        arrays: dict[str, Any] = names.from_stored(stored, shapes, origin)
+        arrays: dict[str, Any] = cls.NAMES.from_stored(stored, shapes, origin)
         if fresh := sorted(shapes.keys() - arrays.keys()):
             heads = " and ".join(sorted({names.part_of(name) for name in fresh}))
             if needs_head:

@@ -9,12 +9,13 @@ from longformer_jax.models import heads
 from longformer_jax.models.char_lm import CharLM
 from longformer_jax.models.config import CharLMConfig
 from longformer_jax.models.encoder import LongformerModel
-from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.led import LEDForConditionalGeneration
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 
-_ENCODERS = {
+_PRETRAINED = {
     model.__name__: model
     for model in (
+        LEDForConditionalGeneration,
         LongformerModel,
         LongformerForMaskedLM,
         heads.LongformerForMultipleChoice,
@@ -29,11 +30,11 @@ def describe(model: Any) -> dict[str, Any] | None:
     """A config from which `abstract_model` rebuilds `model`, or None for a class of the user's."""
     if type(model) is LongformerModel and model.pooler is None:
         return None
-    return model.stored_config() if type(model) in (CharLM, *_ENCODERS.values()) else None
+    return model.stored_config() if type(model) in (CharLM, *_PRETRAINED.values()) else None
 
 
 def abstract_model(stored: Mapping[str, Any]) -> Any:
     if stored["model_type"] == CharLMConfig.MODEL_TYPE:
         return nnx.eval_shape(lambda: CharLM(CharLMConfig.from_dict(stored), rngs=nnx.Rngs(0)))
-    encoder: Any = _ENCODERS[stored["architectures"][0]]
-    return nnx.eval_shape(lambda: encoder(LongformerConfig.from_dict(stored), rngs=nnx.Rngs(0)))
+    kind: Any = _PRETRAINED[stored["architectures"][0]]
+    return nnx.eval_shape(lambda: kind(kind.CONFIG.from_dict(stored), rngs=nnx.Rngs(0)))

@@ -124,11 +124,11 @@ class SelfAttention(nnx.Module):
     def _project(self, hidden: Array, context: Context) -> tuple[Array, Array, Array]:
         heads = (*hidden.shape[:2], self.config.num_attention_heads, self.config.head_dim)
         query, key, value = (projection(hidden).reshape(heads) for projection in (self.query, self.key, self.value))
-        if (positions := self._rotary_positions(context)) is not None:
+        if (positions := self.rotary_positions(context)) is not None:
             query, key = rotate(query, positions), rotate(key, positions)
         return query, key, value
 
-    def _rotary_positions(self, context: Context) -> Array | None:
+    def rotary_positions(self, context: Context) -> Array | None:
         if self.config.position_embedding_type != "rotary":
             return None
         return context.positions if context.position_ids is None else context.position_ids
@@ -136,7 +136,7 @@ class SelfAttention(nnx.Module):
     def _from_globals(self, hidden: Array, context: Context, tokens: Tokens) -> tuple[Array, Array]:
         projections = (self.query_global, self.key_global, self.value_global)
         recomputed = jax.checkpoint(attend_from_globals, static_argnums=0)
-        return recomputed(self._settings(), projections, hidden, tokens, self._rotary_positions(context))
+        return recomputed(self._settings(), projections, hidden, tokens, self.rotary_positions(context))
 
     def _settings(self) -> Settings:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Makes a short model's tensors long. The names are canonical, as in `names`."""
+"""Makes a short model's tensors long. The names are canonical, as in `names` or `led_names`."""
 
 import re
 from collections.abc import Mapping
@@ -22,5 +22,23 @@ def lengthen_positions(rows: np.ndarray, length: int, method: str, spread: float
 
 def global_copies(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     """Global projections that start as the local ones."""
-    matches = (re.fullmatch(r"(.*\.attention\.self\.(?:query|key|value))(\.weight|\.bias)", name) for name in arrays)
+    matches = (
+        re.fullmatch(r"(.*\.(?:self|longformer_self_attn)\.(?:query|key|value))(\.weight|\.bias)", name)
+        for name in arrays
+    )
     return {f"{match[1]}_global{match[2]}": arrays[match[0]] for match in matches if match}
+
+
+def second_level(
+    arrays: Mapping[str, np.ndarray], attention: str, own_projections: bool, pool_weights: int
+) -> dict[str, np.ndarray]:
+    """Poolingformer's tensors for the layer whose attention is so named. With values of zero, it adds nothing yet."""
+    new: dict[str, np.ndarray] = {}
+    size = len(arrays[f"{attention}.query.bias"])
+    if own_projections:
+        for part in ("weight", "bias"):
+            new |= {f"{name}.{part}": arrays[f"{attention}.{name}.{part}"] for name in ("query", "key")}
+            new[f"value.{part}"] = np.zeros_like(new[f"key.{part}"])
+    if pool_weights:  # zeros weigh a pool's tokens equally
+        new |= {f"{name}_pool.weight": np.zeros((pool_weights, size), np.float32) for name in ("key", "value")}
+    return {f"{attention}.pooled.{name}": array for name, array in new.items()}

@@ -11,6 +11,8 @@ from longformer_jax.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
+Rules = tuple[tuple[str, str], ...]  # patterns and their replacements
+
 PREFIX = "longformer."
 WORDS = "embeddings.word_embeddings.weight"
 POSITIONS = "embeddings.position_embeddings.weight"
@@ -51,17 +53,22 @@ def part_of(name: str) -> str:
 
 def canonical(stored: Mapping[str, np.ndarray], tied: bool) -> dict[str, np.ndarray]:
     """A checkpoint's tensors under one spelling. A `tied` decoder is left out, if it does repeat the embeddings."""
-    arrays: dict[str, np.ndarray] = {}
-    for spelling, array in stored.items():
-        name = _rewrite(spelling, _OTHER_SPELLINGS)
-        if name in arrays and not np.array_equal(arrays[name], array):
-            raise UsageError(f"The checkpoint holds two different tensors for {name}. Save the model again.")
-        if name not in _BUFFERS:
-            arrays[name] = array
+    arrays = respelled(stored, _OTHER_SPELLINGS, dropped=_BUFFERS)
     if "lm_head.decoder.bias" in arrays:  # where the two differ, this is the one that transformers applies
         arrays["lm_head.bias"] = arrays.pop("lm_head.decoder.bias")
     if tied and DECODER in arrays and WORDS in arrays and np.array_equal(arrays[DECODER], arrays[WORDS]):
         del arrays[DECODER]
+    return arrays
+
+
+def respelled(stored: Mapping[str, np.ndarray], rules: Rules, dropped: tuple[str, ...]) -> dict[str, np.ndarray]:
+    arrays: dict[str, np.ndarray] = {}
+    for spelling, array in stored.items():
+        name = _rewrite(spelling, rules)
+        if name in arrays and not np.array_equal(arrays[name], array):
+            raise UsageError(f"The checkpoint holds two different tensors for {name}. Save the model again.")
+        if name not in dropped:
+            arrays[name] = array
     return arrays
 
 
@@ -74,18 +81,28 @@ def with_prefix(arrays: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def to_stored(ours: Mapping[str, Any]) -> dict[str, Any]:
-    return with_prefix({_rewrite(name, _OURS_TO_CANONICAL): _turned(name, np.asarray(x)) for name, x in ours.items()})
+    return with_prefix(to_canonical(ours, _OURS_TO_CANONICAL))
+
+
+def to_canonical(ours: Mapping[str, Any], rules: Rules) -> dict[str, np.ndarray]:
+    return {_rewrite(name, rules): _turned(name, np.asarray(array)) for name, array in ours.items()}
 
 
 def from_stored(
-    stored: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]], origin: str
+    stored: Mapping[str, np.ndarray],
+    shapes: Mapping[str, tuple[int, ...]],
+    origin: str,
+    rules: Rules = _OURS_TO_CANONICAL,
+    parts: tuple[str, ...] = ENCODER_PARTS,
 ) -> dict[str, np.ndarray]:
-    """The tensors for a model with these `shapes`, under our names. A head that is wholly absent is left out."""
+    """The tensors for a model with these `shapes`, under our names. A head, which is whatever lies outside `parts`,
+    is left out if it is wholly absent.
+    """
     present = {part_of(name) for name in stored}
     unused, arrays = set(stored), {}
     for name, shape in shapes.items():
-        theirs, wanted = _rewrite(name, _OURS_TO_CANONICAL), shape[::-1] if name.endswith(".kernel") else shape
-        if part_of(name) not in (*ENCODER_PARTS, *present):
+        theirs, wanted = _rewrite(name, rules), shape[::-1] if name.endswith(".kernel") else shape
+        if part_of(name) not in (*parts, *present):
             continue
         if theirs not in stored:
             raise UsageError(f"{origin} has no tensor {theirs}. Check that its config.json is the weights' own.")
@@ -101,7 +118,7 @@ def from_stored(
         arrays[name] = _turned(name, stored[theirs])
         unused.remove(theirs)
     for name in sorted(unused):
-        if part_of(name) in ENCODER_PARTS:
+        if part_of(name) in parts:
             raise UsageError(f"{origin} has a tensor {name} that the config has no place for. Use its own config.")
     if unused:
         logger.info("Not using the %s in %s.", " and ".join(sorted({part_of(name) for name in unused})), origin)
@@ -112,7 +129,7 @@ def _turned(our_name: str, array: np.ndarray) -> np.ndarray:
     return array.T if our_name.endswith(".kernel") else array
 
 
-def _rewrite(name: str, rules: tuple[tuple[str, str], ...]) -> str:
+def _rewrite(name: str, rules: Rules) -> str:
     for pattern, replacement in rules:
         name = re.sub(pattern, replacement, name)
     return name

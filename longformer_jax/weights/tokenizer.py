@@ -29,9 +29,12 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Any:
     return tokenizer
 
 
-def check_tokenizer(tokenizer: Any, vocab_size: int, pad_token_id: int, cure: str = _SAVE_IT) -> None:
+def check_tokenizer(
+    tokenizer: Any, vocab_size: int, pad_token_id: int, cure: str = _SAVE_IT, masks: bool = True
+) -> None:
+    """A model that never `masks` may lack that last token, as bart-large-cnn does."""
     sizes = f"The tokenizer has {len(tokenizer):,} tokens and the model has {vocab_size:,}."
-    if len(tokenizer) > vocab_size:
+    if len(tokenizer) > vocab_size + (not masks and tokenizer.mask_token_id == vocab_size):
         raise UsageError(f"{sizes} {cure} If you added tokens, call resize_token_embeddings.")
     if tokenizer.pad_token_id != pad_token_id:
         raise UsageError(
