@@ -18,15 +18,20 @@ if TYPE_CHECKING:
         LongformerForSequenceClassification,
         LongformerForTokenClassification,
     )
+    from longformer_jax.models.led import LEDForConditionalGeneration
+    from longformer_jax.models.led_config import LEDConfig
     from longformer_jax.models.masked_lm import LongformerForMaskedLM
     from longformer_jax.tasks.task import Task
     from longformer_jax.training.config import load_config
+    from longformer_jax.training.inference import embed, predict
     from longformer_jax.training.loop import train
 
 __all__ = [
     "AttentionWeights",
     "CharLM",
     "CharLMConfig",
+    "LEDConfig",
+    "LEDForConditionalGeneration",
     "LongformerConfig",
     "LongformerForMaskedLM",
     "LongformerForMultipleChoice",
@@ -38,8 +43,10 @@ __all__ = [
     "Task",
     "banded_attention",
     "convert",
+    "embed",
     "load_config",
     "plot_attention_pattern",
+    "predict",
     "train",
 ]
 
@@ -51,6 +58,8 @@ _MODULES = {
     "AttentionWeights": "attention.inspection",
     "plot_attention_pattern": "attention.inspection",
     "convert": "models.conversion",
+    "LEDConfig": "models.led_config",
+    "LEDForConditionalGeneration": "models.led",
     "LongformerModel": "models.encoder",
     "LongformerConfig": "models.encoder_config",
     "LongformerSelfAttention": "models.encoder_layer",
@@ -61,6 +70,8 @@ _MODULES = {
     "LongformerForTokenClassification": "models.heads",
     "Task": "tasks.task",
     "load_config": "training.config",
+    "embed": "training.inference",
+    "predict": "training.inference",
     "train": "training.loop",
 }
 

@@ -17,7 +17,7 @@ _NEEDS = {
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
     "slow": (False, "takes a minute or so: set REQUIRE=slow"),
-    "download": (False, "downloads 2.5 GB of models from the hub: set REQUIRE=download"),
+    "download": (False, "downloads 4.7 GB of models from the hub: set REQUIRE=download"),
 }
 
 

@@ -6,7 +6,7 @@ from tests.needs import ROOT
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/attention.md", "docs/char-lm.md", "docs/encoder.md", "docs/training.md"]
+    "page", ["README.md", "docs/attention.md", "docs/char-lm.md", "docs/encoder.md", "docs/led.md", "docs/training.md"]
 )
 def test_python_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

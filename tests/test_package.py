@@ -21,7 +21,15 @@ assert not {"torch", "transformers", "datasets"} & set(sys.modules)
 
 
 @pytest.mark.parametrize(
-    "name", ["banded_attention", "CharLM", "LongformerModel", "LongformerSelfAttention", "load_config"]
+    "name",
+    [
+        "banded_attention",
+        "CharLM",
+        "LEDForConditionalGeneration",
+        "LongformerModel",
+        "LongformerSelfAttention",
+        "load_config",
+    ],
 )
 def test_docstring_examples(name):
     example = doctest.DocTestParser().get_doctest(getattr(lf, name).__doc__, {}, name, None, None)

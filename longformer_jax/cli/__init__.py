@@ -9,10 +9,18 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import convert, doctor, evaluate, generate, train
+from longformer_jax.cli import convert, doctor, embed, evaluate, generate, predict, train
 from longformer_jax.errors import UsageError
 
-_COMMANDS = {"train": train, "convert": convert, "evaluate": evaluate, "generate": generate, "doctor": doctor}
+_COMMANDS = {
+    "train": train,
+    "convert": convert,
+    "evaluate": evaluate,
+    "predict": predict,
+    "embed": embed,
+    "generate": generate,
+    "doctor": doctor,
+}
 
 
 class _Parser(argparse.ArgumentParser):

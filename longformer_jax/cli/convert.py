@@ -1,4 +1,4 @@
-"""Make a RoBERTa, XLM-R, CamemBERT or BERT long, or a Longformer longer."""
+"""Make a RoBERTa, XLM-R, CamemBERT, BERT or BART long, or a long model longer."""
 
 import argparse
 import ast
@@ -8,12 +8,12 @@ from typing import Any
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="ID_OR_FOLDER", help="a model folder, or a model on the hub")
     parser.add_argument("--output", required=True, metavar="DIR", help="the new model folder")
-    parser.add_argument("--max_length", type=int, default=4096, metavar="N", help="in tokens (default: 4096)")
+    parser.add_argument("--max_length", type=int, metavar="N", help="in tokens (default: 4096, or 16384 for BART)")
     parser.add_argument(
         "--window",
         type=_numbers,
         metavar="W[,W...]",
-        help="both sides together; one, or one per layer (default: 512, or a Longformer's own)",
+        help="both sides together; one, or one per layer (default: a long model's own, 512, or 1024 for BART)",
     )
     parser.add_argument(
         "--dilation",
@@ -31,6 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="where the tokenizer is, if not with the model")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already in --output")
+    pooling = parser.add_argument_group("Poolingformer's second level", "with it, --window is 256 for a short model")
+    pooling.add_argument(
+        "--pooling_layers",
+        type=lambda text: text if text == "auto" else _numbers(text),
+        metavar="L[,L...]",
+        help="counted from 0; auto takes a quarter of the layers",
+    )
+    pooling.add_argument("--pooling_window", type=int, metavar="W", help="both sides together (default: 1024)")
+    pooling.add_argument("--pooling_kernel", type=int, metavar="N", help="tokens in a pool (default: 5)")
+    pooling.add_argument("--pooling_stride", type=int, metavar="N", help="between pools (default: 4)")
+    pooling.add_argument("--pooling_method", choices=("mean", "max", "ldconv", "mean_ldconv"), help="(default: ldconv)")
+    pooling.add_argument("--pooling_mix", action="store_true", default=None, help="read the layer's input")
+    pooling.add_argument("--pooling_shares_weights", action="store_true", default=None, help="with the first level")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,8 +51,9 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.training.workdir import model_folder
 
     names = ("max_length", "window", "dilation", "positions", "seed", "revision", "tokenizer", "overwrite")
+    options = {name: value for name, value in vars(arguments).items() if name in names or name.startswith("pooling_")}
     with model_folder(arguments.model) as model:
-        print(convert(model, arguments.output, **{name: getattr(arguments, name) for name in names}))
+        print(convert(model, arguments.output, **options))
 
 
 def _numbers(text: str) -> Any:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,18 +13,17 @@ from ml_collections import ConfigDict
 
 from longformer_jax.data.documents import Corpus
 from longformer_jax.data.epochs import sequence_starts
+from longformer_jax.data.locations import check_apart
 from longformer_jax.data.masking import MASK_RATE, Masker
 from longformer_jax.data.token_cache import tokenize
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
-from longformer_jax.files import read_json, write_json
-from longformer_jax.models.config import FORMAT_VERSION
-from longformer_jax.models.conversion import convert
-from longformer_jax.models.encoder_config import LONG_MODEL_TYPES, LongformerConfig, is_short
+from longformer_jax.files import write_json
+from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks.mlm_scoring import predict_masked, score
+from longformer_jax.tasks.starting_model import MODEL_KEYS, RECORD, long_enough, model_overrides, read_record
 from longformer_jax.tasks.task import MODEL_FILES, Task
-from longformer_jax.weights import folder
 from longformer_jax.weights.lengthen import POSITION_METHODS
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
@@ -33,16 +31,12 @@ from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, sa
 logger = logging.getLogger(__name__)
 
 _POSITIONS = "longformer.embeddings.position"
-_RECORD = "start.json"
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 2**18
 
 
 class MaskedLMTask(Task):
     defaults: ClassVar[Mapping[str, Any]] = {
-        # None keeps the value of `init_from`.
-        "model": dict.fromkeys(
-            ("attention_window", "attention_dilation", "hidden_dropout_prob", "attention_probs_dropout_prob")
-        ),
+        "model": MODEL_KEYS,
         "convert": {"max_length": None, "positions": "copy"},
         "positions_only": False,
         "data": {
@@ -77,28 +71,26 @@ class MaskedLMTask(Task):
         reading = (data.text_column, data.document_separator, data.encoding, data.subset)
         self.corpus = Corpus(data.path, *reading, data.split)
         self.eval_corpus = None if data.eval_path is None else Corpus(data.eval_path, *reading, data.eval_split)
-        self._check_corpora()  # a wrong path should not wait for the model's download
+        check_apart(data.path, data.split, data.eval_path, data.eval_split)  # before the model's download
 
     def start(self, source: str | None) -> None:
         if source is None:
             raise UsageError("MLM pretraining continues from a model. Pass --config.init_from=ID_OR_FOLDER.")
-        with tempfile.TemporaryDirectory() as scratch:
-            source = self._long_enough(source, Path(scratch, "model"))
-            overrides = {name: value for name, value in self.config.model.items() if value is not None}
-            model = LongformerForMaskedLM._open(Source(source), overrides, needs_head=self.config.positions_only)
-            self.tokenizer = open_tokenizer(Source(source))
+        config, wanted = self.config, self.config.convert.max_length
+        options = {"exactly": wanted is not None, "positions": config.convert.positions}
+        with long_enough(source, LongformerConfig, config, wanted or self.length, **options) as opened:
+            model = LongformerForMaskedLM._open(opened, model_overrides(config), needs_head=config.positions_only)
+            self.tokenizer = open_tokenizer(opened)
         self.model_config, self._weights = model.config, named_arrays(model)
         self._copies = _untrained_global_projections(self._weights)
         self._prepare()
 
     def save_assets(self, assets: Path) -> None:
         save_tokenizer(self.tokenizer, assets / MODEL_FILES, self.model_config.max_length)
-        write_json(assets / _RECORD, {"model": self.model_config.to_dict(), "copied_parameters": self._copies})
+        write_json(assets / RECORD, {"model": self.model_config.to_dict(), "copied_parameters": self._copies})
 
     def resume(self, assets: Path) -> None:
-        if not (assets / _RECORD).is_file():
-            raise UsageError(f"{assets / _RECORD} is missing. Restore the whole work directory.")
-        record = read_json(assets / _RECORD)
+        record = read_record(assets)
         self.model_config, self._copies = LongformerConfig.from_dict(record["model"]), record["copied_parameters"]
         self.tokenizer = open_tokenizer(Source(assets / MODEL_FILES))
         self._prepare()
@@ -146,42 +138,6 @@ class MaskedLMTask(Task):
 
     def fingerprint(self) -> str:
         return self._digest
-
-    def _check_corpora(self) -> None:
-        data, files = self.config.data, {file.resolve() for file in self.corpus.files()}
-        eval_files = self.eval_corpus.files() if self.eval_corpus else []
-        if shared := [file for file in eval_files if file.resolve() in files]:
-            raise UsageError(f"{shared[0]} is in both data.path and data.eval_path. Keep them apart.")
-        if self.corpus == self.eval_corpus:
-            raise UsageError("data.split and data.eval_split are the same. Keep them apart.")
-        if (files and data.split != "train") or (eval_files and data.eval_split != "validation"):
-            raise UsageError("Only a hub dataset has splits. Give each split's own file or folder as its path.")
-
-    def _long_enough(self, source: str, scratch: Path) -> str:
-        """`source`, or a converted copy of it."""
-        stored = folder.read_config(Source(source), FORMAT_VERSION)
-        wanted = self.config.convert.max_length or self.length
-        if stored["model_type"] in LONG_MODEL_TYPES or "attention_window" in stored:
-            limit = LongformerConfig.from_dict(stored).max_length
-            if limit is None or limit >= wanted:
-                return source
-        elif self.config.convert.max_length is None:
-            # Training on short sequences should not cost the model positions that it has.
-            pad = stored.get("pad_token_id")
-            reserved = 0 if stored["model_type"] == "bert" else 2 if pad is None else pad + 1
-            wanted = max(wanted, stored.get("max_position_embeddings", 512) - reserved)
-        logger.info("%s %s to %s tokens.", "Converting" if is_short(stored) else "Extending", source, f"{wanted:,}")
-        report = convert(
-            source,
-            scratch,
-            max_length=wanted,
-            window=self.config.model.attention_window,
-            dilation=self.config.model.attention_dilation,
-            positions=self.config.convert.positions,
-            seed=self.config.seed,
-        )
-        logger.info("%s", report.partition("\n")[2])
-        return str(scratch)
 
     def _prepare(self) -> None:
         config, data = self.model_config, self.config.data

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -17,6 +17,11 @@ from longformer_jax.weights.source import Source
 MODEL_FILES = "model_files"
 
 
+class Metric(NamedTuple):
+    name: str
+    higher_is_better: bool = True
+
+
 class Task(abc.ABC):
     """A model, its batches and its loss. Set `config.task` to a subclass to train it with `train`.
 
@@ -26,10 +31,12 @@ class Task(abc.ABC):
     Attributes:
         defaults: The task's own config keys and their default values, nested as in the config.
         free_keys: Those of them, dotted, that may change when a run is resumed.
+        inferred_stage_keys: The keys under `config.stages` that may be None, because `complete_stage` fills them in.
     """
 
     defaults: ClassVar[Mapping[str, Any]] = {}
     free_keys: ClassVar[tuple[str, ...]] = ()
+    inferred_stage_keys: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
@@ -63,6 +70,17 @@ class Task(abc.ABC):
 
     def resume(self, assets: Path) -> None:  # noqa: B027
         """Called in place of `start` when a run is resumed."""
+
+    def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Adds what depends on the data or the model to a stage's values, after `start` or `resume`.
+
+        An added `epoch_steps` is the interval that None stands for in `eval_every` and `checkpoint_every`.
+        """
+        return stage
+
+    def deciding_metric(self) -> tuple[str, bool] | None:
+        """A name from `evaluate`, and whether higher is better. The run's model is then its best, not its last."""
+        return None
 
     def evaluate(self, model: Any, final: bool) -> Mapping[str, float]:
         """Metrics to log under `eval/`. `final` is true at the end of the last stage."""

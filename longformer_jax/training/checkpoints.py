@@ -42,6 +42,10 @@ class CheckpointWriter:
     def save(self, step: int, state: TrainState, metadata: dict[str, Any]) -> None:
         self._checkpointer.save_checkpointables_async(step, _items(state), force=True, custom_metadata=metadata)
 
+    def save_params(self, number: int, params: dict[str, Any], metadata: dict[str, Any]) -> None:
+        """Waits until they are written."""
+        self._checkpointer.save_checkpointables(number, {"params": params}, force=True, custom_metadata=metadata)
+
     def close(self) -> None:
         self._checkpointer.wait()
         self._checkpointer.close()

@@ -13,10 +13,23 @@ from ml_collections import ConfigDict
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
 from longformer_jax.tasks.char_lm import CharLMTask
+from longformer_jax.tasks.classification import ClassificationTask
 from longformer_jax.tasks.mlm import MaskedLMTask
+from longformer_jax.tasks.multiple_choice import MultipleChoiceTask
+from longformer_jax.tasks.qa import QuestionAnsweringTask
+from longformer_jax.tasks.summarization import SummarizationTask
+from longformer_jax.tasks.tagging import TaggingTask
 from longformer_jax.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"char_lm": CharLMTask, "mlm": MaskedLMTask}
+TASKS: dict[str, type[Task]] = {
+    "char_lm": CharLMTask,
+    "mlm": MaskedLMTask,
+    "classification": ClassificationTask,
+    "qa": QuestionAnsweringTask,
+    "multiple_choice": MultipleChoiceTask,
+    "tagging": TaggingTask,
+    "summarization": SummarizationTask,
+}
 
 # A key added later must default to the earlier behaviour: stored runs are compared with these filled in.
 DEFAULTS: dict[str, Any] = {
@@ -153,9 +166,9 @@ def _plain(value: Any) -> Any:
 
 def _check(values: dict[str, Any]) -> None:
     whole_number("seed", values["seed"], 0)
-    for key in ("log_every", "eval_every", "checkpoint_every", "keep_checkpoints"):
+    for key in ("log_every", "keep_checkpoints"):
         whole_number(key, values[key], 1)
-    for key in ("max_steps", "micro_batch_size"):
+    for key in ("max_steps", "eval_every", "checkpoint_every", "micro_batch_size"):
         if values[key] is not None:
             whole_number(key, values[key], 1)
     for key in PATH_KEYS:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,18 +16,21 @@ from longformer_jax.models.registry import describe
 from longformer_jax.models.state import with_arrays
 from longformer_jax.tasks.task import Task
 from longformer_jax.training import checkpoints
+from longformer_jax.training.best import BestCheckpoint
 from longformer_jax.training.config import resolve, task_class
 from longformer_jax.training.kernel_check import KernelCheck, check_kernels
 from longformer_jax.training.metrics import MetricsLog
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
 from longformer_jax.training.progress import Progress, printable, say
-from longformer_jax.training.stages import Stage, last_step, split_stages
+from longformer_jax.training.stages import Stage, last_step, split_stages, stage_values
 from longformer_jax.training.step import Batch, StageProgram, TrainState, local_mesh
 from longformer_jax.training.workdir import Workdir, model_folder, with_copies
 
 
 def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> Any:
     """Trains as `config` says, or resumes the run in `workdir`, and returns the model.
+
+    A task that has a validation metric gives the model that scored best on it, and any other the last.
 
     Args:
         config: A run config, as from `load_config`. It is not changed.
@@ -37,12 +41,12 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
         FloatingPointError: If the loss, the gradients or the weights stop being finite.
     """
     config = resolve(config)
-    stages = split_stages(config)
+    stage_values(config, task_class(config.task).inferred_stage_keys)  # a mistake there should not wait for the data
     folder = Workdir(Path(workdir).expanduser())
     check = check_kernels(config.implementation, folder.kernel_check)  # first, as a task may take GPU memory
     task = task_class(config.task)(config)
     with contextlib.ExitStack() as cleanup:
-        return Run(task, stages, folder, check, cleanup).finish()
+        return Run(task, folder, check, cleanup).finish()
 
 
 class PendingStep(NamedTuple):
@@ -57,22 +61,24 @@ class Run:
     def __init__(
         self,
         task: Task,
-        stages: list[Stage],
         workdir: Workdir,
         check: KernelCheck | None,
         cleanup: contextlib.ExitStack,
     ) -> None:
         self.task, self.config, self.workdir, self.check = task, task.config, workdir, check
+        self.step = self.saved_step = workdir.resume_step(task)
+        self.state = self._resume() if self.step else self._start()
+        stages, metric = [program.stage for program in self.programs], task.deciding_metric()
         self.total = last_step(stages[-1])
         self.stop = min(self.total, self.config.max_steps or self.total)
-        self.step = self.saved_step = workdir.resume_step(task)
-        self.state = self._resume(stages) if self.step else self._start(stages)
 
         workdir.record_config(task)
         if check is not None:
             check.record(workdir.kernel_check, self.program.implementation)
         if not self.step:
             workdir.record_assets(task)
+            shutil.rmtree(workdir.best, ignore_errors=True)  # of a start that died before its first checkpoint
+        self.best = None if metric is None else BestCheckpoint(workdir.best, *metric)
         self.log = MetricsLog(workdir.metrics_file, workdir.tensorboard, self.step)
         cleanup.callback(self.log.close)
         self.writer = checkpoints.CheckpointWriter(workdir.checkpoints, self.config.keep_checkpoints)
@@ -95,7 +101,11 @@ class Run:
                 self._train_stage(number)
         self.progress.close()
 
-        model = self._model()
+        params, best = self.state.params, self.best
+        if best is not None and best.step:
+            say(f"The best {best.metric} was {best.value:.4f}, at step {best.step}. Those weights are the run's model.")
+            params = params if best.step == self.step else best.load(self.program.abstract_state().params)
+        model = self._model(params)
         self.task.save_model(model, self.workdir.model)
         self.workdir.copy_model_files(self.workdir.model)
         ending = "Finished" if self.step == self.total else f"Stopped at step {self.step}; raise max_steps to go on"
@@ -104,25 +114,25 @@ class Run:
             say(f"A sample:\n{printable(sample)}")
         return model
 
-    def _start(self, stages: list[Stage]) -> TrainState:
+    def _start(self) -> TrainState:
         init_from = self.config.init_from
         with contextlib.nullcontext() if init_from is None else model_folder(init_from) as source:
             self.task.start(source)
-            self._build_programs(stages)
+            self._build_programs()
             model = self.program.new_model()
             if source is not None:
                 model = self.task.load_weights(model, source)
         return jax.device_put(self.program.new_state(model), self.program.replicated)
 
-    def _resume(self, stages: list[Stage]) -> TrainState:
+    def _resume(self) -> TrainState:
         self.task.resume(self.workdir.assets)
         self.workdir.check_data(self.task)
-        self._build_programs(stages)
+        self._build_programs()
         return checkpoints.load_state(self.workdir.checkpoints, self.step, self.program.abstract_state())
 
-    def _build_programs(self, stages: list[Stage]) -> None:
+    def _build_programs(self) -> None:
         """For every stage now, so that a mistake in the last one does not wait days to show."""
-        mesh = local_mesh()
+        mesh, stages = local_mesh(), split_stages(self.config, self.task)
 
         def trace(name: str) -> None:
             StageProgram(self.task, stages[0], mesh, name).trace_loss(self._batch(stages[0], 0))
@@ -140,6 +150,8 @@ class Run:
             batch = self._batch(program.stage, self.step)
             shapes = tuple((array.shape, array.dtype) for array in batch.values())
             if shapes not in compiled:
+                self._record(pending)  # or its time would be left out with the compiler's
+                pending = None
                 compiled[shapes] = self._compile(number, batch)
             step = compiled[shapes]
             arguments = jax.device_put(program.split_batch(batch, step.rows_per_device), program.by_row)
@@ -175,8 +187,13 @@ class Run:
         self.progress.restart_clock()
         return step
 
-    def _is_due(self, step: int, interval: int) -> bool:
-        return step % interval == 0 or step in (self.stop, last_step(self.program.stage))
+    def _is_due(self, step: int, interval: int | None) -> bool:
+        stage = self.program.stage
+        if step in (self.stop, last_step(stage)):
+            return True
+        return (
+            step % interval == 0 if interval else (step - stage.first_step) % stage.get("epoch_steps", stage.steps) == 0
+        )
 
     def _record(self, pending: PendingStep | None) -> None:
         if pending is None:
@@ -194,23 +211,23 @@ class Run:
     def _way_back(self) -> str:
         if not self.saved_step:
             return "No checkpoint was saved. Try a lower learning rate."
+        weights = f"the best weights, of step {self.best.step}," if self.best and self.best.step else "its weights"
         return (
-            f"The checkpoint of step {self.saved_step} is kept. To go on from its weights with a lower learning rate, "
+            f"The checkpoint of step {self.saved_step} is kept. To go on from {weights} with a lower learning rate, "
             f"pass --config.init_from={self.workdir.path} and a new --workdir."
         )
 
     def _save(self) -> None:
         self.log.sync()
-        metadata = {
-            "model_config": describe(self.program.model),
-            "copied_parameters": dict(self.task.copied_parameters()),
-        }
-        self.writer.save(self.step, self.state, metadata)
+        self.writer.save(self.step, self.state, self._metadata())
         self.saved_step = self.step
+
+    def _metadata(self) -> dict[str, Any]:
+        return {"model_config": describe(self.program.model), "copied_parameters": dict(self.task.copied_parameters())}
 
     def _evaluate(self) -> None:
         if not self.log.evaluation(self.step):
-            results = self.task.evaluate(self._model(), final=self.step == self.total)
+            results = self.task.evaluate(self._model(self.state.params), final=self.step == self.total)
             if not results:
                 return
             self.log.write(self.step, {f"eval/{name}": np.asarray(value).item() for name, value in results.items()})
@@ -219,8 +236,10 @@ class Run:
             for name, value in self.log.evaluation(self.step).items()
         )
         say(f"Step {self.step}: {', '.join(figures)}")
+        if self.best is not None:
+            self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata())
 
-    def _model(self) -> Any:
-        """The current weights, on one device."""
-        params = {name: array.addressable_data(0) for name, array in self.state.params.items()}
+    def _model(self, params: dict[str, Any]) -> Any:
+        """With these weights, on one device."""
+        params = {name: array.addressable_data(0) for name, array in params.items()}
         return with_arrays(self.program.model, with_copies(params, self.task.copied_parameters()))

@@ -42,15 +42,15 @@ def fit_step(program: StageProgram, batch: Batch, device_bytes: int) -> FittedSt
         outputs = usage.output_size_in_bytes - usage.alias_size_in_bytes
         return FittedStep(step, rows, usage.argument_size_in_bytes + outputs + usage.temp_size_in_bytes)
 
-    config, stage = program.task.config, program.stage
-    rows = math.ceil(len(next(iter(batch.values()))) / program.mesh.size)
+    config, first = program.task.config, next(iter(batch.values()))
+    rows, length = math.ceil(len(first) / program.mesh.size), math.prod(first.shape[1:2])
     if config.micro_batch_size is not None:
         return compiled(min(config.micro_batch_size, rows))
 
     budget = _USABLE_SHARE * device_bytes
     sizes = [size for size in range(rows, 0, -1) if rows % size == 0]
     # The first try is small: compiling for a real GPU times matmuls on buffers of their full size.
-    small = next(size for size in sizes if size == 1 or size * stage.length <= _SMALL_TOKENS)
+    small = next(size for size in sizes if size == 1 or size * length <= _SMALL_TOKENS)
     step = compiled(small)
     if program.device.is_cpu:
         sizes = sizes[sizes.index(small) :]
@@ -66,6 +66,6 @@ def fit_step(program: StageProgram, batch: Batch, device_bytes: int) -> FittedSt
                 return candidate
     cure = "a shorter stages.length or a smaller model" if config.remat else "--config.remat=True"
     raise UsageError(
-        f"One sequence of {stage.length:,} tokens needs {candidate.memory / 1e9:.1f} GB, and the device has "
+        f"One sequence of {length:,} tokens needs {candidate.memory / 1e9:.1f} GB, and the device has "
         f"{budget / 1e9:.1f} GB to spare. Try {cure}."
     )

@@ -30,6 +30,7 @@ class Workdir:
         self.metrics_file = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.checkpoints = path / "checkpoints"
+        self.best = path / "best"
         self.model = path / "model"
         self.assets = path / "assets"
         self.kernel_check = path / "attention.json"
@@ -48,7 +49,7 @@ class Workdir:
             raise UsageError(f"{self.path} is a file. Give a folder as --workdir.")
         stored, step = self.stored_config(), checkpoints.latest_step(self.checkpoints)
         if stored is None:
-            for path in (self.config_file, self.metrics_file, self.checkpoints, self.model, self.assets):
+            for path in (self.config_file, self.metrics_file, self.checkpoints, self.best, self.model, self.assets):
                 if path.exists():
                     raise UsageError(
                         f"{self.path} has a {path.name} but is not a run's folder. Choose another --workdir."
@@ -69,7 +70,7 @@ class Workdir:
         if not fingerprint or fingerprint != stored["data_fingerprint"]:
             self._check_compatible(stored, task, ignoring=())
         if fingerprint != stored["data_fingerprint"]:
-            raise self._cannot_resume(["the training data at data.path has changed"])
+            raise self._cannot_resume(["the data has changed"])
 
     def record_assets(self, task: Task) -> None:
         with replacing_folder(self.assets) as draft:
@@ -110,13 +111,14 @@ def with_copies(params: Mapping[str, Any], copies: Mapping[str, str]) -> dict[st
 
 @contextlib.contextmanager
 def model_folder(source: str) -> Iterator[str]:
-    """Gives `source` back, unless it is a work directory: then a model folder with its newest weights."""
+    """Gives `source` back, unless it is a work directory: then a model folder with its best or newest weights."""
     workdir = Workdir(Path(source).expanduser())
     if workdir.stored_config() is None:
         yield source
         return
-    step = checkpoints.latest_step(workdir.checkpoints)
-    metadata = {} if step is None else checkpoints.load_metadata(workdir.checkpoints, step)
+    saved = workdir.checkpoints if checkpoints.latest_step(workdir.best) is None else workdir.best
+    step = checkpoints.latest_step(saved)
+    metadata = {} if step is None else checkpoints.load_metadata(saved, step)
     if step is None or metadata["model_config"] is None:
         if not workdir.model.exists():
             raise UsageError(f"The run in {source} has saved no model yet. Let it train further.")
@@ -126,7 +128,7 @@ def model_folder(source: str) -> Iterator[str]:
     here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
     abstract = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in named_arrays(model).items()}
     with tempfile.TemporaryDirectory() as folder:
-        params = checkpoints.load_params(workdir.checkpoints, step, abstract)
+        params = checkpoints.load_params(saved, step, abstract)
         with_arrays(model, with_copies(params, metadata["copied_parameters"])).save_pretrained(folder)
         del params  # the caller loads its own
         workdir.copy_model_files(Path(folder))

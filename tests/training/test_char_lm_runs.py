@@ -90,7 +90,7 @@ def test_the_same_data_may_move_but_other_data_is_refused(finished, tmp_path):
     lf.train(config, finished)
     assert results(finished) == before
     (tmp_path / "moved.gz").write_bytes(gzip.compress(text.upper()))
-    with pytest.raises(ValueError, match=r"data at data\.path has changed"):
+    with pytest.raises(ValueError, match=r"the data has changed"):
         lf.train(config, finished)
 
 

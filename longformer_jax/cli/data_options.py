@@ -1,0 +1,122 @@
+"""The options of every command that reads a user's data and writes JSON."""
+
+import argparse
+import contextlib
+import json
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.files import replacing
+
+INPUT_ROLES = ("text", "question", "context", "choices", "tokens")
+ANSWER_ROLES = ("label", "answers", "tags", "summary")
+
+TASK_SETTINGS: dict[str, Any] = {
+    "overlap": {"type": int, "metavar": "N", "help": "tokens that two windows share"},
+    "max_question_tokens": {"type": int, "metavar": "N", "help": "a longer question is cut"},
+    "max_answer_tokens": {"type": int, "metavar": "N", "help": "the longest span to give"},
+    "may_abstain": {"action": argparse.BooleanOptionalAction, "help": "whether a question may get no answer"},
+    "join_sentences": {"action": argparse.BooleanOptionalAction, "help": "whether a CoNLL document is one example"},
+    "num_beams": {"type": int, "metavar": "N", "help": "for a summary; 1 is greedy"},
+    "min_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
+    "max_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
+    "length_penalty": {"type": float, "metavar": "X", "help": "a higher one favours longer summaries"},
+    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "no run of N tokens occurs twice in a summary"},
+}
+ANSWER_SETTINGS: dict[str, Any] = {
+    "label_separator": {"metavar": "TEXT", "help": "between a document's labels"},
+    "max_summary_tokens": {"type": int, "metavar": "N", "help": "how much of a summary the loss covers"},
+    "label_kind": {"choices": ("text", "index", "letter"), "help": "how a label names the right choice"},
+}
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
+_OUR_OUTPUT = re.compile(rb'\{\n  "(split|length|accuracy|rmse|exact_match|f1|rouge1)"')
+
+
+def add_data_options(parser: argparse.ArgumentParser, roles: Iterable[str], split: str, length: str) -> None:
+    parser.add_argument("--data", required=True, metavar="FILE", help="a file, a folder of them, or a hub dataset")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where the JSON goes (default: standard output)")
+    parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
+    parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
+    reading = parser.add_argument_group("reading the data")
+    reading.add_argument("--encoding", help="(default: UTF-8, or what the file shows)")
+    reading.add_argument("--subset", metavar="NAME", help="of a hub dataset")
+    reading.add_argument("--split", help=split)
+    for role in roles:
+        numbered = "; in a CoNLL file, its number from 1" if role in ("tokens", "tags") else ""
+        reading.add_argument(f"--{role}_column", metavar="NAME", help=f"if it has another name{numbered}")
+
+
+def add_task_settings(parser: argparse.ArgumentParser, with_answers: bool) -> None:
+    group = parser.add_argument_group("in place of a fine-tuned model's own settings (docs/tasks.md)")
+    for name, options in (TASK_SETTINGS | (ANSWER_SETTINGS if with_answers else {})).items():
+        group.add_argument(f"--{name}", **options)
+
+
+def check_data_options(arguments: argparse.Namespace) -> None:
+    """Fails before hours of work, not after."""
+    if arguments.max_examples is not None:
+        whole_number("--max_examples", arguments.max_examples, 1)
+    if arguments.output is None:
+        return
+    output = arguments.output = arguments.output.expanduser()
+    data, model = Path(arguments.data).expanduser(), Path(arguments.model).expanduser()
+    if output.is_dir() or not output.parent.is_dir():
+        raise UsageError(f"--output {output} must name a file in a folder that exists.")
+    if output.exists() and (not output.is_file() or (data.exists() and output.samefile(data))):
+        raise UsageError(f"--output {output} is the data file or a device. Name another file, or leave it out.")
+    if output.suffix.lower() in _TABLE_SUFFIXES:
+        raise UsageError(f"The output is plain JSON, not {output.suffix}. Name it .jsonl or .json.")
+    in_data, in_model = (output.resolve().is_relative_to(folder.resolve()) for folder in (data, model))
+    if output.exists() and (in_data or in_model):
+        with output.open("rb") as file:
+            start = file.read(32)
+        if not (_OUR_OUTPUT.match(start) or (not in_data and start.startswith(b'{"id": '))):
+            raise UsageError(f"--output {output} is a part of the model or the data. Name another file.")
+
+
+def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    columns = {key: value for key, value in vars(arguments).items() if key.endswith("_column") and value is not None}
+    numbered = {key: int(x) for key, x in columns.items() if key in ("tokens_column", "tags_column") and x.isdecimal()}
+    return columns | numbered | {key: vars(arguments).get(key) for key in ("length", *TASK_SETTINGS, *ANSWER_SETTINGS)}
+
+
+def table_from(arguments: argparse.Namespace, usual_split: str) -> Any:
+    from longformer_jax.data.locations import find_files
+    from longformer_jax.data.tables import Table
+
+    if find_files(arguments.data) and arguments.split not in (None, "all"):
+        raise UsageError(f"{arguments.data} is not a hub dataset, so it has no splits. Leave out --split.")
+    return Table(arguments.data, arguments.encoding, arguments.subset, arguments.split or usual_split)
+
+
+@contextlib.contextmanager
+def naming_flags() -> Iterator[None]:
+    """The readers' errors name config keys. Here the cure is a flag."""
+    try:
+        yield
+    except UsageError as error:
+        keys = "|".join([r"\w+_column", "encoding", "subset", "split", *TASK_SETTINGS, *ANSWER_SETTINGS])
+        raise UsageError(re.sub(rf"(?<!\S)data\.({keys})\b", r"--\1", str(error))) from None
+
+
+def write_lines(records: Iterable[dict[str, Any]], output: Path | None) -> None:
+    """One JSON object on each line. A file appears only once it is whole."""
+    lines = (json.dumps(record, default=_plain) for record in records)
+    if output is None:
+        for line in lines:
+            tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
+        return
+    with replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _plain(value: Any) -> Any:
+    """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
+    return [float(f"{number:.9g}") for number in value.tolist()] if hasattr(value, "tolist") else str(value)

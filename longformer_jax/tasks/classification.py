@@ -1,0 +1,168 @@
+"""Classifies whole documents: one label each, several, or a number."""
+
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+import optax
+from ml_collections import ConfigDict
+from scipy import special
+
+from longformer_jax.data import labels
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
+from longformer_jax.data.sequences import Piece
+from longformer_jax.data.tables import Row
+from longformer_jax.errors import UsageError, one_of
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.heads import LongformerForSequenceClassification
+from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.task import Metric
+
+logger = logging.getLogger(__name__)
+
+_OUTPUT = "classifier.out_proj"
+
+
+class Classifier(Predictor):
+    MODEL = LongformerForSequenceClassification
+    COLUMNS: ClassVar = {"text": ("text",), "label": ("label", "labels")}
+    ANSWER = "label"
+    SETTINGS: ClassVar = {"label_separator": None, "indicator_lists": False}
+    GLOBALS = "first token"
+
+    def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(config, tokenizer, settings)
+        self.problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
+        self.labels = labels.LabelNumbers(config.label_names)
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        place, values = row
+        text = text_in(values["text"], place, "text")
+        tally.add("documents that are empty", not text.strip())
+        if "label" not in values:
+            return Example(place, values["id"], text)
+        if values["label"] is None:
+            raise UsageError(f"{place} has no label. Give it one, or [] where a document may have several.")
+        answer = labels.parse_label(values["label"], place, settings["label_separator"])
+        tally.add("documents with no label", not answer)
+        return Example(place, values["id"], text, answer)
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        logits, names = outputs[0].astype(np.float64), self.labels.names
+        if self.problem_type == REGRESSION:
+            return {"value": logits.item() if len(logits) == 1 else logits.tolist()}
+        chances = special.expit(logits) if self.problem_type == MULTIPLE else special.softmax(logits)
+        probabilities = {"probabilities": dict(zip(names, chances.tolist(), strict=True))}
+        if self.problem_type == MULTIPLE:
+            return {"labels": [names[number] for number in np.flatnonzero(logits > 0)]} | probabilities
+        return {"label": names[logits.argmax()]} | probabilities
+
+    def target(self, example: Example) -> np.ndarray:
+        """One entry for each of the head's outputs."""
+        names, place, size = labels.as_tuple(example.answer), example.place, self.config.num_labels
+        spelled_out = self.problem_type == REGRESSION or self.settings["indicator_lists"]
+        wanted = size if spelled_out else 1 if self.problem_type == SINGLE else len(names)
+        if not names and wanted:
+            raise UsageError(f"{place} has no label. Give it one, or take the row out.")
+        if len(names) != wanted:
+            raise UsageError(f"{place} has {len(names)} labels, and the model takes {wanted} for {self.problem_type}.")
+        if spelled_out:
+            return np.array([labels.number_in(name, place) for name in names])
+        return np.isin(np.arange(size), [self.labels.of(name, place) for name in names])
+
+    def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        pairs = [(self.target(example), self._as_target(prediction)) for example, prediction in results]
+        truth, guess = np.array(pairs, np.float64).swapaxes(0, 1)
+        if self.problem_type == REGRESSION:
+            scores = {"rmse": np.sqrt(np.mean((guess - truth) ** 2)), "mae": np.mean(np.abs(guess - truth))}
+        else:
+            hits, total = 2 * (truth * guess).sum(axis=0), (truth + guess).sum(axis=0)
+            each = hits[total > 0] / total[total > 0]  # a label that nobody gave has no F1
+            scores = {"accuracy": (truth == guess).all(axis=1).mean(), "f1": each.mean() if len(each) else 0}
+            scores |= {"micro_f1": hits.sum() / max(1, total.sum())} if self.problem_type == MULTIPLE else {}
+        return {name: float(value) for name, value in scores.items()} | {"examples": len(pairs)}
+
+    def _as_target(self, prediction: Prediction) -> np.ndarray:
+        if self.problem_type == REGRESSION:
+            return np.ravel(prediction["value"])
+        chosen = set(prediction["labels"]) if self.problem_type == MULTIPLE else {prediction["label"]}
+        return np.array([name in chosen for name in self.labels.names])
+
+
+class ClassificationTask(FineTuningTask):
+    PREDICTOR = Classifier
+    defaults = task_defaults(Classifier, problem_type=None, labels=None, label_separator=None)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        one_of("data.problem_type", config.data.problem_type, (None, SINGLE, MULTIPLE, REGRESSION))
+
+    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+        given = self.config.data.labels
+        self.problem_type = self.config.data.problem_type or labels.guess_problem_type(examples)
+        answers = [labels.as_tuple(example.answer) for example in examples]
+        self.settings["indicator_lists"] = self.problem_type == MULTIPLE and labels.is_indicator_list(answers)
+        if given is not None:
+            names = labels.as_tuple(labels.parse_label(given, "data.labels", ","))
+        elif self.problem_type == REGRESSION or self.settings["indicator_lists"]:
+            names = tuple(map(str, range(max(1, *map(len, answers)))))
+        else:
+            names = labels.collect_names(name for answer in answers for name in answer)
+            if self.problem_type == MULTIPLE:
+                labels.refuse_joined_labels(set(names), ", or list the labels in data.labels")
+        if len(set(names)) < max(len(names), 1 + (self.problem_type == SINGLE)):
+            raise UsageError(
+                f"The labels are {list(names[:9])}, and classifying needs two or more that differ. "
+                f"Check {'data.label_column' if given is None else 'data.labels'}."
+            )
+        if self.problem_type == MULTIPLE and len({frozenset(self.classes_in(x)) for x in examples}) < 2:
+            raise UsageError("Every document has the same labels, so there is nothing to learn. Set data.label_column.")
+        shown = ", ".join(map(repr, names[:9])) + ", ..." * (len(names) > 9)
+        listed = "" if self.problem_type == REGRESSION else f", with {len(names):,} labels: {shown}"
+        logger.info("The task is %s%s.", self.problem_type, listed)
+        return {"id2label": names, "problem_type": self.problem_type}
+
+    def classes_in(self, example: Example) -> set[str]:
+        names = labels.as_tuple(example.answer)
+        if self.settings["indicator_lists"]:
+            return {str(number) for number, name in enumerate(names) if name == "1"}
+        return set() if self.problem_type == REGRESSION else set(map(str.casefold, names))
+
+    def metrics(self) -> Sequence[Metric]:
+        if self.problem_type == REGRESSION:
+            return [Metric("rmse", higher_is_better=False), Metric("mae", higher_is_better=False)]
+        return [Metric("micro_f1")] * (self.problem_type == MULTIPLE) + [Metric("accuracy"), Metric("f1")]
+
+    def new_head(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """It starts in the targets' own units: at these learning rates it would never reach a price or a year."""
+        if self.problem_type != REGRESSION:
+            return arrays
+        mean, spread = self._target_moments()
+        return arrays | {f"{_OUTPUT}.kernel": arrays[f"{_OUTPUT}.kernel"] * spread, f"{_OUTPUT}.bias": mean}
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        targets = np.array([lesson.target for lesson in lessons], np.float32)
+        return super().collate(lessons, length, slots, random) | {"targets": targets}
+
+    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+        logits, targets = self.predictor.outputs(model, batch, dropout_key), batch["targets"]
+        if self.problem_type == REGRESSION:
+            return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=1), 1
+        if self.problem_type == MULTIPLE:
+            return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=1), 1
+        return optax.softmax_cross_entropy(logits, targets), 1
+
+    def _target_moments(self) -> tuple[np.ndarray, np.ndarray]:
+        targets = np.array([self.predictor.target(example) for example in self.training])
+        spread = targets.std(axis=0)
+        return targets.mean(axis=0).astype(np.float32), np.where(spread > 0, spread, 1).astype(np.float32)

@@ -1,0 +1,44 @@
+"""One vector for each document."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.sequences import Globals, Piece
+from longformer_jax.data.tables import Row
+from longformer_jax.models.encoder import LongformerModel
+from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+
+POOLINGS = ("mean", "first")
+
+
+class Embedder(Predictor):
+    MODEL = LongformerModel
+    COLUMNS: ClassVar = {"text": ("text",)}
+    SETTINGS: ClassVar = {"pooling": "mean", "is_classifier": False}
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        text = text_in(row.values["text"], row.place, "text")
+        tally.add("documents that are empty", not text.strip())
+        return Example(row.place, row.values["id"], text)
+
+    def global_tokens(self) -> Globals:
+        """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
+        return "first token" if self.settings["pooling"] == "first" or self.settings["is_classifier"] else "none"
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
+
+    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+        hidden = model(**model_arguments(inputs)).last_hidden_state
+        if self.settings["pooling"] == "first":
+            return hidden[:, 0]
+        return jnp.mean(hidden, axis=1, where=inputs["attention_mask"][..., None])
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        return {"embedding": outputs[0]}

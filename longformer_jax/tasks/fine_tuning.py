@@ -1,0 +1,279 @@
+"""What the end tasks share in training: the data's two parts, epochs, buckets and a new head."""
+
+import abc
+import dataclasses
+import functools
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from ml_collections import ConfigDict
+from tqdm.auto import tqdm
+
+from longformer_jax.data.buckets import choose_buckets, epoch_batches
+from longformer_jax.data.examples import Example, Tally, digest, split_off, warn_if_shared
+from longformer_jax.data.locations import check_apart, check_one_split
+from longformer_jax.data.sequences import Piece
+from longformer_jax.data.tables import Table
+from longformer_jax.errors import UsageError, one_of, real_number, whole_number
+from longformer_jax.files import write_json
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.tasks import predictor
+from longformer_jax.tasks.predictor import Predictor
+from longformer_jax.tasks.starting_model import MODEL_KEYS, RECORD, long_enough, model_overrides, read_record
+from longformer_jax.tasks.task import MODEL_FILES, Metric, Task
+from longformer_jax.weights import folder, names
+from longformer_jax.weights.source import Source
+from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
+
+logger = logging.getLogger(__name__)
+
+_SLOT_STEP = 16
+
+
+class Lesson(NamedTuple):
+    """One row of a training batch."""
+
+    pieces: list[Piece]
+    target: Any
+
+
+class Course(NamedTuple):
+    """The training set, cut for one length."""
+
+    lessons: list[Lesson]
+    buckets: np.ndarray  # each lesson's padded length
+    slots: int  # for global tokens
+
+
+def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
+    reading = {"encoding": None, "subset": None, "split": "train", "eval_split": "validation"}
+    columns = {f"{role}_column": None for role in kind.COLUMNS}
+    return {
+        "model": MODEL_KEYS,
+        "data": reading | columns | {"validation_share": 0.1, "buckets": 6} | data,
+        "stages": {"epochs": None, "warmup_share": None},
+        "eval": {"metric": None},
+    }
+
+
+class FineTuningTask(Task):
+    PREDICTOR: ClassVar[type[Predictor]]
+    inferred_stage_keys = ("steps", "length", "warmup_steps")
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        data = config.data
+        if data.path is None:
+            raise UsageError("There is no data to train on. Pass --config.data.path=FILE, a folder or a hub dataset.")
+        real_number("data.validation_share", data.validation_share, 1e-6, below=1)
+        whole_number("data.buckets", data.buckets, 1)
+        lengths = config.stages.length if isinstance(config.stages.length, tuple) else (config.stages.length,)
+        self._length = None
+        if config.stages.length is not None:
+            self._length = max(whole_number("stages.length", x, predictor.SHORTEST_LENGTH) for x in lengths)
+        check_apart(data.path, data.split, data.eval_path, data.eval_split)
+        keys = (*self.PREDICTOR.SETTINGS, *(f"{role}_column" for role in self.PREDICTOR.COLUMNS))
+        self.settings = dict(self.PREDICTOR.SETTINGS) | {key: data[key] for key in keys if key in data}
+        self.PREDICTOR.check_settings(self.settings)
+        self._course = functools.cache(self._cut_course)
+        self._epoch = functools.lru_cache(maxsize=1)(self._draw_epoch)
+
+    @abc.abstractmethod
+    def metrics(self) -> Sequence[Metric]:
+        """Those that may choose the best checkpoint, with the default first."""
+
+    @abc.abstractmethod
+    def lesson_losses(
+        self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array
+    ) -> tuple[jax.Array, jax.Array | int]:
+        """As `loss`, but the rows that fill up an epoch's last batch need no care."""
+
+    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """The fields of the model's config that follow from the training data. It may add to `settings`."""
+        return {}
+
+    def classes_in(self, example: Example) -> set[str]:
+        """What the validation set should have its share of."""
+        return set()
+
+    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+        return [Lesson(self.predictor.pieces(example, length), self.predictor.target(example))]
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        return self.predictor.layout.pad([lesson.pieces[0] for lesson in lessons], length, slots)
+
+    def with_head(self, config: Any, stored: Mapping[str, Any], head: Mapping[str, Any]) -> tuple[Any, bool]:
+        """The config of the model to train, from that of `init_from`, and whether that model's head is kept."""
+        if stored.get("architectures") == [self.PREDICTOR.MODEL.__name__]:
+            if _has_head(config, head, in_order=self.config.data.get("labels") is not None):
+                logger.info("The head of init_from fits this task, so it is trained further.")
+                return dataclasses.replace(config, problem_type=head.get("problem_type")), True
+            logger.warning("The head of init_from is for other labels, so a new one takes its place.")
+        return dataclasses.replace(
+            config, **dict.fromkeys(("num_labels", "id2label", "problem_type")) | dict(head)
+        ), False
+
+    def new_head(self, arrays: dict[str, Any]) -> dict[str, Any]:
+        """May adjust the random weights of a head that `init_from` does not supply."""
+        return arrays
+
+    def start(self, source: str | None) -> None:
+        if source is None:
+            raise UsageError("Fine-tuning starts from a pretrained model. Pass --config.init_from=ID_OR_FOLDER.")
+        head = self._read_data()  # first, as a mistake there should not wait for the model's download
+        kind = self.PREDICTOR.MODEL
+        with long_enough(source, kind.CONFIG, self.config, self._length) as opened:
+            stored = kind._read_config(opened)
+            config = kind.CONFIG.from_dict(stored, **model_overrides(self.config))
+            arrays = kind.NAMES.canonical(folder.read_arrays(opened), config.tie_word_embeddings)
+            tokenizer = open_tokenizer(opened)
+        config, self._keeps_head = self.with_head(config, stored, head)
+        kept = (*names.ENCODER_PARTS, "pooler")
+        self._arrays = {name: x for name, x in arrays.items() if self._keeps_head or names.part_of(name) in kept}
+        self._prepare(config, tokenizer)
+
+    def save_assets(self, assets: Path) -> None:
+        config = self.predictor.config
+        save_tokenizer(self.predictor.layout.tokenizer, assets / MODEL_FILES, config.max_length)
+        stored = {"format_version": predictor.SETTINGS_VERSION, **self.settings}
+        write_json(assets / MODEL_FILES / predictor.SETTINGS_FILE, stored)
+        write_json(assets / RECORD, {"model": config.to_dict()})
+
+    def resume(self, assets: Path) -> None:
+        config = self.PREDICTOR.MODEL.CONFIG.from_dict(read_record(assets)["model"])
+        self._read_data()
+        self._prepare(config, open_tokenizer(Source(assets / MODEL_FILES)))
+
+    def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
+        length = stage["length"] or self.settings["length"]
+        epoch_steps = math.ceil(len(self._course(length).lessons) / stage["batch_size"])
+        steps, warmup = stage["steps"], stage["warmup_steps"]
+        if steps is None:
+            steps = math.ceil(real_number("stages.epochs", stage["epochs"], 1e-6) * epoch_steps)
+        if stage["warmup_share"] is not None:
+            share = round(real_number("stages.warmup_share", stage["warmup_share"], 0, below=1) * steps)
+            warmup = share if warmup is None else min(warmup, share)
+        return {**stage, "length": length, "steps": steps, "warmup_steps": warmup or 0, "epoch_steps": epoch_steps}
+
+    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> Any:
+        options = {"dtype": dtype, "implementation": implementation, "remat": remat}
+        return self.PREDICTOR.MODEL(self.predictor.config, rngs=rngs, **options)
+
+    def load_weights(self, model: Any, source: str) -> Any:
+        drawn, stored, self._arrays = named_arrays(model), self._arrays, {}
+        loaded = model.NAMES.from_stored(stored, {name: array.shape for name, array in drawn.items()}, source)
+        arrays = drawn | {name: jnp.asarray(array, np.float32) for name, array in loaded.items()}
+        return with_arrays(model, arrays if self._keeps_head else self.new_head(arrays))
+
+    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
+        course = self._course(stage.length)
+        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
+        members = self._epoch(stage.length, stage.batch_size, stage.first_step, epoch)[number]
+        rows = min(stage.batch_size, len(course.lessons))
+        lessons = [course.lessons[member] for member in np.resize(members, rows)]  # repeats keep the shape
+        length, random = int(course.buckets[members].max()), np.random.default_rng([self.config.seed, step, 0, 1])
+        batch = self.collate(lessons, length, min(course.slots, length), random)
+        return batch | {"is_new": np.arange(rows) < len(members)}
+
+    def loss(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        losses, counts = self.lesson_losses(model, batch, dropout_key)
+        return losses * batch["is_new"], counts * batch["is_new"]
+
+    def evaluate(self, model: Any, final: bool) -> dict[str, float]:
+        with tqdm(total=len(self.validation), desc="Evaluating", disable=None, leave=False) as bar:
+            scores = self.predictor.score(self.predictor.predict(model, self.validation, bar.update))
+        self.predictor.tally.report("Validation", leaving_out=self._said)
+        return scores
+
+    def deciding_metric(self) -> Metric:
+        metrics = {metric.name: metric for metric in self.metrics()}
+        one_of("eval.metric", self.config.eval.metric, (None, *metrics))
+        return metrics[self.config.eval.metric or next(iter(metrics))]
+
+    def fingerprint(self) -> str:
+        return self._digest
+
+    def _read_data(self) -> dict[str, Any]:
+        """Gives the head's fields."""
+        data = self.config.data
+        examples = self._read(data.path, data.split)
+        head = self.head_fields(examples)
+        if data.eval_path is None:
+            self._split_off(examples)
+        else:
+            self.training, self.validation = examples, self._read(data.eval_path, data.eval_split)
+            warn_if_shared(self.training, self.validation)
+        self._digest = digest([*self.training, *self.validation])  # the best checkpoint depends on both
+        return head
+
+    def _split_off(self, examples: list[Example]) -> None:
+        share, seed = self.config.data.validation_share, self.config.seed
+        self.training, self.validation = split_off(examples, share, seed, lambda x: str(sorted(self.classes_in(x))))
+        counts = f"{len(self.validation):,} of the {len(examples):,}"
+        logger.warning("With no data.eval_path, %s examples are split off for validation.", counts)
+        seen, held_out = (set().union(*map(self.classes_in, part)) for part in (self.training, self.validation))
+        if unseen := sorted(held_out - seen):
+            logger.warning("These labels occur only among those, so training will not see them: %s.", unseen[:20])
+
+    def _read(self, path: str, split: str) -> list[Example]:
+        check_one_split(path)
+        table, tally = Table(path, self.config.data.encoding, self.config.data.subset, split), Tally()
+        if not (examples := list(self.PREDICTOR.read(table, self.settings, tally, answers=True))):
+            raise UsageError(f"{path} holds no examples. Check the path.")
+        tally.report(path)
+        return examples
+
+    def _prepare(self, config: Any, tokenizer: Any) -> None:
+        check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
+        self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
+        self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
+        for example in self.validation:
+            self.predictor.target(example)
+            self.predictor.pieces(example, self.settings["length"])
+        self._said = set(self.predictor.tally.counts)
+        self.predictor.tally.report(f"Validation on {len(self.validation):,} examples")
+
+    def _cut_course(self, length: int) -> Course:
+        random, layout = np.random.default_rng([self.config.seed, length, 0, 2]), self.predictor.layout
+        examples = tqdm(self.training, desc="Tokenising", disable=None, leave=False)
+        lessons = [lesson for example in examples for lesson in self.lessons(example, length, random)]
+        self.predictor.tally.report(f"Training on {len(self.training):,} examples")
+        if not lessons:
+            raise UsageError(f"No example in {self.config.data.path} can be trained on. See the counts above.")
+        sizes = np.array([max(map(layout.length, lesson.pieces)) for lesson in lessons])
+        slots = max(len(layout.global_positions(piece)) for lesson in lessons for piece in lesson.pieces)
+        buckets = choose_buckets(sizes, length, self.config.data.buckets)
+        shapes = ", ".join(
+            f"{count:,} x {size:,}" for size, count in np.transpose(np.unique(buckets, return_counts=True))
+        )
+        logger.info("An epoch's rows, by padded length: %s.", shapes)
+        return Course(lessons, buckets, -(-slots // _SLOT_STEP) * _SLOT_STEP if self.PREDICTOR.PAIR else slots)
+
+    def _draw_epoch(self, length: int, batch_size: int, first_step: int, epoch: int) -> list[np.ndarray]:
+        return epoch_batches(self._course(length).buckets, batch_size, (self.config.seed, first_step, epoch))
+
+
+def token_losses(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Each row's summed cross-entropy, and how many tokens it covers. A negative label is not scored."""
+    losses, scored = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0)), labels >= 0
+    return (losses * scored).sum(axis=1), scored.sum(axis=1)
+
+
+def _has_head(config: LongformerConfig, head: Mapping[str, Any], in_order: bool) -> bool:
+    """Whether a head with this config gives the wanted labels."""
+    if "id2label" not in head:
+        return True
+    arranged: Any = list if in_order else sorted
+    same_problem = config.problem_type in (None, head.get("problem_type"))
+    return same_problem and arranged(config.label_names) == arranged(head["id2label"])

@@ -1,0 +1,132 @@
+"""Multiple choice: the model reads the context once with each candidate answer."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+from scipy import special
+
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.sequences import Piece
+from longformer_jax.data.tables import Row
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.models.heads import LongformerForMultipleChoice
+from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.task import Metric
+
+
+class Chooser(Predictor):
+    MODEL = LongformerForMultipleChoice
+    COLUMNS: ClassVar = {
+        "context": ("context", "supports", "text"),
+        "question": ("question", "query"),
+        "choices": ("choices", "candidates", "options"),
+        "label": ("label", "answer"),
+    }
+    ANSWER = "label"
+    SETTINGS: ClassVar = {"max_question_tokens": 128, "label_kind": None}
+    PAIR = True
+    GLOBALS = "second text"
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        place, values = row
+        passages = values["context"] if isinstance(values["context"], list) else [values["context"]]
+        context = "\n\n".join(text_in(passage, place, "context") for passage in passages)
+        if not isinstance(values["choices"], list | tuple) or not values["choices"]:
+            raise UsageError(f"{place} has no list as its choices. Give one, or set data.choices_column.")
+        choices = tuple(
+            text_in(str(x) if isinstance(x, numbers.Real) else x, place, "choices") for x in values["choices"]
+        )
+        answer = _right_choice(values["label"], choices, settings["label_kind"], place) if "label" in values else None
+        return Example(place, values["id"], context, answer, text_in(values["question"], place, "question"), choices)
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        """The order is transformers', whose default global tokens are then the same."""
+        most = min(self.settings["max_question_tokens"], length // 4)
+        question = self.cut(example.question.strip(), most, "questions")
+        ends = [np.concatenate([question, self.cut(f" {x.strip()}", most, "choices")]) for x in example.choices]
+        room = length - self.layout.special_count - max(map(len, ends))
+        context = self.cut(example.document, room, "documents", length)
+        return [Piece(context, end) for end in ends]
+
+    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+        """Each row is scored by itself, so any number of choices needs no further shape."""
+        return model(**{name: array[:, None] for name, array in model_arguments(inputs).items()}).logits
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        chances = special.softmax(np.concatenate(outputs).astype(float))
+        index = int(chances.argmax())
+        return {"answer": example.choices[index], "index": index, "probabilities": chances.tolist()}
+
+    def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        right = [prediction["answer"] == example.choices[example.answer] for example, prediction in results]
+        return {"accuracy": float(np.mean(right)), "examples": len(right)}
+
+
+class MultipleChoiceTask(FineTuningTask):
+    PREDICTOR = Chooser
+    defaults = task_defaults(Chooser, **Chooser.SETTINGS, max_choices=8)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        whole_number("data.max_choices", config.data.max_choices, 2)
+
+    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+        self._width = min(self.config.data.max_choices, max(len(example.choices) for example in examples))
+        return {}
+
+    def metrics(self) -> Sequence[Metric]:
+        return [Metric("accuracy")]
+
+    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+        """The right choice comes first. The model scores each alone, so their order tells it nothing."""
+        pieces, right = self.predictor.pieces(example, length), example.choices[example.answer]
+        wrong = [piece for piece, choice in zip(pieces, example.choices, strict=True) if choice != right]
+        return [Lesson([pieces[example.answer], *wrong], None)]
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        """A row's sequences lie end to end, so that the loop counts all their tokens."""
+        pieces = []
+        for own, _ in lessons:
+            order = [0, *(1 + random.permutation(len(own) - 1))]
+            pieces += [own[number] for number in np.resize(order, self._width)]
+        batch = self.predictor.layout.pad(pieces, length, slots)
+        is_choice = np.arange(self._width) < [[len(lesson.pieces)] for lesson in lessons]
+        return {name: array.reshape(len(lessons), -1) for name, array in batch.items()} | {"is_choice": is_choice}
+
+    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+        inputs = {name: jnp.reshape(x, (len(x), self._width, -1)) for name, x in model_arguments(batch).items()}
+        logits = model(**inputs, dropout_key=dropout_key).logits
+        return jax.nn.logsumexp(logits, axis=1, where=batch["is_choice"]) - logits[:, 0], 1
+
+
+def _right_choice(label: Any, choices: tuple[str, ...], kind: str | None, place: str) -> int:
+    """Without `kind`, every reading that fits must agree."""
+    written, texts = str(label).strip(), [choice.strip() for choice in choices]
+    readings = {
+        "text": [n for n, text in enumerate(texts) if text == written]
+        or [n for n, text in enumerate(texts) if text.lower() == written.lower()],
+        "index": [n for n in range(len(texts)) if written in (str(n), f"{n}.0")],
+        "letter": [n for n in range(min(26, len(texts))) if written == chr(ord("A") + n)],
+    }
+    found = {name: own[0] for name, own in readings.items() if own and kind in (None, name)}
+    if label is None or not found:
+        raise UsageError(
+            f"{place} has the label {written[:60]!r}, which is none of its {len(choices)} choices. "
+            "Give the right choice's text, its index from 0, or its capital letter."
+        )
+    if len({texts[number] for number in found.values()}) > 1:
+        one, other = found
+        raise UsageError(
+            f"{place} has the label {written!r}, one choice's {one} and another's {other}. "
+            "Set data.label_kind to one of those words."
+        )
+    return next(iter(found.values()))

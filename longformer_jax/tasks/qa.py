@@ -1,0 +1,160 @@
+"""Extractive question answering: the answer is a span of the context, or there is none."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+from scipy import special
+
+from longformer_jax.data.answers import read_answers, score_answer
+from longformer_jax.data.columns import Columns
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.sequences import Piece, window_starts
+from longformer_jax.data.tables import Row
+from longformer_jax.errors import real_number
+from longformer_jax.models.heads import LongformerForQuestionAnswering
+from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.task import Metric
+
+_NO_ANSWER = 0  # the first token stands for it
+# The authors' TriviaQA code has these two limits.
+_KEYS = {"max_question_tokens": 55, "max_answer_tokens": 30, "overlap": None}
+
+
+class Window(NamedTuple):
+    """A piece's anchors."""
+
+    start: int  # among the context's tokens
+    offsets: np.ndarray  # of each of its tokens in the context
+
+
+class Answerer(Predictor):
+    MODEL = LongformerForQuestionAnswering
+    COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
+    ANSWER = "answers"
+    SETTINGS: ClassVar = _KEYS | {"may_abstain": False}
+    PAIR = True
+    GLOBALS = "first text"
+
+    @classmethod
+    def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
+        required, optional = super().columns(settings, answers)
+        return required, {**optional, "answer_start": "answer_start"}
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        place, values = row
+        question, context = (text_in(values[role], place, role) for role in ("question", "context"))
+        tally.add("questions or contexts that are empty", not (question.strip() and context.strip()))
+        answers = values.get("answers")
+        if isinstance(answers, str) and values["answer_start"] not in (None, ""):
+            answers = {"text": answers, "answer_start": values["answer_start"]}
+        if "answers" in values:
+            answers = read_answers(answers, context, place, tally)
+            tally.add("questions marked as having no answer", not answers.texts)
+        return Example(place, values["id"], context, answers, question.strip())
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        question = self.cut(example.question, min(self.settings["max_question_tokens"], length // 2), "questions")
+        ids, offsets = self.layout.tokens_and_offsets(example.document)
+        room = length - self.layout.special_count - len(question)
+        starts = window_starts(len(ids), room, self.settings["overlap"])
+        return [
+            Piece(question, ids[start : start + room], Window(start, offsets[start : start + room])) for start in starts
+        ]
+
+    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+        out = model(**model_arguments(inputs), dropout_key=dropout_key)
+        return jnp.stack([out.start_logits, out.end_logits], axis=1)
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        """Spans compete by their odds against no answer in their own window, which its size does not change."""
+        text, odds, (start, end), no_answer = example.document, -np.inf, (0, 0), 0.0
+        for piece, logits in zip(pieces, outputs, strict=True):
+            first, offsets = self.layout.second_start(piece), piece.anchors.offsets
+            chances = special.log_softmax(logits[:, np.r_[_NO_ANSWER, first : first + len(offsets)]].astype(float), 1)
+            visible = np.array([bool(text[slice(*own)].strip()) for own in offsets.tolist()], bool)
+            starts, ends = np.where(visible, chances[:, 1:] - chances[:, :1], -np.inf)
+            for extra in range(min(self.settings["max_answer_tokens"], len(offsets))):
+                scores = starts[: len(starts) - extra] + ends[extra:]
+                if scores[at := scores.argmax()] > odds:
+                    odds, no_answer = scores[at], chances[:, 0].sum()
+                    start, end = int(offsets[at, 0]), int(offsets[at + extra, 1])
+        if odds == -np.inf or (self.settings["may_abstain"] and odds < 0):
+            return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))}
+        start, end = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
+        return {"answer": text[start:end], "start": start, "end": end, "probability": float(np.exp(odds + no_answer))}
+
+    def target(self, example: Example) -> Any:
+        hopeless = not (example.answer.texts or self.settings["may_abstain"])
+        self.tally.add("questions with no answer, which the model will miss as may_abstain is off", hopeless)
+        return example.answer
+
+    def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        scores = [score_answer(prediction["answer"], example.answer.texts) for example, prediction in results]
+        exact, f1 = np.mean(scores, axis=0).tolist()
+        return {"exact_match": exact, "f1": f1, "examples": len(scores)}
+
+
+class QuestionAnsweringTask(FineTuningTask):
+    PREDICTOR = Answerer
+    defaults = task_defaults(Answerer, **_KEYS, negative_windows=None)
+
+    def __init__(self, config: ConfigDict) -> None:
+        super().__init__(config)
+        if config.data.negative_windows is not None:
+            real_number("data.negative_windows", config.data.negative_windows, 0)
+
+    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+        self.settings["may_abstain"] = any(not example.answer.texts for example in examples)
+        return {}
+
+    def metrics(self) -> Sequence[Metric]:
+        return [Metric("f1"), Metric("exact_match")]
+
+    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+        """A lesson's target is the first and last token of each answer in its window."""
+        (texts, spans), tally = example.answer, self.predictor.tally
+        if texts and not spans:
+            return []
+        pieces = self.predictor.pieces(example, length)
+        offsets = self.predictor.layout.tokens_and_offsets(example.document)[1]
+        tokens = [np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end)) for start, end in spans]
+        bounds = np.array([own[[0, -1]] for own in tokens if len(own)], int).reshape(-1, 2)
+        limit = self.settings["max_answer_tokens"]
+        too_long = len(bounds) and (bounds[:, 1] - bounds[:, 0] >= limit).all()
+        tally.add(f"questions whose answer is longer than data.max_answer_tokens ({limit})", bool(too_long))
+
+        positive, negative = [], []
+        for piece in pieces:
+            local = bounds - piece.anchors.start
+            whole = local[(local[:, 0] >= 0) & (local[:, 1] < len(piece.anchors.offsets))]
+            if len(whole):
+                positive.append(Lesson([piece], whole + self.predictor.layout.second_start(piece)))
+            elif not ((local[:, 1] >= 0) & (local[:, 0] < len(piece.anchors.offsets))).any():
+                negative.append(Lesson([piece], np.full((1, 2), _NO_ANSWER)))
+        tally.add("questions whose answer no window holds whole (raise data.overlap)", bool(spans and not positive))
+        if (wanted := self.config.data.negative_windows) is not None:
+            count = max(int(wanted + random.random()), not texts)  # rounded at random, so that a fraction works
+            negative = [negative[number] for number in random.permutation(len(negative))[:count]]
+        return positive + negative
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        candidates, correct = np.zeros((len(lessons), 1, length), bool), np.zeros((len(lessons), 2, length), bool)
+        for row, ((piece,), bounds) in enumerate(lessons):
+            first = self.predictor.layout.second_start(piece)
+            candidates[row, 0, np.r_[_NO_ANSWER, first : first + len(piece.anchors.offsets)]] = True
+            correct[row, [0, 1], bounds] = True
+        return super().collate(lessons, length, slots, random) | {"candidates": candidates, "correct": correct}
+
+    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+        """Clark and Gardner's loss: the probabilities of all correct positions add up."""
+        logits = self.predictor.outputs(model, batch, dropout_key)
+        total, correct = (jax.nn.logsumexp(logits, axis=2, where=batch[name]) for name in ("candidates", "correct"))
+        return (total - correct).mean(axis=1), 1

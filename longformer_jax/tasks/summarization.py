@@ -1,0 +1,150 @@
+"""Summarisation with LED."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.sequences import Piece
+from longformer_jax.data.tables import Row
+from longformer_jax.errors import UsageError
+from longformer_jax.models.dropout import Noise
+from longformer_jax.models.led import UNSCORED, LEDForConditionalGeneration, check_generation, check_target_length
+from longformer_jax.models.led_config import LEDConfig
+from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
+from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.starting_model import LAYER_KEYS
+from longformer_jax.tasks.task import Metric
+from longformer_jax.weights.led_names import BIAS
+
+_DECODING = dict.fromkeys(("num_beams", "min_length", "max_length", "length_penalty", "no_repeat_ngram_size"))
+_ROUGE = ("rouge1", "rouge2", "rougeL")
+
+
+class Summarizer(Predictor):
+    """A piece's anchors are its summary's labels, if it has one."""
+
+    MODEL = LEDForConditionalGeneration
+    COLUMNS: ClassVar = {"text": ("document", "text", "article"), "summary": ("summary", "abstract", "highlights")}
+    ANSWER = "summary"
+    SETTINGS: ClassVar = {"max_summary_tokens": None, **_DECODING}
+    GLOBALS = "first token"
+    MOST_ROWS = 8  # each has its beams' caches, however short its document
+
+    def __init__(self, config: LEDConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(config, tokenizer, settings)
+        self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings[x] is not None})
+        self.summary_length = settings["max_summary_tokens"] or min(256, config.max_decoder_position_embeddings)
+        check_generation(config, self.generation)
+        check_target_length(config, "data.max_summary_tokens", self.summary_length)
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        place, values = row
+        text = text_in(values["text"], place, "text")
+        tally.add("documents that are empty", not text.strip())
+        summary = text_in(values["summary"], place, "summary").strip() if "summary" in values else None
+        if summary == "":
+            raise UsageError(f"{place} has no summary. Give it one, or take the row out.")
+        return Example(place, values["id"], text, summary)
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        specials, labels = self.layout.special_count, None
+        if example.answer is not None:
+            summary = Piece(self.cut(example.answer, self.summary_length - specials, "summaries", self.summary_length))
+            labels = self.layout.pad([summary], self.layout.length(summary), 0)["input_ids"][0]
+        return [Piece(self.cut(example.document, length - specials, "documents", length), anchors=labels)]
+
+    def inputs(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
+        batch = super().inputs(pieces, length, slots)
+        return batch if pieces[0].anchors is None else batch | {"labels": padded_labels(pieces, self.summary_length)}
+
+    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
+        """The summary and the loss share one pass of the encoder."""
+        ids, context = model._read(inputs["input_ids"], inputs["attention_mask"], None, inputs["global_indices"], None)
+        quiet = Noise(None, context.positions)
+        encoded, keys = model._encode(ids, context, quiet), jnp.broadcast_to(jax.random.key(0), len(ids))
+        outputs = {"tokens": model._write(encoded, context, self.generation, keys)}
+        if "labels" in inputs:
+            logits = model._teach(encoded, context, model._decoder_inputs(None, inputs["labels"], len(ids)), quiet)
+            outputs["loss"], outputs["scored"] = token_losses(logits, inputs["labels"])
+        return outputs
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[Any]) -> Prediction:
+        scores = dict(outputs[0])
+        if (tokens := scores.pop("tokens"))[0] < 0:
+            raise FloatingPointError(f"{example.place} makes the model give NaN.")
+        text = self.layout.tokenizer.decode(tokens.tolist(), skip_special_tokens=True).strip()
+        stopped = (
+            self.config.eos_token_id in tokens[1 : -1 if self.generation.forced_eos_token_id is not None else None]
+        )
+        self.tally.add(f"summaries that ran to max_length ({self.generation.length})", not stopped)
+        return {"summary": text} | {name: value.item() for name, value in scores.items()}
+
+    def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        from rouge_score import rouge_scorer, tokenizers
+
+        # Given a tokenizer, it does not log through absl, which would set up the root logger.
+        scorer, rows = rouge_scorer.RougeScorer(_ROUGE, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=False)), []
+        for example, prediction in results:
+            scores = scorer.score(example.answer, prediction["summary"])
+            rows.append([prediction["loss"], prediction["scored"], *(scores[name].fmeasure for name in _ROUGE)])
+        nats, tokens, *rouge = np.mean(rows, axis=0).tolist()
+        return {**dict(zip(_ROUGE, rouge, strict=True)), "loss": nats / tokens, "examples": len(rows)}
+
+    def target(self, example: Example) -> Any:
+        letters = [character for character in example.answer if character.isalpha()]
+        foreign = 2 * sum(map(str.isascii, letters)) < len(letters)
+        self.tally.add("summaries mostly in letters that ROUGE ignores, as it reads only a to z", foreign)
+        return example.answer
+
+
+class SummarizationTask(FineTuningTask):
+    PREDICTOR = Summarizer
+    predictor: Summarizer
+    defaults = task_defaults(Summarizer, max_summary_tokens=None) | {
+        "model": LAYER_KEYS | dict.fromkeys(("dropout", "attention_dropout", "activation_dropout")),
+        "generation": _DECODING,
+    }
+
+    _label_width = 0  # of the longest summary in training
+
+    def with_head(self, config: LEDConfig, stored: Mapping[str, Any], head: Mapping[str, Any]) -> tuple[Any, bool]:
+        """Every target is wrapped in the first and last token, so decoding forces them."""
+        longest = min((self.settings["max_summary_tokens"] or 256) + 1, config.max_decoder_position_embeddings)
+        changes = {"forced_bos_token_id": config.bos_token_id, "forced_eos_token_id": config.eos_token_id}
+        changes |= {"max_length": config.generation.max_length or longest}
+        changes |= {name: value for name, value in self.config.generation.items() if value is not None}
+        return dataclasses.replace(config, generation=config.generation.changed(changes)), True
+
+    def metrics(self) -> Sequence[Metric]:
+        return [Metric("rouge2"), Metric("rouge1"), Metric("rougeL"), Metric("loss", higher_is_better=False)]
+
+    def is_trainable(self, name: str) -> bool:
+        return name != BIAS  # a buffer in transformers
+
+    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+        (piece,) = self.predictor.pieces(example, length)
+        self._label_width = max(self._label_width, len(piece.anchors))
+        shortest, longest = self.predictor.generation.min_length, self.predictor.generation.length
+        outside = f"summaries outside generation.min_length and .max_length ({shortest} to {longest} tokens)"
+        self.predictor.tally.add(outside, not shortest < len(piece.anchors) + 1 <= longest)
+        return [Lesson([piece], None)]
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        labels = padded_labels([lesson.pieces[0] for lesson in lessons], self._label_width)
+        return super().collate(lessons, length, slots, random) | {"labels": labels}
+
+    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, Any]:
+        out = model(**model_arguments(batch), labels=batch["labels"], dropout_key=dropout_key)
+        return token_losses(out.logits, batch["labels"])
+
+
+def padded_labels(pieces: Sequence[Piece], width: int) -> np.ndarray:
+    return np.array([np.pad(x.anchors, (0, width - len(x.anchors)), constant_values=UNSCORED) for x in pieces])

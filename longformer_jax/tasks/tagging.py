@@ -1,0 +1,217 @@
+"""Token classification: a tag for each word, read from the word's first token."""
+
+import itertools
+import logging
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import numpy as np
+
+from longformer_jax.data import conll
+from longformer_jax.data.columns import Columns
+from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities
+from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.labels import LabelNumbers, label_name
+from longformer_jax.data.locations import find_files
+from longformer_jax.data.sequences import Piece, encode_as_text, window_starts
+from longformer_jax.data.tables import Row, Table
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.heads import LongformerForTokenClassification
+from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
+from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.task import Metric
+
+logger = logging.getLogger(__name__)
+
+_UNSCORED = -1
+# Close to how the CoNLL corpora split English: "don't" is "do" and "n't", and "well-known" is one word.
+_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # `\w` leaves out accents and vowel signs
+_WORD = re.compile(
+    rf"\w+(?=n['\u2019]t\b)|n['\u2019]t\b|(?<=\w)['\u2019](?:s|re|ve|ll|d|m)\b|[\w{_MARKS}]+(?:(?:-|[.,](?=\d))\w+)*|\S"
+)
+
+
+class Tagger(Predictor):
+    """A piece's anchors are the positions of the words that it tags. Each word is in exactly one."""
+
+    MODEL = LongformerForTokenClassification
+    COLUMNS: ClassVar = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
+    ANSWER = "tags"
+    SETTINGS: ClassVar = {"overlap": None, "join_sentences": None}
+
+    def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+        super().__init__(config, tokenizer, settings)
+        self.labels = LabelNumbers(config.label_names)
+
+    @classmethod
+    def read(cls, table: Table, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+        files = find_files(table.path)
+        is_conll = [conll.is_conll(file, table.encoding) for file in files]
+        if not any(is_conll):
+            return super().read(table, settings, tally, answers)
+        if not all(is_conll):
+            raise UsageError(f"{table.path} holds both CoNLL files and tables. Keep one kind there.")
+        if settings["join_sentences"] is None:
+            settings["join_sentences"] = len(files) > 1 or conll.has_document_marks(files[0], table.encoding)
+            unit = "document" if settings["join_sentences"] else "sentence"
+            logger.info("Each %s of %s is one example; data.join_sentences changes that.", unit, table.path)
+        return _read_conll(files, table.encoding, settings, tally, answers)
+
+    @classmethod
+    def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
+        by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
+        required, optional = super().columns(by_name, answers)
+        if not answers and isinstance(required["tokens"], tuple):
+            required = {"tokens": (*required["tokens"], "text")}
+        return required, optional
+
+    @classmethod
+    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+        place, values = row
+        if isinstance(values["tokens"], str) and "tags" not in values:
+            if re.fullmatch(r"""\[['"].*['"]\]""", values["tokens"], re.DOTALL):
+                raise UsageError(f"{place} has its tokens written as code inside a text. Save the table as JSON Lines.")
+            return Example(place, values["id"], text_in(values["tokens"], place, "tokens"))
+        for role in values.keys() & cls.COLUMNS.keys():
+            if not isinstance(values[role], list | tuple):
+                raise UsageError(f"{place} has no list as its {role}. Give one, or set data.{role}_column.")
+        words = [text_in(word, place, "tokens") for word in values["tokens"]]
+        tags = [label_name(tag, place) for tag in values["tags"]] if "tags" in values else None
+        if tags is not None and (len(tags) != len(words) or not all(tags)):
+            raise UsageError(f"{place} has {len(words)} tokens and {sum(map(bool, tags))} tags. Give one for each.")
+        return Example(place, values["id"], " ".join(words), tags and _in_bio(tags, tally), words=tuple(words))
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        words, tokenizer = (
+            _WORD.findall(example.document) if example.words is None else example.words,
+            self.layout.tokenizer,
+        )
+        if not words:
+            return [Piece(np.zeros(0, np.int32), anchors=np.zeros(0, int))]
+        distinct = list(dict.fromkeys(words))
+        encoded = dict(zip(distinct, encode_as_text(tokenizer, [f" {x}" for x in distinct])["input_ids"], strict=True))
+        tokens = [encoded[word] if len(encoded[word]) else [tokenizer.unk_token_id] for word in words]
+        ids, firsts = np.concatenate(tokens, dtype=np.int32), np.cumsum([0, *map(len, tokens)])[:-1]
+        room = length - self.layout.special_count
+        starts = window_starts(len(ids), room, self.settings["overlap"])
+        # Two windows share out their overlap at its middle, so that every word has context on both sides.
+        middles = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
+        return [
+            Piece(ids[start : start + room], anchors=own - start + self.layout.first_start)
+            for start, own in zip(starts, np.split(firsts, np.searchsorted(firsts, middles)), strict=True)
+        ]
+
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        logits = np.concatenate([own[piece.anchors] for piece, own in zip(pieces, outputs, strict=True)])
+        tags = [self.labels.names[number] for number in logits.argmax(axis=1)]
+        if example.words is not None:
+            entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in find_entities(tags)]
+            return {"tokens": list(example.words), "tags": tags, "entities": entities}
+        words, entities = list(_WORD.finditer(example.document)), []
+        for label, first, after in find_entities(tags):
+            start, end = words[first].start(), words[after - 1].end()
+            entities.append({"label": label, "start": start, "end": end, "text": example.document[start:end]})
+        return {"tokens": [word[0] for word in words], "tags": tags, "entities": entities}
+
+    def target(self, example: Example) -> np.ndarray:
+        return np.array([self.labels.of(tag, example.place) for tag in example.answer], np.int32)
+
+    def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        hits = guessed = wanted = right = words = examples = 0
+        for example, prediction in results:
+            tags = [self.labels.names[number] for number in self.target(example)]
+            truth, guess = set(find_entities(tags)), set(find_entities(prediction["tags"]))
+            hits, guessed, wanted = hits + len(truth & guess), guessed + len(guess), wanted + len(truth)
+            right += sum(map(str.__eq__, tags, as_bio(prediction["tags"])))
+            words, examples = words + len(tags), examples + 1
+        return {
+            "f1": 2 * hits / max(1, guessed + wanted),
+            "precision": hits / max(1, guessed),
+            "recall": hits / max(1, wanted),
+            "accuracy": right / max(1, words),
+            "entities": wanted,
+            "examples": examples,
+        }
+
+
+class TaggingTask(FineTuningTask):
+    PREDICTOR = Tagger
+    defaults = task_defaults(Tagger, **Tagger.SETTINGS)
+
+    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+        places = {tag: example.place for example in reversed(examples) for tag in example.answer}
+        kinds = {tag[1:] for tag in places if marks_entities(tag) and tag != OUTSIDE}
+        plain = sorted(tag for tag in places if not marks_entities(tag))
+        if plain and any(kinds):
+            raise UsageError(
+                f"{places[plain[0]]} has the tag {plain[0]!r} among tags of the form B-, I- and O. Fix it."
+            )
+        if bracketed := [tag for tag in plain if re.fullmatch(r"\(\w+\*", tag)]:
+            raise UsageError(f"{places[bracketed[0]]} has the tag {bracketed[0]!r}. Rewrite brackets as B-, I- and O.")
+        if plain and all(map(str.isdecimal, plain)):
+            logger.warning("The tags are numbers, so each word counts as one entity. Write B-, I- and O for entity F1.")
+        names = sorted(places) if plain else [OUTSIDE, *(prefix + kind for kind in sorted(kinds) for prefix in "BI")]
+        if len(names) < 2:
+            raise UsageError(
+                f"Every word has the tag {names[0]!r}, so there is nothing to learn. Set data.tags_column."
+            )
+        return {"id2label": tuple(names)}
+
+    def classes_in(self, example: Example) -> set[str]:
+        return {entity.label for entity in find_entities(example.answer)}
+
+    def save_assets(self, assets: Path) -> None:
+        tokenizer = self.predictor.layout.tokenizer
+        if getattr(tokenizer, "add_prefix_space", None) is False:
+            # Every word was trained with a space before it. transformers gives split words one only if told to.
+            tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
+        super().save_assets(assets)
+
+    def metrics(self) -> Sequence[Metric]:
+        return [Metric(name) for name in ("f1", "precision", "recall", "accuracy")]
+
+    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+        pieces = self.predictor.pieces(example, length)
+        targets = np.split(self.predictor.target(example), np.cumsum([len(piece.anchors) for piece in pieces])[:-1])
+        return [Lesson([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
+
+    def collate(
+        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
+    ) -> dict[str, np.ndarray]:
+        targets = np.full((len(lessons), length), _UNSCORED, np.int32)
+        for row, ((piece,), target) in enumerate(lessons):
+            targets[row, piece.anchors] = target
+        return super().collate(lessons, length, slots, random) | {"targets": targets}
+
+    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, Any]:
+        return token_losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"])
+
+
+def _in_bio(tags: list[str], tally: Tally) -> list[str]:
+    rewritten = as_bio(tags)
+    tally.add("tags rewritten so that each entity is a B- and then I- tags", sum(map(str.__ne__, tags, rewritten)))
+    return rewritten
+
+
+def _read_conll(
+    files: list[Path], encoding: str | None, settings: Mapping[str, Any], tally: Tally, answers: bool
+) -> Iterator[Example]:
+    def column(role: str) -> int | None:
+        given = settings.get(f"{role}_column")
+        if given is None or isinstance(given, tuple):  # the names of a table's columns
+            return None
+        return whole_number(f"For a CoNLL file, data.{role}_column", given, 1)
+
+    form = conll.find_format(files, encoding, column("tokens"), column("tags"), answers, tally)
+    for file in files:
+        sentences = conll.read_sentences(file, encoding, form, tally)
+        for _, group in itertools.groupby(sentences, lambda x: x.document if settings["join_sentences"] else x.line):
+            own = list(group)
+            words = tuple(word for sentence in own for word in sentence.words)
+            tags = [tag for sentence in own for tag in _in_bio(sentence.tags, tally)] if answers else None
+            place = f"The text from line {own[0].line} of {file}"
+            yield Example(place, f"{file.name}:{own[0].line}", " ".join(words), tags, words=words)

@@ -1,0 +1,77 @@
+import numpy as np
+import optax
+import pytest
+import transformers
+
+import longformer_jax as lf
+from longformer_jax.data.examples import Example
+from longformer_jax.tasks.summarization import Summarizer
+from tests.encoder.samples import call, small_tokenizer, weights, write_source
+from tests.led.samples import led_config, write_bart
+from tests.needs import needs
+from tests.tasks.samples import command, started, task_config, write_lines
+from tests.training.runs import read_metrics
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+SUMMARIES = {"for": "the target list", "try": "an exception is raised in the clause"}
+
+
+def rows(count):
+    return [
+        {"id": f"d{n}", "document": f"{word} {n} " + "the " * (n % 7), "summary": SUMMARIES[word]}
+        for n, word in enumerate(np.random.default_rng(count).choice(list(SUMMARIES), count))
+    ]
+
+
+def config(home, **changes):
+    usual = {"stages.length": 24, "stages.epochs": 10, "eval_every": 1000, "remat": False, "model.attention_window": 8}
+    return task_config("summarization", home / "bart", home / "train.jsonl", **usual | changes)
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("summarization")
+    write_bart(home / "bart", dropout=0.0)
+    write_lines(home / "train.jsonl", rows(70))
+    lf.train(config(home, **{"generation.num_beams": 2}), home / "run")
+    return home
+
+
+@needs("slow")
+def test_a_bart_is_converted_and_learns_to_summarise(home, capsys, tmp_path):
+    assert read_metrics(home / "run")[-1]["eval/rouge2"] == 1
+    test = rows(5)
+    predictions = command(capsys, "predict", home / "run", write_lines(tmp_path / "a.jsonl", test))
+    assert predictions == [{"id": row["id"], "summary": row["summary"]} for row in test]
+    model = lf.LEDForConditionalGeneration.from_pretrained(home / "run" / "model")
+    assert (model.config.generation.num_beams, model.config.generation.forced_bos_token_id) == (2, 0)
+    assert not weights(model)["final_logits_bias"].any()
+
+    test[0]["summary"] = "the list of targets"
+    scores = command(
+        capsys, "evaluate", home / "run" / "model", write_lines(tmp_path / "a.jsonl", test), "--num_beams=1"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(home / "run" / "model")
+    inputs = tokenizer([row["document"] for row in test], padding=True, return_tensors="np")
+    labels = tokenizer([row["summary"] for row in test], padding=True, return_tensors="np")["input_ids"]
+    losses = optax.softmax_cross_entropy_with_integer_labels(call(model, **inputs, labels=labels).logits, labels)
+    assert scores["loss"] == pytest.approx(losses[labels != 1].mean().item(), rel=1e-4)
+    assert (scores["rouge2"], scores["examples"]) == (0.8, 5)
+
+
+def test_rouge_by_hand():
+    tokenizer = small_tokenizer()
+    summarizer = Summarizer(led_config(generation={"max_length": 9}), tokenizer, Summarizer.SETTINGS)
+    scores = summarizer.score(
+        [(Example("", 0, "", "The cat sat down"), {"summary": "sat, the cat", "loss": 6, "scored": 4})]
+    )
+    assert scores == pytest.approx({"rouge1": 6 / 7, "rouge2": 2 / 5, "rougeL": 4 / 7, "loss": 1.5, "examples": 1})
+
+
+@needs("slow")
+def test_limits_and_families_are_checked_before_training(home, tmp_path):
+    with pytest.raises(ValueError, match="max_summary_tokens is 21, past the decoder's limit of 20"):
+        started(config(home, init_from=str(home / "run" / "model"), **{"data.max_summary_tokens": 21}))
+    with pytest.raises(ValueError, match="Give a BART or an LED"):
+        started(config(home, init_from=str(write_source(tmp_path))))

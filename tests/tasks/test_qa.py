@@ -1,0 +1,260 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import special
+
+import longformer_jax as lf
+from longformer_jax.data.answers import read_answers, score_answer
+from longformer_jax.data.examples import Example, Tally
+from longformer_jax.data.tables import Table
+from longformer_jax.tasks.qa import Answerer
+from tests.encoder.samples import TEXT, small_tokenizer
+from tests.needs import DATA, needs
+from tests.tasks.samples import (
+    LENGTH,
+    NAMES,
+    PLACES,
+    command,
+    in_transformers,
+    started,
+    task_config,
+    text_with,
+    tiny_config,
+    write_lines,
+    write_model,
+)
+from tests.training.runs import read_metrics
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+
+def squad(path, count):
+    """Each context is up to three windows long, and has a name, a place, or both."""
+    random, articles = np.random.default_rng(count), []
+    for number in range(count):
+        facts = {"who": f"{random.choice(NAMES)} Lee", "where": str(random.choice(PLACES))}
+        known = {word: text for word, text in facts.items() if random.random() < 0.8}
+        context = text_with(random, known.values(), longest=60)
+        answers = {word: [{"text": text, "answer_start": context.index(text)}] for word, text in known.items()}
+        qas = [{"id": f"{word}{number}", "question": f"{word} ?", "answers": answers.get(word, [])} for word in facts]
+        articles.append({"title": "", "paragraphs": [{"qas": qas, "context": context}]})
+    path.write_text(json.dumps({"version": "v2.0", "data": articles}, indent=1))
+    return [(x, paragraph["context"]) for own in articles for paragraph in own["paragraphs"] for x in paragraph["qas"]]
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    home = tmp_path_factory.mktemp("qa")
+    squad(home / "train.json", 80)
+    lf.train(
+        task_config(
+            "qa", write_model(home / "start", num_hidden_layers=2), home / "train.json", **{"stages.epochs": 3}
+        ),
+        home / "run",
+    )
+    return home
+
+
+def test_it_finds_answers_in_any_window_and_knows_when_there_is_none(home, capsys, tmp_path):
+    assert read_metrics(home / "run")[-1]["eval/examples"] == 16
+    questions = squad(tmp_path / "test.json", 30)
+    starts = []
+    for ours, (question, _) in zip(
+        command(capsys, "predict", home / "run", tmp_path / "test.json"), questions, strict=True
+    ):
+        text, start = question["answers"][0].values() if question["answers"] else ("", None)
+        assert (ours["id"], ours["answer"], ours["start"]) == (question["id"], text, start)
+        assert ours["end"] == (None if start is None else start + len(text))
+        starts.append(start)
+    assert None in starts
+    assert max(filter(None, starts)) > 4 * LENGTH  # characters, and so past the first window
+    assert command(capsys, "evaluate", home / "run", tmp_path / "test.json") == {
+        "exact_match": 1,
+        "f1": 1,
+        "examples": 60,
+    }
+
+
+@needs("compare")
+def test_transformers_gives_the_same_span_and_probability(tmp_path):
+    """With RoBERTa's pairs, on which its default global tokens work."""
+    tokenizer = small_tokenizer()
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 66, "type_vocab_size": 1}
+    write_model(tmp_path, lf.LongformerForQuestionAnswering, **sizes, pad_token_id=1, sep_token_id=2)
+    tokenizer.save_pretrained(tmp_path)
+    model, tokenizer = in_transformers(tmp_path, "AutoModelForQuestionAnswering")
+    question, context = "What is the target?", "An assignment statement evaluates the expression list"
+    encoded = tokenizer(question, context, return_tensors="pt", verbose=False)
+    out, inside = model(**encoded), [0, *(at for at, owner in enumerate(encoded.sequence_ids()) if owner == 1)]
+    starts, ends = (logits[0, inside].softmax(0)[1:] for logits in (out.start_logits, out.end_logits))
+    first, last = np.unravel_index(np.argmax(table := np.triu(np.outer(starts, ends))), table.shape)
+    (ours,) = lf.predict(tmp_path, [{"question": question, "context": context}])
+    assert ours["probability"] == pytest.approx(table.max(), rel=1e-3)
+    assert (
+        ours["answer"]
+        == context[encoded.token_to_chars(inside[1 + first]).start : encoded.token_to_chars(inside[1 + last]).end]
+    )
+
+
+def answerer(tokenizer):
+    return Answerer(tiny_config(), tokenizer, Answerer.SETTINGS)
+
+
+@pytest.mark.parametrize("family", ["roberta", "bert", "xlm-roberta"])
+def test_a_pair_is_the_tokenizers_own_and_its_question_is_global(family):
+    tokenizer, question = small_tokenizer(family), "What is the target?"
+    reader = answerer(tokenizer)
+    (piece,) = reader.pieces(Example("", 0, TEXT[:60], question=question), 100)
+    ours, theirs = (
+        reader.layout.pad([piece], 100, 32),
+        tokenizer(question, TEXT[:60], padding="max_length", max_length=100),
+    )
+    for name in theirs:
+        assert ours[name][0].tolist() == theirs[name]
+    asked = [at for at, owner in enumerate(theirs.sequence_ids()) if owner == 0]
+    assert [at for at in ours["global_indices"][0] if at >= 0] == [0, *asked]
+
+    separator = tokenizer.sep_token
+    (piece,) = reader.pieces(Example("", 0, f"a {separator} b {tokenizer.pad_token}", question=f"a {separator} b"), 100)
+    marked = reader.layout.pad([piece], 100, 32)
+    assert (marked["input_ids"] == tokenizer.sep_token_id).sum() == theirs["input_ids"].count(tokenizer.sep_token_id)
+    assert ((marked["input_ids"] != tokenizer.pad_token_id) == marked["attention_mask"]).all()
+    assert (marked["global_indices"] >= 0).sum() == 1 + len(piece.first)
+
+
+def test_the_targets_of_every_window_decode_to_the_original_text(tmp_path):
+    tokenizer, answer = small_tokenizer(), "déjà  vu\n🙂"
+    write_model(tmp_path / "start", vocab_size=len(tokenizer), pad_token_id=1, max_position_embeddings=66)
+    tokenizer.save_pretrained(tmp_path / "start")
+    contexts = [f"{TEXT[:cut]} {answer} {TEXT[cut:300]}" for cut in range(0, 301, 7)]
+    rows = [
+        {"question": "What?", "context": x, "answers": {"text": [answer], "answer_start": [x.index(answer)]}}
+        for x in contexts
+    ]
+    task, _ = started(
+        task_config("qa", tmp_path / "start", write_lines(tmp_path / "a.jsonl", rows), **{"data.overlap": 20})
+    )
+    for example in task.training:
+        lessons = task.lessons(example, 64, None)
+        assert len(lessons) > 2
+        batch = task.collate(lessons, 64, 16, None)
+        found = task.predictor.decide(example, [x.pieces[0] for x in lessons], 20.0 * batch["correct"])
+        assert (found["answer"], found["start"]) == (answer, example.document.index(answer))
+
+
+def test_the_loss_adds_up_every_mention(home, tmp_path):
+    rows = [
+        {"question": "who ?", "context": "Ann Lee was in Annes of ann  Lee", "answers": ["Ann Lee", "Bob", "of"]},
+        {"question": "where ?", "context": "the of", "answers": []},
+    ]
+    task, _ = started(
+        task_config(
+            "qa",
+            home / "start",
+            write_lines(tmp_path / "a.jsonl", rows),
+            **{"data.eval_path": str(home / "train.json")},
+        )
+    )
+    batch = task.collate([task.lessons(example, 32, None)[0] for example in task.training], 32, 16, None)
+    logits = np.random.default_rng(0).normal(size=(2, 2, 32))
+    losses, _ = task.lesson_losses(
+        lambda **_: SimpleNamespace(start_logits=logits[0], end_logits=logits[1]), batch, None
+    )
+    # [CLS] who ? [SEP] come before the context.
+    starts, ends = special.softmax(logits[:, 0, [0, *range(4, 12)]], axis=1)
+    none = special.softmax(logits[:, 1, [0, 4, 5]], axis=1)[:, 0]
+    expected = [-np.log([starts[[1, 6, 7]].sum(), ends[[2, 6, 8]].sum()]).mean(), -np.log(none).mean()]
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+
+
+def test_a_flat_table_has_offsets_beside_its_answers(tmp_path):
+    (tmp_path / "a.csv").write_text("question,context,answer,answer_start\nwho,Ann or Ann,Ann,7\nwhy,Ann,,\n")
+    tally = Tally()
+    assert [x.answer for x in Answerer.read(Table(str(tmp_path / "a.csv")), {}, tally, True)] == [
+        (("Ann",), ((7, 10),)),
+        ((), ()),
+    ]
+    assert list((+tally.counts).items()) == [("questions marked as having no answer", 1)]
+
+
+def test_abstaining_can_be_turned_off(home):
+    (ours,) = lf.predict(home / "run" / "model", [{"question": "who ?", "context": "the of"}], may_abstain=False)
+    assert ours["answer"] in ("the", "of", "the of")
+    assert ours["probability"] < 0.1
+
+
+def test_negative_windows_can_be_thinned(home):
+    def counts(wanted):
+        task, _ = started(task_config("qa", home / "start", home / "train.json", **{"data.negative_windows": wanted}))
+        random = np.random.default_rng(0)
+        own = [
+            (bool(x.answer.texts), not lesson.target.any())
+            for x in task.training
+            for lesson in task.lessons(x, 16, random)
+        ]
+        return [own.count(kind) for kind in ((True, False), (True, True), (False, True))], task
+
+    (positive, negative, _), task = counts(None)
+    answerable = sum(bool(example.answer.texts) for example in task.training)
+    assert negative > 2 * answerable
+    assert counts(0)[0] == [positive, 0, len(task.training) - answerable]
+    assert counts(0.5)[0][1] == pytest.approx(answerable / 2, rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("value", "spans", "moved"),
+    [
+        ([{"text": "cat", "answer_start": 11}], [(11, 14)], 0),
+        ([{"text": " cat ", "answer_start": "10"}], [(11, 14)], 0),
+        ({"text": ["cat"], "answer_start": [12]}, [(11, 14)], 1),
+        ({"text": "sat", "answer_start": 99}, [(15, 18)], 1),
+        ("CAT", [(2, 5), (11, 14)], 0),
+        (["at"], [], 0),
+    ],
+)
+def test_answers_in_each_form(value, spans, moved):
+    tally = Tally()
+    assert list(read_answers(value, "a cat, the cat sat", "", tally).spans) == spans
+    assert sum(count for what, count in tally.counts.items() if "moved" in what) == moved
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ({"text": "cat", "answer_start": 7}, "Here has the answer 'cat' at offset 7, but it is at 2 other offsets"),
+        ({"text": "dog", "answer_start": 2}, "nowhere in the context"),
+        (None, "Here has no answers"),
+        ("{'text': ['cat']}", "written as code"),
+    ],
+)
+def test_an_ambiguous_answer_is_refused(value, message):
+    with pytest.raises(ValueError, match=message):
+        read_answers(value, "a cat, the cat sat", "Here", Tally())
+
+
+@pytest.mark.parametrize(
+    ("answer", "truths", "scores"),
+    [
+        ("The  Cat's.", ("dog", "a cats"), (1, 1)),
+        ("cat cat and an ant", ("the cat", "cat and dog"), (0, 4 / 7)),
+        ("theory", ("ory",), (0, 0)),
+        ("", ("cat",), (0, 0)),
+        ("", (), (1, 1)),
+        ("cat", (), (0, 0)),
+    ],
+)
+def test_squads_scores_by_hand(answer, truths, scores):
+    assert score_answer(answer, truths) == pytest.approx(scores)
+
+
+@needs("data")
+def test_covid_qas_shifted_answers_are_repaired_and_counted():
+    tally = Tally()
+    examples = list(
+        Answerer.read(Table(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True)
+    )
+    assert len(examples) == 1235
+    assert list((+tally.counts).values()) == [190]
+    assert all(x.document[slice(*x.answer.spans[0])] == x.answer.texts[0] for x in examples)
