@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import Mesh, NamedSharding
+
+from longformer_jax.training.mesh import arrange
 
 
 class Card(NamedTuple):
@@ -32,8 +34,11 @@ def can_cross_compile() -> bool:
     return jax.__version_info__ >= (0, 11, 2) and importlib.util.find_spec("jax_cuda13_plugin") is not None
 
 
-def card_mesh(card: str, count: int = 1) -> Mesh:
-    """A `data` mesh of such cards. Clock, bandwidth and memory size are an H100's for all."""
+def card_mesh(card: str, count: int = 1, **axes: int) -> Mesh:
+    """A mesh of such cards, with `data` taking what `axes` leave.
+
+    Clock, bandwidth and memory size are an H100's for all.
+    """
     name, (major, minor), multiprocessors, shared = CARDS[card]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     description = f"""
@@ -50,7 +55,7 @@ def card_mesh(card: str, count: int = 1) -> Mesh:
         }}"""
     jax.devices()  # loads the CUDA plugin
     topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}")
-    return Mesh(topology.devices, ("data",), axis_types=(AxisType.Auto,))
+    return arrange(topology.devices, **axes)
 
 
 def compile_for(

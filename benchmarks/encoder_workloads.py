@@ -51,19 +51,20 @@ def ours(work: str, folder: Path) -> Workload:
     import jax
 
     import longformer_jax as lf
-    from longformer_jax.training.step import local_mesh
+    from longformer_jax.models.state import named_arrays
+    from longformer_jax.training.mesh import arrange
 
     if work == "matmul":
         square = jax.numpy.ones((MATMUL_SIZE, MATMUL_SIZE))
         return lambda: np.asarray(square @ square)
     model = lf.LongformerForMaskedLM.from_pretrained(folder, implementation="reference" if "dense" in work else None)
     if work == "training":
-        program, batch = mlm_program(local_mesh(), rows=1)
-        step, state = program.compile(batch, 1), jax.device_put(program.new_state(model), program.replicated)
+        program, batch = mlm_program(arrange(jax.local_devices()[:1]), rows=1)
+        step, state = program.compile(batch, 1), program.first_state(named_arrays(model))
 
         def train() -> np.ndarray:
             nonlocal state
-            state, metrics = jax.block_until_ready(step(state, *program.split_batch(batch, 1)))
+            state, metrics = jax.block_until_ready(step(state, *program.step_arguments(batch, 1)))
             return np.asarray(metrics["loss"])
 
         return train

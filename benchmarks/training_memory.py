@@ -14,9 +14,10 @@ from ml_collections import ConfigDict
 import longformer_jax as lf
 from benchmarks.cards import CARDS, card_mesh
 from longformer_jax.training.config import task_class
+from longformer_jax.training.mesh import arrange
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
 from longformer_jax.training.stages import split_stages
-from longformer_jax.training.step import StageProgram, local_mesh
+from longformer_jax.training.step import StageProgram
 
 JAX_SHARE_OF_A_CARD = 0.75  # its default XLA_PYTHON_CLIENT_MEM_FRACTION
 
@@ -36,7 +37,7 @@ def main() -> None:
     parser.add_argument("--stages", type=int, nargs="+", help="counted from 1 (default: all)")
     arguments = parser.parse_args()
     if arguments.card == "local":
-        mesh, device_bytes = local_mesh(), device_memory(jax.local_devices()[0])
+        mesh, device_bytes = arrange(jax.local_devices()), device_memory(jax.local_devices()[0])
     else:
         mesh, device_bytes = card_mesh(arguments.card), int(JAX_SHARE_OF_A_CARD * arguments.gigabytes * 1e9)
 

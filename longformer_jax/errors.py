@@ -1,8 +1,10 @@
 """The error for a caller's mistake, and the checks that several layers share."""
 
 import difflib
+import errno
 import math
 import numbers
+import os
 from collections.abc import Iterable
 
 
@@ -32,6 +34,19 @@ def one_of(name: str, value: object, choices: Iterable[object]) -> None:
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:200].rstrip(".")
+
+
+def is_disk_full(error: BaseException | None) -> bool:
+    """Libraries in other languages give only the system's words, and may wrap them."""
+    if error is None:
+        return False
+    words = (os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT))
+    return any(phrase in str(error) for phrase in words) or is_disk_full(error.__cause__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA raises several types for it."""
+    return "out of memory" in str(error).lower() or ("RESOURCE_EXHAUSTED" in str(error) and "allocat" in str(error))
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

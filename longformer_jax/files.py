@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import filelock
 import platformdirs
 
 from longformer_jax.errors import UsageError
@@ -18,12 +20,16 @@ from longformer_jax.errors import UsageError
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a temporary path, which takes the place of `path` if the block succeeds."""
-    temporary = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(temporary)):  # a failed write names no file
+            error.filename = str(path)
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 
@@ -47,11 +53,33 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         shutil.rmtree(scratch)
 
 
+def remove_drafts(folder: Path, pattern: str) -> None:
+    """What kills left of tries to write the files of that name. No other process may be writing them."""
+    for draft in folder.glob(f".{pattern}.*.partial"):
+        shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+@contextlib.contextmanager
+def filling_cache(path: Path) -> Iterator[None]:
+    """One process at a time makes this entry. The others wait, and should then look for it again."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(path.with_name(f".{path.name}.lock")):
+        remove_drafts(path.parent, path.name)
+        yield
+
+
 def could_be_on_hub(name: str) -> bool:
     """False for what can only be meant as a path, so that a mistyped one is not sent to the hub."""
     if Path(name).expanduser().exists() or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name, re.ASCII):
         return False
     return "/" not in name or not Path(name).parent.is_dir()
+
+
+def shipped_configs() -> dict[str, Path]:
+    """A wheel has them inside the package, and a checkout beside it."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in folder.glob("*.py")}
 
 
 def cache_folder() -> Path:

@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import socket
@@ -23,7 +24,12 @@ def check_types(function):
 install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "tests.conftest.check_types")
 
 # Nearly all of the suite's time is compiling small programs. This leaves XLA's own passes on and skips LLVM's.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+_QUICKLY = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
+_QUICKLY += " --xla_llvm_disable_expensive_passes" + " --xla_cpu_use_fusion_emitters=false" * (
+    jax.__version_info__ < (0, 11)
+)
+os.environ.setdefault("XLA_FLAGS", _QUICKLY)
+gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, and few cycles
 jax.config.update("jax_num_cpu_devices", 4)
 if "download" not in os.environ.get("REQUIRE", "").split():
     os.environ["HF_HUB_OFFLINE"] = "1"

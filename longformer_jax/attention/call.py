@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED
+from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tilings
 
 # Two ids that no document uses. They differ, so that one comparison of segments also masks padding.
@@ -45,6 +47,10 @@ class Operands(NamedTuple):
     value: Float[Array, "batch keys heads head_dim"]
     bias: Float[Array, "#batch #heads #queries slots"] | None
 
+    @classmethod
+    def layouts(cls) -> Any:
+        return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t"))
+
 
 class TokenArrays(NamedTuple):
     """The other run-time inputs, as the caller gave them. None means that the feature is off."""
@@ -55,6 +61,10 @@ class TokenArrays(NamedTuple):
     dropout_seeds: Array | None
     position_offset: Array
 
+    @classmethod
+    def layouts(cls) -> Any:
+        return cls._make((BY_TOKEN, BY_TOKEN, BY_ROW, BY_ROW, SHARED))
+
 
 class Tokens(NamedTuple):
     """`TokenArrays`, prepared for the back ends."""
@@ -64,22 +74,26 @@ class Tokens(NamedTuple):
     global_indices: Int[Array, "batch globals"] | None  # distinct real tokens, or -1
     dropout_seeds: UInt32[Array, "batch heads 2"] | None
     position_offset: Int[Array, ""]  # the absolute position of key 0, for dropout
+    # For causality and dropout, where a global key is a copy from another device: the index that it would have here.
+    key_places: Int[Array, "batch keys"] | None = None
 
 
-def describe_tokens(shape: tuple[int, ...], arrays: TokenArrays) -> Tokens:
+def describe_tokens(stretch: Stretch, batch: int, arrays: TokenArrays) -> Tokens:
+    """The segments are the stretch's own. The global indices and the offset count from the whole sequence's start."""
     attention_mask, segment_ids, global_indices, dropout_seeds, offset = arrays
-    if attention_mask is None and segment_ids is None and global_indices is None:
+    if attention_mask is None and segment_ids is None and global_indices is None and stretch.parts == 1:
         return Tokens(None, None, None, dropout_seeds, offset)
 
-    segments = jnp.zeros(shape, jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
+    segments = jnp.zeros((batch, stretch.size), jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
     if attention_mask is not None:
         segments = jnp.where(attention_mask.astype(bool), segments, PADDING)
+    if stretch.length % stretch.parts:
+        segments = jnp.where(stretch.positions() < stretch.length, segments, PADDING)
     hidden = segments == PADDING
     if global_indices is not None:
-        rows = jnp.arange(shape[0])[:, None]
         indices = jnp.sort(global_indices.astype(jnp.int32), axis=1)
-        repeated = indices == jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
-        unusable = hidden.at[rows, indices].get(mode="fill", fill_value=True, wrap_negative_indices=False)
-        global_indices = jnp.where(repeated | unusable, -1, indices)
-        hidden = hidden.at[rows, global_indices].set(True, mode="drop", wrap_negative_indices=False)
+        indices = jnp.where(indices == jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1), -1, indices)
+        is_real = stretch.read_rows((~hidden).astype(jnp.int32), indices) > 0
+        global_indices = jnp.where(is_real, indices, -1)
+        hidden = stretch.write_rows(hidden, global_indices, is_real)
     return Tokens(segments, jnp.where(hidden, HIDDEN, segments), global_indices, dropout_seeds, offset)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from longformer_jax.attention.call import Settings, Tokens
 from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.op import banded_attention
-from longformer_jax.attention.reference import softmax, visible
+from longformer_jax.attention.reference import same_segment, softmax
 from longformer_jax.errors import UsageError, whole_number
 
 
@@ -75,7 +75,7 @@ def local_weights(
     is_global = (jnp.arange(length)[:, None] == global_indices[:, None, :]).any(-1)
     j = jnp.where(is_global[rows[..., None, None], jnp.clip(j, 0, length - 1)], -1, j)
     j = jnp.concatenate([j, jnp.broadcast_to(global_indices[:, None, None, :], to_globals.shape)], axis=-1)
-    pattern = (j >= 0) & (j < length) & ~is_global[:, None, :, None] & visible(settings, tokens, i, j)
+    pattern = (j >= 0) & (j < length) & ~is_global[:, None, :, None] & same_segment(tokens, i, j)
     weights = softmax(settings.scale * jnp.concatenate([in_band, to_globals], axis=-1), pattern)
     return weights[..., : band.slots], weights[..., band.slots :]
 

@@ -12,10 +12,13 @@ from jaxtyping import Array
 from longformer_jax.attention import backends, checks
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
+from longformer_jax.attention.dense_rows import with_global_rows
 from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, row_keys
+from longformer_jax.attention.halo import with_neighbours
 from longformer_jax.attention.rows import nan_where_out_of_range
-from longformer_jax.attention.sharding import over_mesh
+from longformer_jax.attention.sharding import BY_TOKEN, over_mesh
+from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tilings
 from longformer_jax.errors import UsageError, real_number
 
@@ -43,6 +46,8 @@ def banded_attention(
     Key j is in the band of query i on head h when `j = i + dilation[h] * t` for a slot `-left <= t <= right`.
     i attends to j when j is in its band or either token is global, both are real tokens of one segment, and the
     call is not causal or `j <= i`. A padded query gives zeros.
+
+    Under a mesh, the axes `data` and `fsdp` split the batch, and `sequence` splits the length.
 
     Args:
         query: `[batch, length, heads, head_dim]` in float32, bfloat16 or float16.
@@ -156,8 +161,19 @@ def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays)
             operands = operands._replace(bias=operands.bias[..., first : first + band.slots])
         settings = dataclasses.replace(settings, band=band)
 
-    def on_one_device(operands: Operands, arrays: TokenArrays) -> Array:
-        out = backends.backend(name)(settings, operands, describe_tokens(operands.key.shape[:2], arrays))
-        return out if arrays.global_indices is None else nan_where_out_of_range(out, arrays.global_indices, keys)
+    has_cache = keys != operands.query.shape[1]
 
-    return over_mesh(on_one_device, operands, arrays)
+    def on_one_device(stretch: Stretch, operands: Operands, arrays: TokenArrays) -> Array:
+        stretch = Stretch(keys) if has_cache else stretch
+        call = (settings, operands, describe_tokens(stretch, len(operands.query), arrays))
+        out = backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
+        if arrays.global_indices is None:
+            return out
+        # The reference has these rows already, unless it saw only a stretch.
+        if settings.global_rows and (name != "reference" or stretch.parts > 1):
+            out = with_global_rows(out, stretch, *call)
+        return nan_where_out_of_range(out, arrays.global_indices, keys)
+
+    return over_mesh(
+        on_one_device, (operands, arrays), (Operands.layouts(), TokenArrays.layouts()), BY_TOKEN, whole=has_cache
+    )

@@ -1,8 +1,4 @@
-"""Turns a back end's two passes over the band into the whole differentiable op.
-
-A back end attends from every query to its band and to the global keys. The few dense rows of the global queries
-are computed here, in XLA.
-"""
+"""Makes a back end's two passes differentiable. They attend from every query to its band and to the global keys."""
 
 import functools
 from collections.abc import Callable
@@ -15,8 +11,6 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.call import Operands, Settings, Tokens
-from longformer_jax.attention.reference import attend_densely
-from longformer_jax.attention.rows import read_rows, write_rows
 
 _RESULTS = "banded_attention_results"
 
@@ -47,19 +41,8 @@ class Passes(NamedTuple):
     backward: Callable[[Settings, Operands, Tokens, Upstream, bool], Operands]  # the flag asks for the bias's gradient
 
 
-def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
-    out = _attend_locally(passes, settings, operands, tokens)
-    if tokens.global_indices is None or not settings.global_rows:
-        return out
-    queries = tokens.global_indices - settings.query_start
-    i = tokens.global_indices[:, None, :, None]
-    dense_rows = jax.checkpoint(functools.partial(attend_densely, settings))
-    global_out = dense_rows(read_rows(operands.query, queries), operands.key, operands.value, tokens, i, i >= 0, None)
-    return write_rows(out, queries, global_out)
-
-
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend_locally(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
+def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
     return passes.forward(settings, operands, tokens)[0]
 
 
@@ -82,4 +65,4 @@ def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out:
     return Operands._make(g if g is None else g.astype(x.dtype) for g, x in zip(gradients, operands, strict=True)), None
 
 
-_attend_locally.defvjp(_forward, _backward, symbolic_zeros=True)
+attend.defvjp(_forward, _backward, symbolic_zeros=True)

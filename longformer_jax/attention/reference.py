@@ -4,11 +4,12 @@ import functools
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from longformer_jax.attention.call import LOWEST_SCORE, PADDING, Operands, Settings, Tokens
+from longformer_jax.attention.call import HIDDEN, LOWEST_SCORE, PADDING, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import pair_mask
 from longformer_jax.attention.matmul import einsum_to_float32
+from longformer_jax.attention.stretch import Stretch
 
 
 def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Array, "batch queries heads head_dim"]:
@@ -21,51 +22,39 @@ def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Arra
     local = (remainder == 0) & (-band.left <= slot) & (slot <= band.right)
 
     either_global = jnp.zeros((), bool)
-    if tokens.global_indices is not None:
+    if tokens.global_indices is not None and tokens.band_segments is not None:
         indices = tokens.global_indices[:, None, None, None, :]
+        local &= tokens.band_segments[:, None, None, :] != HIDDEN  # a global key counts only at its global index
         either_global = (j[..., None] == indices).any(-1)
         if settings.global_rows:
             either_global |= (i[..., None] == indices).any(-1)
 
+    einsum = functools.partial(einsum_to_float32, precision=settings.precision)
+    scores = settings.scale * einsum("bqhd,bkhd->bhqk", query, key)
     if bias is not None:
         bias = jnp.take_along_axis(bias.astype(jnp.float32), slot + band.left, axis=-1, mode="clip")
-        bias = jnp.where(local & ~either_global, bias, 0)
+        scores += jnp.where(local & ~either_global, bias, 0)
 
-    return attend_densely(settings, query, key, value, tokens, i, local | either_global, bias)
-
-
-def attend_densely(
-    settings: Settings,
-    query: Float[Array, "batch queries heads head_dim"],
-    key: Float[Array, "batch keys heads head_dim"],
-    value: Float[Array, "batch keys heads head_dim"],
-    tokens: Tokens,
-    i: Int[Array, "#batch 1 queries 1"],
-    pattern: Bool[Array, "#batch #heads queries #keys"],
-    bias: Float[Array, "#batch #heads queries keys"] | None,
-) -> Float[Array, "batch queries heads head_dim"]:
-    """Attention from the tokens at key indices `i` to the keys in `pattern` that they may see."""
-    einsum = functools.partial(einsum_to_float32, precision=settings.precision)
-    j = jnp.arange(key.shape[1]).reshape(1, 1, 1, -1)
-    scores = settings.scale * einsum("bqhd,bkhd->bhqk", query, key)
-    weights = softmax(scores if bias is None else scores + bias, pattern & visible(settings, tokens, i, j))
-    return einsum("bhqk,bkhd->bqhd", with_dropout(weights, settings, tokens, i, j), value).astype(query.dtype)
+    places = j if tokens.key_places is None else tokens.key_places[:, None, None, :]
+    pattern = (local | either_global) & same_segment(tokens, i, j)
+    weights = softmax(scores, pattern & (places <= i) if band.causal else pattern)
+    return einsum("bhqk,bkhd->bqhd", with_dropout(weights, settings, tokens, i, places), value).astype(query.dtype)
 
 
-def visible(settings: Settings, tokens: Tokens, i: Array, j: Array) -> Array:
-    """Whether causality, padding and segments let i see j. Both broadcast to [batch, heads, queries, keys]."""
-    allowed = j <= i if settings.band.causal else jnp.ones((), bool)
+def same_segment(tokens: Tokens, i: Array, j: Array) -> Array:
+    """Whether i and j are real tokens of one segment. Both broadcast to [batch, heads, queries, keys]."""
     if tokens.segments is None:
-        return allowed
+        return jnp.ones((), bool)
     own, other = (jnp.take_along_axis(tokens.segments[:, None, None, :], x, axis=-1, mode="clip") for x in (i, j))
-    return allowed & (own == other) & (own != PADDING)
+    return (own == other) & (own != PADDING)
 
 
-def softmax(scores: Array, pattern: Array) -> Array:
-    """Over the keys in `pattern`. A query with no key gets zeros."""
+def softmax(scores: Array, pattern: Array, stretch: Stretch | None = None) -> Array:
+    """Over the keys in `pattern`, of which other stretches may hold a part. A query with no key gets zeros."""
+    stretch = stretch or Stretch(scores.shape[-1])
     scores = jnp.where(pattern, scores, -jnp.inf)
-    weights = jnp.exp(scores - lax.stop_gradient(scores.max(-1, keepdims=True, initial=LOWEST_SCORE)))
-    total = weights.sum(-1, keepdims=True)
+    weights = jnp.exp(scores - stretch.max(lax.stop_gradient(scores).max(-1, keepdims=True, initial=LOWEST_SCORE)))
+    total = stretch.sum(weights.sum(-1, keepdims=True))
     return weights / jnp.where(total == 0, 1, total)
 
 

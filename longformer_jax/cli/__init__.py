@@ -10,7 +10,9 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from longformer_jax.cli import convert, doctor, embed, evaluate, generate, predict, train
-from longformer_jax.errors import UsageError
+from longformer_jax.cli.cluster import leave_soon
+from longformer_jax.cli.compilation_cache import use_compilation_cache
+from longformer_jax.errors import UsageError, is_disk_full, is_out_of_memory
 
 _COMMANDS = {
     "train": train,
@@ -42,25 +44,40 @@ def main(argv: Sequence[str] | None = None) -> int:
     _show_our_log()
     # Without torch, transformers announces that it can run no model. We use only its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    arguments = argparse.Namespace(has_peers=False)
     try:
-        arguments, extra = parser.parse_known_args(argv)
-        if extra and arguments.command != "train":
-            raise UsageError(f"Unexpected argument {extra[0]}. See `longformer-jax {arguments.command} --help`.")
-        arguments.overrides = extra
+        _, arguments.overrides = parser.parse_known_args(argv, arguments)
+        if arguments.overrides and arguments.command != "train":
+            extra = arguments.overrides[0]
+            raise UsageError(f"Unexpected argument {extra}. See `longformer-jax {arguments.command} --help`.")
+        if arguments.command != "doctor":  # which must find out whether compiling works today
+            use_compilation_cache()
         return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
-    except (UsageError, OSError) as error:
-        return _fail(f"error: {error}", 2)
-    except FloatingPointError as error:
-        return _fail(f"error: {error}", 1)
-    except KeyboardInterrupt:
-        return _fail("Interrupted.", 130)
+    except (Exception, KeyboardInterrupt) as error:
+        message, status = _explain(error)
+        if arguments.has_peers:
+            leave_soon(status)
+        if message is None:
+            raise
+        print(message, file=sys.stderr, flush=True)
+        return status
 
 
-def _fail(message: str, status: int) -> int:
-    print(message, file=sys.stderr)
-    return status
+def _explain(error: BaseException) -> tuple[str | None, int]:
+    """A message and the exit status. An error that is ours to mend gets no message, but its traceback."""
+    if isinstance(error, KeyboardInterrupt):
+        return "Interrupted.", 130
+    if isinstance(error, FloatingPointError | ConnectionError):
+        return f"error: {error}", 1
+    if isinstance(error, OSError) and error.errno and is_disk_full(error):
+        return f"error: {error}. Free some space, and run the command again.", 2
+    if isinstance(error, UsageError | OSError):
+        return f"error: {error}", 2
+    if is_out_of_memory(error):
+        return "error: The device ran out of memory. Try a shorter --length, or --dtype bfloat16.", 2
+    return None, 1
 
 
 def _show_our_log() -> None:

@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.models.conversion import convert
-    from longformer_jax.training.workdir import model_folder
+    from longformer_jax.training.run_model import model_folder
 
     names = ("max_length", "window", "dilation", "positions", "seed", "revision", "tokenizer", "overwrite")
     options = {name: value for name, value in vars(arguments).items() if name in names or name.startswith("pooling_")}

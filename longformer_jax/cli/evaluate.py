@@ -44,15 +44,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
+    from longformer_jax.models.config import CharLMConfig
+    from longformer_jax.models.loading import read_config
     from longformer_jax.tasks.trained import predictor_class
-    from longformer_jax.training.workdir import model_folder
-    from longformer_jax.weights.folder import read_config
+    from longformer_jax.training.run_model import model_folder
     from longformer_jax.weights.source import Source
 
     data_options.check_data_options(arguments)
     with model_folder(arguments.model) as folder, data_options.naming_flags():
-        stored = read_config(Source(folder), FORMAT_VERSION)
+        stored = read_config(Source(folder))
         if stored["model_type"] == CharLMConfig.MODEL_TYPE:
             kind, score = "character LM", _score_characters
         elif predictor_class(stored):

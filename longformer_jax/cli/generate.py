@@ -23,7 +23,7 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.models.char_lm import CharLM
     from longformer_jax.models.char_lm_inference import sample
     from longformer_jax.training.progress import printable
-    from longformer_jax.training.workdir import model_folder
+    from longformer_jax.training.run_model import model_folder
 
     whole_number("--length", arguments.length, 1)
     whole_number("--seed", arguments.seed, 0)

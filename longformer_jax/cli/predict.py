@@ -18,7 +18,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, roles: tuple[str, ...]
 
 def run(arguments: argparse.Namespace, pooling: str | None = None) -> None:
     from longformer_jax.tasks.trained import TrainedModel
-    from longformer_jax.training.workdir import model_folder
+    from longformer_jax.training.run_model import model_folder
 
     data_options.check_data_options(arguments)
     table = data_options.table_from(arguments, "test")

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from tqdm.auto import tqdm
 from longformer_jax.data.documents import Blocks, Corpus
 from longformer_jax.data.sequences import encode_as_text
 from longformer_jax.errors import UsageError
-from longformer_jax.files import cache_folder, read_json, replacing, write_json
+from longformer_jax.files import cache_folder, filling_cache, read_json, replacing, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -32,24 +33,39 @@ class TokenStream(NamedTuple):
 
 
 def tokenize(corpus: Corpus, tokenizer: Any) -> TokenStream:
-    folder = cache_folder() / "tokens"
-    key = _key(corpus, tokenizer)
-    path, record = folder / f"{key}.bin", folder / f"{key}.json"
+    path = cache_folder() / "tokens" / f"{_key(corpus, tokenizer)}.bin"
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
-    if not (path.is_file() and record.is_file() and read_json(record).get("bytes") == path.stat().st_size):
-        folder.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256()
-        bar = tqdm(desc=f"Tokenising {corpus.path}", unit=" tokens", unit_scale=True, disable=None, leave=False)
-        with replacing(path) as temporary, temporary.open("wb") as file, bar:
-            for ids in _encoded(corpus.read(), tokenizer):
-                digest.update(block := ids.astype(dtype).tobytes())
-                file.write(block)
-                bar.update(len(ids))
-            if not (size := file.tell()):
-                raise UsageError(f"{corpus.path} holds no text. Check the path, and data.text_column for a table.")
-        write_json(record, {"corpus": corpus.path, "bytes": size, "sha256": digest.hexdigest()})
-        logger.info("Tokenised %s: %s tokens, cached in %s.", corpus.path, f"{size // dtype.itemsize:,}", path)
-    return TokenStream(np.memmap(path, dtype, mode="r"), read_json(record)["sha256"])
+    if (digest := _verified_digest(path)) is None:
+        with filling_cache(path):
+            digest = _verified_digest(path) or _write(path, corpus, tokenizer, dtype)
+    return TokenStream(np.memmap(path, dtype, mode="r"), digest)
+
+
+def _verified_digest(path: Path) -> str | None:
+    """None unless the file is the one that its record describes."""
+    try:
+        recorded = read_json(path.with_suffix(".json")).get("sha256")
+        with path.open("rb") as file:
+            return recorded if hashlib.file_digest(file, "sha256").hexdigest() == recorded else None
+    except (FileNotFoundError, UsageError):
+        return None
+
+
+def _write(path: Path, corpus: Corpus, tokenizer: Any, dtype: np.dtype) -> str:
+    if path.exists():
+        logger.warning("The cached tokens in %s are incomplete or damaged, so they are made again.", path)
+    digest = hashlib.sha256()
+    bar = tqdm(desc=f"Tokenising {corpus.path}", unit=" tokens", unit_scale=True, disable=None, leave=False)
+    with replacing(path) as temporary, temporary.open("wb") as file, bar:
+        for ids in _encoded(corpus.read(), tokenizer):
+            digest.update(block := ids.astype(dtype).tobytes())
+            file.write(block)
+            bar.update(len(ids))
+        if not (size := file.tell()):
+            raise UsageError(f"{corpus.path} holds no text. Check the path, and data.text_column for a table.")
+    write_json(path.with_suffix(".json"), {"corpus": corpus.path, "sha256": digest.hexdigest()})
+    logger.info("Tokenised %s: %s tokens, cached in %s.", corpus.path, f"{size // dtype.itemsize:,}", path)
+    return digest.hexdigest()
 
 
 def _key(corpus: Corpus, tokenizer: Any) -> str:

@@ -13,15 +13,15 @@ from jaxtyping import Array, Float
 
 from longformer_jax.attention import checks
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
+from longformer_jax.attention.sharding import by_token, gathered
 from longformer_jax.errors import UsageError
 from longformer_jax.models import inputs
 from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
 from longformer_jax.models.dropout import Noise
-from longformer_jax.models.linear import Linear
+from longformer_jax.models.linear import Linear, vocabulary_logits
 from longformer_jax.models.self_attention import Context, LayerCache, SelfAttention
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.state import named_arrays, with_weights
 from longformer_jax.weights import folder
 from longformer_jax.weights.source import Source
 
@@ -57,7 +57,7 @@ class Layer(nnx.Module):
         hidden += noise.at(1).drop(self.attention_output(attended), self.dropout_rate)
         wide = jax.nn.gelu(self.intermediate(self.feed_forward_norm(hidden)), approximate=True)
         hidden += noise.at(2).drop(self.output(noise.at(3).drop(wide, self.dropout_rate)), self.dropout_rate)
-        return hidden, cache
+        return by_token(hidden), cache
 
 
 class CharLM(nnx.Module):
@@ -133,7 +133,7 @@ class CharLM(nnx.Module):
         noise = inputs.noise(dropout_key, batch, positions)
 
         embedding = self.embedding[...]
-        hidden = inputs.look_up(embedding, input_ids) * config.hidden_size**0.5
+        hidden = by_token(inputs.look_up(gathered(embedding), input_ids)) * config.hidden_size**0.5
         hidden = noise.at(0).drop(hidden, config.hidden_dropout_prob)
         apply = jax.checkpoint(Layer.__call__, policy=KEEP_ATTENTION_RESULTS) if self.remat else Layer.__call__
         layer_caches: list[Any] = []
@@ -141,8 +141,7 @@ class CharLM(nnx.Module):
             hidden, layer_cache = apply(layer, hidden, context, noise.at(2 + number), cache and cache.layers[number])
             layer_caches.append(layer_cache)
         hidden = noise.at(1).drop(self.final_norm(hidden), config.hidden_dropout_prob)
-        logits = einsum_to_float32("th,vh->tv", hidden.reshape(batch * length, -1), embedding.astype(self.dtype))
-        logits = logits.reshape(batch, length, -1) + self.logit_bias[...]
+        logits = vocabulary_logits(hidden, embedding, self.logit_bias[...], self.dtype)
         return CharLMOutput(logits, cache and Cache(cache.position + length, tuple(layer_caches)))
 
     def init_cache(self, batch_size: int = 1) -> Cache:
@@ -171,7 +170,7 @@ class CharLM(nnx.Module):
         config = CharLMConfig.from_dict(folder.read_config(source, FORMAT_VERSION), **config_overrides)
         model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation))
         arrays = folder.read_exactly(source, {name: x.shape for name, x in named_arrays(model).items()})
-        return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in arrays.items()})
+        return with_weights(model, arrays)
 
     def _check_cache(self, cache: Cache, batch: int, masked: bool) -> None:
         if masked:

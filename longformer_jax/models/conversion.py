@@ -9,18 +9,15 @@ from typing import Any
 from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
 from longformer_jax.files import replacing_folder
 from longformer_jax.models import conversion_check
-from longformer_jax.models.config import FORMAT_VERSION
 from longformer_jax.models.encoder_config import LONG_MODEL_TYPES, SHORT_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.models.encoder_conversion import EncoderSource, as_longformer
-from longformer_jax.models.led_config import LED_MODEL_TYPES, LEDConfig
+from longformer_jax.models.led_config import SEQUENCE_TO_SEQUENCE, LEDConfig
 from longformer_jax.models.led_conversion import BartSource, as_led
+from longformer_jax.models.loading import read_config
 from longformer_jax.models.pooling_config import FIRST_LEVEL_WINDOW, POOLING_FIELDS
-from longformer_jax.weights import folder
 from longformer_jax.weights.lengthen import POSITION_METHODS, lengthen_positions, second_level
 from longformer_jax.weights.source import CONFIG, Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
-
-SEQUENCE_TO_SEQUENCE = ("bart", *LED_MODEL_TYPES)
 
 _MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|"
@@ -79,7 +76,7 @@ def convert(
     _check_output(output, overwrite)
 
     source = Source(model, revision)
-    stored = folder.read_config(source, FORMAT_VERSION)
+    stored = read_config(source)
     _check_family(stored, source.name)
     words = open_tokenizer(source if tokenizer is None else Source(tokenizer), "Name another with --tokenizer.")
     is_led = stored["model_type"] in SEQUENCE_TO_SEQUENCE

@@ -8,6 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
+from longformer_jax.attention.sharding import gathered, running_count
 from longformer_jax.errors import UsageError
 from longformer_jax.models import inputs
 from longformer_jax.models.encoder_config import LongformerConfig
@@ -39,10 +40,10 @@ class Embeddings(nnx.Module):
                 self.position[...], self._position_ids(position_ids, input_ids, shape), config.pad_token_id
             )
         if token_type_ids is None:
-            return self.norm(hidden + self.token_type[0])
+            return self.norm(hidden + gathered(self.token_type[...])[0])
         cure = f"The model's type_vocab_size is {config.type_vocab_size}; leave them out for RoBERTa."
         types = inputs.indices("token_type_ids", token_type_ids, config.type_vocab_size, cure, shape)
-        return self.norm(hidden + inputs.look_up(self.token_type[...], types))
+        return self.norm(hidden + inputs.look_up(gathered(self.token_type[...]), types))
 
     def _position_ids(self, given: Any, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
         config = self.config
@@ -54,12 +55,12 @@ class Embeddings(nnx.Module):
             return config.first_position + jnp.arange(shape[1])[None]
         # As in transformers, these follow the token ids and not the mask.
         real = input_ids != config.pad_token_id
-        return config.pad_token_id + real * jnp.cumsum(real, axis=1)
+        return config.pad_token_id + real * running_count(real)
 
 
 def look_up_tokens(table: Array, ids: Array, pad_token_id: int) -> Array:
     """Padding's row gets no gradient, as in transformers."""
-    rows = inputs.look_up(table, ids)
+    rows = inputs.look_up(gathered(table), ids)
     return jnp.where((ids == pad_token_id)[..., None], lax.stop_gradient(rows), rows)
 
 

@@ -10,11 +10,10 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from longformer_jax.attention.inspection import AttentionWeights
-from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
 from longformer_jax.models import inputs
 from longformer_jax.models.embeddings import Embeddings
 from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.encoder_layer import EncoderLayer
+from longformer_jax.models.encoder_layer import EncoderLayer, run_layers
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.pretrained import Pretrained
@@ -114,19 +113,13 @@ class LongformerModel(Pretrained):
         )
         noise = inputs.noise(dropout_key, len(hidden), context.positions)
         hidden = noise.at(0).drop(hidden, self.config.hidden_dropout_prob)
-
-        apply = EncoderLayer.__call__
-        apply = jax.checkpoint(apply, policy=KEEP_ATTENTION_RESULTS) if self.remat else apply
-        states, attentions = [], []
-        for number, layer in enumerate(self.layers, 1):
-            if output_hidden_states:
-                states.append(hidden)
-            if output_attentions:
-                attentions.append(layer.attention.weights(hidden, context))
-            hidden = apply(layer, hidden, context, noise.at(number))
+        states = run_layers(self.layers, hidden, context, noise, self.remat, output_hidden_states or output_attentions)
+        attentions = (
+            layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
+        )
         return EncoderOutput(
-            hidden,
-            None if self.pooler is None else jnp.tanh(self.pooler(hidden[:, 0]).astype(jnp.float32)),
-            (*states, hidden) if output_hidden_states else None,
+            states[-1],
+            None if self.pooler is None else jnp.tanh(self.pooler(states[-1][:, 0]).astype(jnp.float32)),
+            tuple(states) if output_hidden_states else None,
             tuple(attentions) if output_attentions else None,
         )

@@ -11,9 +11,9 @@ import numpy as np
 
 from longformer_jax.errors import UsageError
 from longformer_jax.models import conversion_check
-from longformer_jax.models.config import FORMAT_VERSION
 from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig, is_short
+from longformer_jax.models.loading import assemble, read_checkpoint, read_config
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.weights import folder, names
 from longformer_jax.weights.dense_forward import dense_forward
@@ -35,7 +35,7 @@ class EncoderSource:
     usual_length, attention = 4096, "encoder.layer.{}.attention.self"
 
     def __init__(self, source: Source, tokenizer: Any) -> None:
-        stored = folder.read_config(source, FORMAT_VERSION)
+        stored = read_config(source)
         self.source, self.is_short, self._is_bert = source, is_short(stored), stored["model_type"] == "bert"
         self.config = as_longformer(stored, tokenizer) if self.is_short else LongformerConfig.from_dict(stored)
         if self.config.max_length is None:
@@ -86,8 +86,7 @@ class EncoderSource:
         self, draft: Path, encoding: Mapping[str, list[int]], neutral: conversion_check.Neutral
     ) -> tuple[int, list[Any], list[Any]]:
         """The length of a sample, the outputs on it of the model in `draft`, and those of the source."""
-        config = LongformerConfig.from_dict(folder.read_config(Source(draft), FORMAT_VERSION))
-        arrays = names.canonical(folder.read_arrays(Source(draft)), config.tie_word_embeddings)
+        config, arrays = read_checkpoint(LongformerModel, Source(draft), {})
         arrays = {name: array for name, array in arrays.items() if names.part_of(name) != "pooler"}
         count = conversion_check.sample_length(config, config.max_length or 0, self._length)
         ids = np.array(encoding["input_ids"])
@@ -99,8 +98,8 @@ class EncoderSource:
         # No kernel: it is the weights that are in question, and the card's kernels may not have been checked.
         has_head, options = "lm_head.bias" in arrays, {"implementation": "chunked"}
         kind: Any = LongformerForMaskedLM if has_head else LongformerModel
-        model = kind._from_arrays(
-            config, arrays, self.source.name, **options | ({} if has_head else {"add_pooling_layer": False})
+        model = assemble(
+            kind, config, arrays, self.source.name, **options | ({} if has_head else {"add_pooling_layer": False})
         )
         with jax.default_matmul_precision("highest"):
             out = jax.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(model)

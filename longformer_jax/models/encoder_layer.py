@@ -1,14 +1,18 @@
 """The encoder's layer, and its attention as a module of its own."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
+from longformer_jax.attention.sharding import by_token
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.models import inputs
 from longformer_jax.models.activations import activate
@@ -125,7 +129,18 @@ class EncoderLayer(nnx.Module):
         attended = self.attention._both_levels(hidden, context, noise.at(0))
         hidden = self.attention_norm(hidden + noise.at(1).drop(self.attention_output(attended), self.dropout_rate))
         wide = noise.at(3).drop(activate(self.activation, self.intermediate(hidden)), self.activation_dropout)
-        return self.output_norm(hidden + noise.at(2).drop(self.output(wide), self.dropout_rate))
+        return by_token(self.output_norm(hidden + noise.at(2).drop(self.output(wide), self.dropout_rate)))
+
+
+def run_layers(
+    layers: Iterable[EncoderLayer], hidden: Array, context: Context, noise: Noise, remat: bool, keep_all: bool = False
+) -> list[Array]:
+    """The last layer's output. With `keep_all`, the input and the other layers' outputs come before it."""
+    apply = jax.checkpoint(EncoderLayer.__call__, policy=KEEP_ATTENTION_RESULTS) if remat else EncoderLayer.__call__
+    states = [by_token(hidden)]
+    for number, layer in enumerate(layers, 1):
+        states.append(apply(layer, states[-1] if keep_all else states.pop(), context, noise.at(number)))
+    return states
 
 
 def layer_norm(config: LongformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:

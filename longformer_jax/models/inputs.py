@@ -12,6 +12,7 @@ from jaxtyping import Array
 from longformer_jax.attention import checks
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.attention.dropout import row_keys
+from longformer_jax.attention.sharding import running_count
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.models.dropout import Noise
 from longformer_jax.models.self_attention import Context
@@ -123,6 +124,7 @@ def _global_places(global_mask: Any, attention_mask: Any, slots: int | None, sha
         )
     if not slots:
         return None
-    places = jax.vmap(lambda row: jnp.flatnonzero(row, size=slots, fill_value=-1))(is_global)
+    own_slots = jnp.where(is_global, running_count(is_global) - 1, slots)
+    places = jax.vmap(lambda own: jnp.full(slots, -1).at[own].add(1 + jnp.arange(shape[1]), mode="drop"))(own_slots)
     # An index out of range makes the row NaN.
     return jnp.where(is_global.sum(axis=1, keepdims=True) > slots, shape[1], places).astype(jnp.int32)

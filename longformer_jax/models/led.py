@@ -14,24 +14,22 @@ from flax import nnx
 from jaxtyping import Array
 
 from longformer_jax.attention.dropout import row_keys
-from longformer_jax.attention.matmul import einsum_to_float32
-from longformer_jax.attention.recompute import KEEP_ATTENTION_RESULTS
+from longformer_jax.attention.sharding import gathered
 from longformer_jax.errors import UsageError
-from longformer_jax.files import read_json
 from longformer_jax.models import inputs
 from longformer_jax.models.decoder_layer import DecoderLayer, Memory
 from longformer_jax.models.decoding import SpecialTokens, decode
 from longformer_jax.models.dropout import Noise
 from longformer_jax.models.embeddings import look_up_tokens, new_table
-from longformer_jax.models.encoder_layer import EncoderLayer, layer_norm
+from longformer_jax.models.encoder_layer import EncoderLayer, layer_norm, run_layers
 from longformer_jax.models.generation_settings import GenerationSettings
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.led_config import LEDConfig
+from longformer_jax.models.linear import vocabulary_logits
 from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.models.self_attention import Context
 from longformer_jax.models.state import named_arrays
 from longformer_jax.weights import led_names
-from longformer_jax.weights.source import Source
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +53,7 @@ class Stack(nnx.Module):
 
     def embed(self, words: Array, noise: Noise) -> Array:
         """Unlike Longformer's, LED's positions count padding too."""
-        return noise.at(0).drop(self.norm(words + self.position[...][noise.positions]), self.dropout_rate)
+        return noise.at(0).drop(self.norm(words + gathered(self.position[...])[noise.positions]), self.dropout_rate)
 
 
 class LEDForConditionalGeneration(Pretrained):
@@ -152,11 +150,6 @@ class LEDForConditionalGeneration(Pretrained):
         """Writes config.json, generation_config.json and model.safetensors, as transformers lays them out."""
         led_names.write_folder(Path(path).expanduser(), self.stored_config(), led_names.to_stored(named_arrays(self)))
 
-    @classmethod
-    def _read_config(cls, source: Source) -> dict[str, Any]:
-        stored, settings = super()._read_config(source), source.file(led_names.GENERATION_FILE)
-        return stored if settings is None else stored | {"generation": read_json(settings)}
-
     def _read(
         self, input_ids: Any, mask: Any, global_mask: Any, places: Any, slots: int | None
     ) -> tuple[Array, Context]:
@@ -187,11 +180,7 @@ class LEDForConditionalGeneration(Pretrained):
 
     def _encode(self, ids: Array, context: Context, noise: Noise) -> Array:
         hidden = self.encoder.embed(look_up_tokens(self.shared[...], ids, self.config.pad_token_id), noise)
-        apply = EncoderLayer.__call__
-        apply = jax.checkpoint(apply, policy=KEEP_ATTENTION_RESULTS) if self.remat else apply
-        for number, layer in enumerate(self.encoder.layers, 1):
-            hidden = apply(layer, hidden, context, noise.at(number))
-        return hidden
+        return run_layers(self.encoder.layers, hidden, context, noise, self.remat)[-1]
 
     def _teach(self, encoded: Array, context: Context, targets: Array, noise: Noise) -> Array:
         """The logits after each of `targets`, all at once."""
@@ -224,10 +213,7 @@ class LEDForConditionalGeneration(Pretrained):
         return decode(step, [Memory(empty, empty)] * len(layers), len(encoded), special, settings, keys)
 
     def _logits(self, hidden: Array) -> Array:
-        logits = einsum_to_float32(
-            "th,vh->tv", hidden.reshape(-1, hidden.shape[2]), self.shared[...].astype(self.dtype)
-        )
-        return (logits + self.final_logits_bias[...]).reshape(*hidden.shape[:2], -1)
+        return vocabulary_logits(hidden, self.shared[...], self.final_logits_bias[...], self.dtype)
 
 
 def check_target_length(config: LEDConfig, name: str, length: int) -> None:

@@ -144,3 +144,4 @@ class LEDConfig(PoolingFields):
 
 
 LED_MODEL_TYPES = ("led", LEDConfig.MODEL_TYPE)
+SEQUENCE_TO_SEQUENCE = ("bart", *LED_MODEL_TYPES)

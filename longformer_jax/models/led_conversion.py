@@ -13,6 +13,7 @@ from longformer_jax.errors import UsageError
 from longformer_jax.models import conversion_check
 from longformer_jax.models.led import LEDForConditionalGeneration
 from longformer_jax.models.led_config import LEDConfig
+from longformer_jax.models.loading import assemble, read_checkpoint, read_config
 from longformer_jax.weights import folder, led_names
 from longformer_jax.weights.dense_forward import dense_bart_forward
 from longformer_jax.weights.led_names import DECODER_POSITIONS, POSITIONS
@@ -30,7 +31,7 @@ class BartSource:
     usual_length, attention = 16384, led_names.ATTENTION
 
     def __init__(self, source: Source, tokenizer: Any) -> None:
-        stored = LEDForConditionalGeneration._read_config(source)
+        stored = read_config(source)
         self.source, self.is_short = source, stored["model_type"] == "bart"
         if self.is_short and (stored.get("scale_embedding") or "attention_window" in stored):
             problem = "scales its embeddings" if stored.get("scale_embedding") else "was made long by other code"
@@ -63,13 +64,12 @@ class BartSource:
     def outputs(
         self, draft: Path, encoding: Mapping[str, list[int]], neutral: conversion_check.Neutral
     ) -> tuple[int, list[Any], list[Any]]:
-        config = LEDConfig.from_dict(LEDForConditionalGeneration._read_config(Source(draft)))
-        arrays = led_names.canonical(folder.read_arrays(Source(draft)))
+        config, arrays = read_checkpoint(LEDForConditionalGeneration, Source(draft), {})
         count = conversion_check.sample_length(config.encoder, config.max_length, self.config.max_length)
         ids = np.array(encoding["input_ids"][:count])
         targets = np.r_[config.decoder_start_token_id, ids[::-1]][: config.max_decoder_position_embeddings]
         config, arrays = neutral(config, arrays, POSITIONS, 0, self._arrays[POSITIONS][self._reserved :][:count])
-        model = LEDForConditionalGeneration._from_arrays(config, arrays, self.source.name, implementation="chunked")
+        model = assemble(LEDForConditionalGeneration, config, arrays, self.source.name, implementation="chunked")
         # A trained LED's global projections are its own, so no token is global.
         given = {"decoder_input_ids": targets[None], "global_indices": np.array([[0 if self.is_short else -1]])}
         with jax.default_matmul_precision("highest"):

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.errors import UsageError
 from longformer_jax.models import inputs
 from longformer_jax.models.activations import activate
@@ -16,7 +15,7 @@ from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.encoder_layer import layer_norm
 from longformer_jax.models.heads import EncoderWithHead, HeadOutput
 from longformer_jax.models.inputs import PerToken
-from longformer_jax.models.linear import Linear
+from longformer_jax.models.linear import Linear, vocabulary_logits
 
 
 class LMHead(nnx.Module):
@@ -31,9 +30,8 @@ class LMHead(nnx.Module):
         self, hidden: Float[Array, "batch length hidden"], word_embeddings: Float[Array, "vocabulary hidden"]
     ) -> Float[Array, "batch length vocabulary"]:
         table = word_embeddings if self.decoder is None else self.decoder[...]
-        features = self.norm(activate("gelu", self.dense(hidden))).reshape(-1, hidden.shape[2])
-        logits = einsum_to_float32("th,vh->tv", features, table.astype(self.dense.dtype)) + self.bias[...]
-        return logits.reshape(*hidden.shape[:2], -1)
+        features = self.norm(activate("gelu", self.dense(hidden)))
+        return vocabulary_logits(features, table, self.bias[...], self.dense.dtype)
 
 
 class LongformerForMaskedLM(EncoderWithHead):

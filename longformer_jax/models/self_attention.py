@@ -9,13 +9,14 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Settings, TokenArrays, Tokens, describe_tokens
+from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.inspection import AttentionWeights, local_weights
 from longformer_jax.attention.op import attend
-from longformer_jax.attention.rows import nan_where_out_of_range, write_rows
+from longformer_jax.attention.rows import nan_where_out_of_range
+from longformer_jax.attention.stretch import Stretch
 from longformer_jax.models.config import BandedConfig
 from longformer_jax.models.dropout import Noise
-from longformer_jax.models.global_rows import attend_from_globals
+from longformer_jax.models.global_rows import Projections, attend_from_globals, with_global_rows
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
 from longformer_jax.models.relative import attend_with_distances, project_distances
@@ -93,23 +94,20 @@ class SelfAttention(nnx.Module):
             position_query = (scale * (query + position_shift)).astype(query.dtype)
             out = attend_with_distances(attend_here, operands, band, position_query, distances, seeds)
         if context.global_indices is not None:
-            tokens = _tokens(hidden, context, seeds)
-            assert tokens.global_indices is not None
-            out = write_rows(out, tokens.global_indices, self._from_globals(hidden, context, tokens)[0])
-            out = nan_where_out_of_range(out, context.global_indices, length)
+            arrays, positions = _token_arrays(context, seeds), self.rotary_positions(context)
+            out = with_global_rows(self._settings(), self._global_projections(), out, hidden, arrays, positions)
         return out.reshape(hidden.shape), cache
 
     def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:
         """For the encoder: it knows neither the cache nor relative positions."""
         batch, length, _ = hidden.shape
-        tokens = _tokens(hidden, context, None)
-        if tokens.global_indices is None:
-            places, from_globals = (
-                jnp.zeros((batch, 0), jnp.int32),
-                jnp.zeros((batch, len(self.band.dilation), 0, length)),
-            )
+        tokens = describe_tokens(Stretch(length), batch, _token_arrays(context, None))
+        if (places := tokens.global_indices) is None:
+            places = jnp.zeros((batch, 0), jnp.int32)
+            from_globals = jnp.zeros((batch, len(self.band.dilation), 0, length))
         else:
-            places, from_globals = tokens.global_indices, self._from_globals(hidden, context, tokens)[1]
+            inputs = (self._global_projections(), hidden, tokens, self.rotary_positions(context))
+            _, from_globals = attend_from_globals(Stretch(length), self._settings(), *inputs)
         query, key, _ = self._project(hidden, context)
         parts = [*local_weights(self._settings(), query, key, tokens, places), from_globals]
         if context.global_indices is not None:
@@ -133,10 +131,8 @@ class SelfAttention(nnx.Module):
             return None
         return context.positions if context.position_ids is None else context.position_ids
 
-    def _from_globals(self, hidden: Array, context: Context, tokens: Tokens) -> tuple[Array, Array]:
-        projections = (self.query_global, self.key_global, self.value_global)
-        recomputed = jax.checkpoint(attend_from_globals, static_argnums=0)
-        return recomputed(self._settings(), projections, hidden, tokens, self.rotary_positions(context))
+    def _global_projections(self) -> Projections:
+        return self.query_global, self.key_global, self.value_global
 
     def _settings(self) -> Settings:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
@@ -149,6 +145,6 @@ class SelfAttention(nnx.Module):
         return project_distances(self.position.kernel[...].astype(self.dtype), band)
 
 
-def _tokens(hidden: Array, context: Context, dropout_seeds: Array | None) -> Tokens:
+def _token_arrays(context: Context, dropout_seeds: Array | None) -> TokenArrays:
     masks = (context.attention_mask, context.segment_ids, context.global_indices)
-    return describe_tokens(hidden.shape[:2], TokenArrays(*masks, dropout_seeds, context.positions[0]))
+    return TokenArrays(*masks, dropout_seeds, context.positions[0])

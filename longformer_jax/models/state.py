@@ -3,7 +3,11 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
+
+from longformer_jax.attention.sharding import FSDP, weight_spec
 
 Module = TypeVar("Module", bound=nnx.Module)
 
@@ -16,6 +20,15 @@ def with_arrays(model: Module, arrays: Mapping[str, Any]) -> Module:
     """A copy of `model`, which may be abstract, that holds `arrays`."""
     structure, state = nnx.split(model)
     return nnx.merge(structure, nnx.map_state(lambda path, variable: variable.replace(arrays[_name(path)]), state))
+
+
+def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+    """As `with_arrays`, from the host's arrays. Under a mesh with `fsdp`, no device gets more than its shard."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if FSDP not in mesh.auto_axes:
+        return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in weights.items()})
+    specs = {name: weight_spec(x.shape, mesh) for name, x in weights.items()}
+    return with_arrays(model, {name: jax.device_put(x.astype("float32"), specs[name]) for name, x in weights.items()})
 
 
 def _name(path: tuple[Any, ...]) -> str:

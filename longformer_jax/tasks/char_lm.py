@@ -20,7 +20,9 @@ from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.models import char_lm_inference as inference
 from longformer_jax.models.char_lm import CharLM
 from longformer_jax.models.config import CharLMConfig
+from longformer_jax.models.loading import read_config
 from longformer_jax.tasks.task import Task
+from longformer_jax.weights.source import Source
 
 _MODEL_DEFAULTS = {
     field.name: field.default
@@ -91,7 +93,7 @@ class CharLMTask(Task):
         return metrics
 
     def load_weights(self, model: CharLM, source: str) -> CharLM:
-        CharLM.from_pretrained(source)  # refuses another kind of model, or a newer format, by name
+        CharLMConfig.from_dict(read_config(Source(source)))  # refuses another kind of model, or a newer format, by name
         return super().load_weights(model, source)
 
     def fingerprint(self) -> str:

@@ -25,12 +25,13 @@ from longformer_jax.data.tables import Table
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
 from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.loading import read_checkpoint, read_config, weights_for
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
 from longformer_jax.tasks.starting_model import MODEL_KEYS, RECORD, long_enough, model_overrides, read_record
 from longformer_jax.tasks.task import MODEL_FILES, Metric, Task
-from longformer_jax.weights import folder, names
+from longformer_jax.weights import names
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
 
@@ -134,10 +135,8 @@ class FineTuningTask(Task):
         head = self._read_data()  # first, as a mistake there should not wait for the model's download
         kind = self.PREDICTOR.MODEL
         with long_enough(source, kind.CONFIG, self.config, self._length) as opened:
-            stored = kind._read_config(opened)
-            config = kind.CONFIG.from_dict(stored, **model_overrides(self.config))
-            arrays = kind.NAMES.canonical(folder.read_arrays(opened), config.tie_word_embeddings)
-            tokenizer = open_tokenizer(opened)
+            config, arrays = read_checkpoint(kind, opened, model_overrides(self.config))
+            stored, tokenizer = read_config(opened), open_tokenizer(opened)
         config, self._keeps_head = self.with_head(config, stored, head)
         kept = (*names.ENCODER_PARTS, "pooler")
         self._arrays = {name: x for name, x in arrays.items() if self._keeps_head or names.part_of(name) in kept}
@@ -171,9 +170,7 @@ class FineTuningTask(Task):
         return self.PREDICTOR.MODEL(self.predictor.config, rngs=rngs, **options)
 
     def load_weights(self, model: Any, source: str) -> Any:
-        drawn, stored, self._arrays = named_arrays(model), self._arrays, {}
-        loaded = model.NAMES.from_stored(stored, {name: array.shape for name, array in drawn.items()}, source)
-        arrays = drawn | {name: jnp.asarray(array, np.float32) for name, array in loaded.items()}
+        arrays, self._arrays = named_arrays(model) | weights_for(model, self._arrays, source), {}
         return with_arrays(model, arrays if self._keeps_head else self.new_head(arrays))
 
     def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:

@@ -19,6 +19,7 @@ from longformer_jax.data.token_cache import tokenize
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
 from longformer_jax.models.encoder_config import LongformerConfig
+from longformer_jax.models.loading import missing_head, read_checkpoint, weights_for
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks.mlm_scoring import predict_masked, score
@@ -79,9 +80,11 @@ class MaskedLMTask(Task):
         config, wanted = self.config, self.config.convert.max_length
         options = {"exactly": wanted is not None, "positions": config.convert.positions}
         with long_enough(source, LongformerConfig, config, wanted or self.length, **options) as opened:
-            model = LongformerForMaskedLM._open(opened, model_overrides(config), needs_head=config.positions_only)
+            self.model_config, stored = read_checkpoint(LongformerForMaskedLM, opened, model_overrides(config))
             self.tokenizer = open_tokenizer(opened)
-        self.model_config, self._weights = model.config, named_arrays(model)
+        model = nnx.eval_shape(lambda: LongformerForMaskedLM(self.model_config, rngs=nnx.Rngs(0)))
+        self._weights = weights_for(model, stored, source)
+        missing_head(model, self._weights, source, is_needed=config.positions_only)
         self._copies = _untrained_global_projections(self._weights)
         self._prepare()
 
@@ -104,7 +107,7 @@ class MaskedLMTask(Task):
 
     def load_weights(self, model: LongformerForMaskedLM, source: str) -> LongformerForMaskedLM:
         weights, self._weights = self._weights, {}
-        return with_arrays(model, weights)
+        return with_arrays(model, named_arrays(model) | weights)
 
     def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
         seed, first = self.config.seed, stage.first_step
@@ -116,7 +119,7 @@ class MaskedLMTask(Task):
         self, model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         losses, _, scored = predict_masked(model, batch, dropout_key)
-        return losses.sum(axis=1), scored.sum(axis=1)
+        return losses, scored
 
     def evaluate(self, model: LongformerForMaskedLM, final: bool) -> dict[str, float]:
         ids = self.eval_ids[: None if final else self.config.eval.max_tokens]

@@ -8,18 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from tqdm.auto import tqdm
 
+from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED, over_mesh, sequence_parts
+from longformer_jax.attention.stretch import Stretch
 from longformer_jax.data.documents import Corpus
 from longformer_jax.data.masking import MASK_RATE, UNSCORED, Masker
 from longformer_jax.data.token_cache import tokenize
 from longformer_jax.errors import UsageError
-from longformer_jax.models.masked_lm import LongformerForMaskedLM
+from longformer_jax.models.inputs import look_up
+from longformer_jax.models.loading import open_model
+from longformer_jax.models.masked_lm import LMHead, LongformerForMaskedLM
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
 
 _EVALUATION_TOKENS = 4096  # in one call
 _LENGTH_WITHOUT_A_LIMIT = 4096
+_RUNS_PER_STRETCH = 4  # a device computes about one run more than its share
 
 
 def score_folder(
@@ -31,7 +37,7 @@ def score_folder(
     attend_across_documents: bool = True,
     **load_options: Any,
 ) -> dict[str, float]:
-    model = LongformerForMaskedLM._open(Source(folder), {}, needs_head=True, **load_options)
+    model = open_model(LongformerForMaskedLM, Source(folder), {}, needs_head=True, **load_options)
     tokenizer = open_tokenizer(Source(folder))
     check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
     masker = Masker(tokenizer, MASK_RATE, attend_across_documents)
@@ -51,7 +57,7 @@ def score(model: LongformerForMaskedLM, masker: Masker, ids: np.ndarray, length:
     for first in tqdm(range(0, len(starts), rows), desc="Evaluating", disable=None, leave=False):
         # Rows past the end of the text are empty, which keeps the shape.
         batch = masker.evaluation_batch(ids, [(first + row) * (length - 2) for row in range(rows)], length)
-        totals += [np.sum(part, dtype=np.float64) for part in jax.device_get(predict_masked(model, batch, None))]
+        totals += np.asarray(predict_masked(model, batch, None)).sum(axis=1, dtype=np.float64)
     nats, right, count = totals.tolist()
     if not count:
         return {}
@@ -61,10 +67,38 @@ def score(model: LongformerForMaskedLM, masker: Masker, ids: np.ndarray, length:
 @jax.jit
 def predict_masked(
     model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """For each slot: its loss, whether the likeliest token is right, and whether it is scored."""
+) -> jax.Array:
+    """For each row: its summed loss, at how many slots the likeliest token is right, and how many are scored."""
     masks = {name: batch[name] for name in ("attention_mask", "segment_ids") if name in batch}
-    logits = model(batch["input_ids"], logit_positions=batch["positions"], dropout_key=dropout_key, **masks).logits
-    labels, scored = jnp.maximum(batch["labels"], 0), batch["labels"] != UNSCORED
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-    return losses * scored, scored & (logits.argmax(-1) == labels), scored
+    hidden = model.longformer(batch["input_ids"], dropout_key=dropout_key, **masks).last_hidden_state
+    slots, head = (batch["positions"], batch["labels"]), (model.lm_head, model.longformer.embeddings.word[...])
+    if sequence_parts(hidden) == 1:
+        return _score_slots(head, hidden, *slots).T
+    return over_mesh(_score_own_slots, (hidden, slots, head), (BY_TOKEN, BY_ROW, SHARED), BY_ROW).T
+
+
+def _score_slots(
+    head: tuple[LMHead, jax.Array], hidden: jax.Array, positions: jax.Array, labels: jax.Array
+) -> jax.Array:
+    logits, scored = head[0](jax.vmap(look_up)(hidden, positions), head[1]), labels != UNSCORED
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
+    return (jnp.stack([losses, logits.argmax(-1) == labels, scored], axis=-1) * scored[..., None]).sum(axis=1)
+
+
+def _score_own_slots(stretch: Stretch, hidden: jax.Array, slots: tuple[jax.Array, jax.Array], head: Any) -> jax.Array:
+    """No hidden state leaves its device. The slots are in order, so each device can skip most runs of them."""
+    runs, (positions, labels) = _RUNS_PER_STRETCH * stretch.parts, slots
+    is_own = (positions >= stretch.start) & (positions < stretch.start + stretch.size)
+    zeros = jnp.zeros((len(hidden), 3), jnp.float32)
+
+    def in_runs(array: jax.Array, filler: int) -> jax.Array:
+        padded = jnp.pad(
+            jnp.where(is_own, array, filler), ((0, 0), (0, -array.shape[1] % runs)), constant_values=filler
+        )
+        return padded.reshape(len(array), runs, -1).swapaxes(0, 1)
+
+    @jax.checkpoint
+    def score_run(run: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return lax.cond((run[1] != UNSCORED).any(), lambda: _score_slots(head, hidden, *run), lambda: zeros)
+
+    return stretch.sum(lax.map(score_run, (in_runs(positions - stretch.start, 0), in_runs(labels, UNSCORED))).sum(0))

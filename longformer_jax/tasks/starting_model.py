@@ -11,11 +11,10 @@ from ml_collections import ConfigDict
 
 from longformer_jax.errors import UsageError
 from longformer_jax.files import read_json
-from longformer_jax.models.config import FORMAT_VERSION
 from longformer_jax.models.conversion import as_long_config, convert
 from longformer_jax.models.led_config import LEDConfig
+from longformer_jax.models.loading import read_config
 from longformer_jax.models.pooling_config import POOLING_FIELDS
-from longformer_jax.weights import folder
 from longformer_jax.weights.source import Source
 
 logger = logging.getLogger(__name__)
@@ -35,7 +34,7 @@ def long_enough(
     name: str, kind: Any, config: ConfigDict, length: int | None, *, exactly: bool = False, positions: str = "copy"
 ) -> Iterator[Source]:
     """The model `name`, or a copy made `length` long or given a second level. `kind` is its config's class."""
-    own, is_short = as_long_config(folder.read_config(Source(name), FORMAT_VERSION), name)
+    own, is_short = as_long_config(read_config(Source(name)), name)
     if type(own) is not kind:
         wanted = "a BART or an LED" if kind is LEDConfig else "an encoder, such as RoBERTa, BERT or a Longformer"
         raise UsageError(f"{name} does not fit this task. Give {wanted} as init_from.")

@@ -83,7 +83,10 @@ class Task(abc.ABC):
         return None
 
     def evaluate(self, model: Any, final: bool) -> Mapping[str, float]:
-        """Metrics to log under `eval/`. `final` is true at the end of the last stage."""
+        """Metrics to log under `eval/`. `final` is true at the end of the last stage.
+
+        Every process calls it, with the model on its own devices. The first one's results count.
+        """
         return {}
 
     def is_trainable(self, name: str) -> bool:
@@ -99,7 +102,10 @@ class Task(abc.ABC):
         return {}
 
     def load_weights(self, model: Any, source: str) -> Any:
-        """Returns `model` with the weights of `config.init_from`, where `source` is as in `start`."""
+        """Returns `model` with the weights of `config.init_from`, where `source` is as in `start`.
+
+        NumPy arrays go to the devices already sharded.
+        """
         shapes = {name: array.shape for name, array in named_arrays(model).items()}
         return with_arrays(model, read_exactly(Source(source), shapes))
 

@@ -13,8 +13,8 @@ from longformer_jax.data.locations import find_files
 from longformer_jax.data.tables import Table, select
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import check_format_version, read_json
-from longformer_jax.models.config import FORMAT_VERSION
-from longformer_jax.models.conversion import SEQUENCE_TO_SEQUENCE
+from longformer_jax.models.led_config import SEQUENCE_TO_SEQUENCE
+from longformer_jax.models.loading import open_model, read_config
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.classification import Classifier
 from longformer_jax.tasks.embedding import POOLINGS, Embedder
@@ -23,7 +23,6 @@ from longformer_jax.tasks.predictor import Prediction, Predictor
 from longformer_jax.tasks.qa import Answerer
 from longformer_jax.tasks.summarization import Summarizer
 from longformer_jax.tasks.tagging import Tagger
-from longformer_jax.weights.folder import read_config
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
 
@@ -50,8 +49,8 @@ class TrainedModel:
 
     def __init__(self, folder: str, changes: Mapping[str, Any], pooling: str | None = None, **options: Any) -> None:
         self._source, self._options = Source(folder), options
-        kind = predictor_class(read_config(self._source, FORMAT_VERSION))
-        settings = _stored_settings(self._source)
+        stored, settings = read_config(self._source), _stored_settings(self._source)
+        kind = predictor_class(stored)
         if pooling is not None:
             one_of("pooling", pooling, POOLINGS)
             kept = {key: value for key, value in settings.items() if kind is Classifier}
@@ -59,7 +58,7 @@ class TrainedModel:
             self._options["add_pooling_layer"] = False
         elif kind is None:
             raise UsageError(f"{folder} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
-        config = kind.MODEL.CONFIG.from_dict(kind.MODEL._read_config(self._source))
+        config = kind.MODEL.CONFIG.from_dict(stored)
         settings = {"length": config.max_length or predictor.USUAL_LENGTH, **kind.SETTINGS, **settings}
         given = {key: value for key, value in changes.items() if value is not None}
         for key in given.keys() - {"length", "id_column", *kind.SETTINGS, *(f"{x}_column" for x in kind.COLUMNS)}:
@@ -107,7 +106,7 @@ class TrainedModel:
 
     @functools.cached_property
     def _model(self) -> Any:
-        return self.predictor.MODEL._open(self._source, {}, needs_head=True, **self._options)
+        return open_model(self.predictor.MODEL, self._source, {}, needs_head=True, **self._options)
 
     def _record(self, item: Any, number: int) -> dict[str, Any]:
         if isinstance(item, Mapping):

@@ -1,22 +1,29 @@
 """Keeps the weights that scored best."""
 
 import contextlib
+import logging
 import math
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from longformer_jax.errors import UsageError
 from longformer_jax.training import checkpoints
+from longformer_jax.training.workdir import Workdir
+
+logger = logging.getLogger(__name__)
 
 
 class BestCheckpoint:
     """Its checkpoints are numbered by count, not by step: a resumed run may go back before the best one."""
 
-    def __init__(self, folder: Path, metric: str, higher_is_better: bool) -> None:
-        self.folder, self.metric, self._sign = folder, metric, 1 if higher_is_better else -1
-        self._number = checkpoints.latest_step(folder) or 0
-        stored = checkpoints.load_metadata(folder, self._number) if self._number else {}
+    def __init__(self, workdir: Workdir, abstract_params: dict[str, Any], metric: str, higher_is_better: bool) -> None:
+        self.folder, self.metric, self._sign = workdir.best, metric, 1 if higher_is_better else -1
+        self._items = {"params": abstract_params}
+        found = checkpoints.load_newest(self.folder, lambda _: self._items)
+        if found is None and checkpoints.steps(self.folder):
+            logger.warning("The best weights so far are lost, so the run's model will be the best from here on.")
+        self._number, stored = (found.number, found.metadata) if found else (0, {})
+        workdir.set_aside(self.folder, after=self._number)
         self.step, self.value = stored.get("step", 0), stored.get("value", -self._sign * math.inf)
 
     def offer(self, step: int, scores: Mapping[str, Any], params: dict[str, Any], metadata: dict[str, Any]) -> None:
@@ -27,7 +34,10 @@ class BestCheckpoint:
         if value is not None and (self._sign * value, step) > (self._sign * self.value, self.step):
             self._number, self.step, self.value = self._number + 1, step, value
             with contextlib.closing(checkpoints.CheckpointWriter(self.folder, keep=1)) as writer:
-                writer.save_params(self._number, params, metadata | {"step": step, "value": value})
+                writer.save(self._number, {"params": params}, metadata | {"step": step, "value": value})
 
-    def load(self, abstract: dict[str, Any]) -> dict[str, Any]:
-        return checkpoints.load_params(self.folder, self._number, abstract)
+    def load(self) -> dict[str, Any]:
+        found = checkpoints.load_newest(self.folder, lambda _: self._items)
+        if found is None or found.number != self._number:
+            raise UsageError(f"The best weights in {self.folder} cannot be read. Run again to end with the last ones.")
+        return found.items["params"]

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
+from longformer_jax.files import shipped_configs
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.tasks.classification import ClassificationTask
 from longformer_jax.tasks.mlm import MaskedLMTask
@@ -45,6 +46,7 @@ DEFAULTS: dict[str, Any] = {
     "remat": False,
     "micro_batch_size": None,
     "implementation": None,
+    "mesh": {"data": None, "fsdp": 1, "sequence": 1},
     "data": {"path": None, "eval_path": None},
     "optimizer": {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01, "clip_norm": None, "decay_power": 1.0},
     "stages": {
@@ -68,6 +70,9 @@ FREE_KEYS = (
     "remat",
     "micro_batch_size",
     "implementation",
+    "mesh.data",
+    "mesh.fsdp",
+    "mesh.sequence",
 )
 PATH_KEYS = ("init_from", "data.path", "data.eval_path")
 
@@ -100,9 +105,7 @@ def locate(name: str) -> tuple[Path, str]:
         base, variant = name, ""
     if base.endswith(".py") and Path(base).expanduser().is_file():
         return Path(base).expanduser(), variant
-    package = Path(__file__).parents[1]
-    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
-    shipped = {path.stem: path for path in folder.glob("*.py")}
+    shipped = shipped_configs()
     if base not in shipped:
         raise UsageError(f"There is no config {base}. Give a .py file, or one of {', '.join(sorted(shipped))}.")
     return shipped[base], variant
@@ -166,9 +169,9 @@ def _plain(value: Any) -> Any:
 
 def _check(values: dict[str, Any]) -> None:
     whole_number("seed", values["seed"], 0)
-    for key in ("log_every", "keep_checkpoints"):
+    for key in ("log_every", "keep_checkpoints", "mesh.fsdp", "mesh.sequence"):
         whole_number(key, values[key], 1)
-    for key in ("max_steps", "eval_every", "checkpoint_every", "micro_batch_size"):
+    for key in ("max_steps", "eval_every", "checkpoint_every", "micro_batch_size", "mesh.data"):
         if values[key] is not None:
             whole_number(key, values[key], 1)
     for key in PATH_KEYS:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from longformer_jax.tasks.trained import TrainedModel
-from longformer_jax.training.workdir import model_folder
+from longformer_jax.training.run_model import model_folder
 
 
 def predict(

@@ -13,7 +13,7 @@ import jax
 from longformer_jax.attention.backends import KERNELS, UnsupportedCallError
 from longformer_jax.errors import UsageError
 from longformer_jax.files import read_json, write_json
-from longformer_jax.training import trials
+from longformer_jax.training import processes, trials
 from longformer_jax.training.progress import say
 from longformer_jax.training.trials import ChildError, Trial
 
@@ -32,7 +32,8 @@ class KernelCheck(NamedTuple):
         """`trace` traces the model on a back end."""
         if self.named:
             return self.named
-        for name in trials.fastest_first(self.trials):
+        passed = processes.everyones(trials.fastest_first(self.trials))
+        for name in (name for name in passed[0] if all(name in own for own in passed)):
             try:
                 trace(name)
             except UnsupportedCallError as error:

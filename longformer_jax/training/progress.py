@@ -21,8 +21,8 @@ def printable(text: str) -> str:
 
 
 class Progress:
-    def __init__(self, stages: list[Stage], step: int, stop: int) -> None:
-        self._stages, self._stop = stages, stop
+    def __init__(self, stages: list[Stage], step: int, stop: int, quiet: bool) -> None:
+        self._stages, self._stop, self._quiet = stages, stop, quiet
         self._tokens = self._seconds = self._steps = 0.0
         self.restart_clock()
         self._interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
@@ -33,8 +33,12 @@ class Progress:
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
             dynamic_ncols=True,
             miniters=1,
-            disable=not self._interactive,
+            disable=quiet or not self._interactive,
         )
+
+    def say(self, message: str) -> None:
+        if not self._quiet:
+            say(message)
 
     def restart_clock(self) -> None:
         """Leaves the time since the last step, spent compiling or evaluating, out of the speed."""
@@ -64,7 +68,7 @@ class Progress:
             self._bar.set_description_str(status, refresh=False)
             self._bar.update()
         elif now - self._last_line > _SECONDS_BETWEEN_LINES or step == self._stop:
-            say(status)
+            self.say(status)
             self._last_line = now
         return rate
 

@@ -1,5 +1,6 @@
-"""One optimizer step: gradient accumulation over micro-batches, data parallelism and AdamW."""
+"""One optimizer step: gradient accumulation over micro-batches on a mesh, and AdamW."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -9,12 +10,14 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import lax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from longformer_jax.attention.device import target_device
+from longformer_jax.attention.sharding import FSDP, ROW_AXES
 from longformer_jax.errors import UsageError
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks.task import Task
+from longformer_jax.training.mesh import place, weight_sharding
 from longformer_jax.training.stages import Stage, learning_rate_schedule
 
 Batch = Mapping[str, np.ndarray]
@@ -26,9 +29,13 @@ class TrainState(NamedTuple):
     params: dict[str, Any]
     optimizer: optax.ScaleByAdamState  # for the trainable parameters only
 
+    def items(self) -> dict[str, Any]:
+        """As a checkpoint holds it."""
+        return {"params": self.params, "optimizer": self.optimizer._asdict()}
 
-def local_mesh() -> Mesh:
-    return Mesh(np.array(jax.local_devices()), ("data",), axis_types=(AxisType.Auto,))
+    @classmethod
+    def from_items(cls, items: Mapping[str, Any]) -> "TrainState":
+        return cls(items["params"], optax.ScaleByAdamState(**items["optimizer"]))
 
 
 class StageProgram:
@@ -37,8 +44,9 @@ class StageProgram:
     def __init__(self, task: Task, stage: Stage, mesh: Mesh, implementation: str | None = None) -> None:
         self.task, self.stage, self.mesh = task, stage, mesh
         self.implementation = implementation or task.config.implementation
-        self.replicated = NamedSharding(mesh, PartitionSpec())
-        self.by_row = NamedSharding(mesh, PartitionSpec(None, "data"))
+        self.row_parts = math.prod(mesh.shape[name] for name in ROW_AXES)
+        # Token ids are small, so every stretch's device gets the whole row, and the model splits it.
+        self._by_row = NamedSharding(mesh, PartitionSpec(None, ROW_AXES))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.device = target_device()
         automatic = "bfloat16" if self.device.has_bfloat16 else "float32"
@@ -52,20 +60,29 @@ class StageProgram:
             self.stage, rngs=rngs, dtype=self.dtype, implementation=self.implementation, remat=config.remat
         )
 
-    def new_state(self, model: Any) -> TrainState:
-        params = named_arrays(model)
-        trainable = {name: array for name, array in params.items() if self.task.is_trainable(name)}
-        return TrainState(params, optax.scale_by_adam().init(trainable))
+    def draw_model(self) -> Any:
+        """With its initial weights. Where they are sharded, no device ever holds them all."""
+        if self.mesh.shape[FSDP] == 1:
+            return self.new_model()  # compiling a whole model's draws takes longer than making them
+        draw = jax.jit(lambda: named_arrays(self.new_model()), out_shardings=self._shardings(named_arrays(self.model)))
+        return with_arrays(self.model, draw())
+
+    def first_state(self, weights: Mapping[str, Any]) -> TrainState:
+        shardings = self._shardings(self.abstract_state())
+        optimizer = jax.jit(self._new_optimizer, out_shardings=shardings.optimizer)()
+        typed = {name: weights[name].astype(x.dtype, copy=False) for name, x in named_arrays(self.model).items()}
+        return TrainState(jax.tree.map(place, typed, shardings.params), optimizer)
 
     def abstract_state(self) -> TrainState:
-        return _abstract(jax.eval_shape(self.new_state, self.model), self.replicated)
+        state = TrainState(named_arrays(self.model), jax.eval_shape(self._new_optimizer))
+        return jax.tree.map(lambda x: _abstract(x, weight_sharding(x, self.mesh)), state)
 
-    def split_batch(self, batch: Batch, rows_per_device: int) -> tuple[Batch, np.ndarray]:
-        """Reshapes to [micro-batches, rows, ...]. Rows repeat to fill the last one, and weigh 0."""
-        rows = len(next(iter(batch.values())))
-        size = rows_per_device * self.mesh.size
-        order = np.arange(-(-rows // size) * size).reshape(-1, size)
-        return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
+    def batch(self, step: int) -> Batch:
+        return {name: np.asarray(array) for name, array in self.task.batch(self.stage, step).items()}
+
+    def step_arguments(self, batch: Batch, rows_per_device: int) -> tuple[Any, ...]:
+        """Each process sends its devices their own rows, and no others."""
+        return jax.tree.map(lambda array: place(array, self._by_row), self._split_batch(batch, rows_per_device))
 
     def trace_loss(self, batch: Batch) -> None:
         """Raises what the model would raise on this batch, and computes nothing."""
@@ -74,14 +91,28 @@ class StageProgram:
             jax.eval_shape(self.task.loss, self.model, dict(batch), keys)
 
     def compile(self, batch: Batch, rows_per_device: int) -> jax.stages.Compiled:
-        """The step as a function of (state, *split_batch(...)), giving the next state and the step's metrics."""
-        step = jax.jit(self._step, donate_argnums=0, out_shardings=self.replicated)
-        arguments = (self.abstract_state(), *_abstract(self.split_batch(batch, rows_per_device), self.by_row))
+        """The step as a function of (state, *step_arguments(...)), giving the next state and the step's metrics."""
+        state, replicated = self.abstract_state(), NamedSharding(self.mesh, PartitionSpec())
+        step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings(state), replicated))
+        rows = jax.tree.map(lambda x: _abstract(x, self._by_row), self._split_batch(batch, rows_per_device))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            lowered = step.lower(*arguments)
+            lowered = step.lower(state, *rows)
         # Older JAX's default order on a CPU recomputes many layers at once, which undoes most of what remat saves.
         reorder = self.device.is_cpu and self.task.config.remat and jax.__version_info__ < (0, 12)
         return lowered.compile({"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else None)
+
+    def _new_optimizer(self) -> Any:
+        shapes = {name: x for name, x in named_arrays(self.model).items() if self.task.is_trainable(name)}
+        return optax.scale_by_adam().init({name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()})
+
+    def _shardings(self, arrays: Any) -> Any:
+        return jax.tree.map(lambda array: weight_sharding(array, self.mesh), arrays)
+
+    def _split_batch(self, batch: Batch, rows_per_device: int) -> tuple[Batch, np.ndarray]:
+        """Reshapes to [micro-batches, rows, ...]. Rows repeat to fill the last one, and weigh 0."""
+        rows, size = len(next(iter(batch.values()))), rows_per_device * self.row_parts
+        order = np.arange(-(-rows // size) * size).reshape(-1, size)
+        return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
 
     def _step(
         self, state: TrainState, batch: Mapping[str, Any], weights: jax.Array
@@ -131,7 +162,9 @@ class StageProgram:
             return (losses * weights).sum(), (counts * weights).sum()
 
         def accumulate(totals: Any, micro_batch: Any) -> tuple[Any, None]:
-            return optax.tree.add(totals, jax.value_and_grad(summed_loss, has_aux=True)(trainable, *micro_batch)), None
+            sums, gradients = jax.value_and_grad(summed_loss, has_aux=True)(trainable, *micro_batch)
+            gradients = lax.with_sharding_constraint(gradients, self._shardings(gradients))
+            return optax.tree.add(totals, (sums, gradients)), None
 
         zeros = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(trainable))
         ((loss, count), gradients), _ = lax.scan(accumulate, zeros, (batch, weights, row_numbers))
@@ -139,5 +172,5 @@ class StageProgram:
         return loss / count, jax.tree.map(lambda gradient: gradient / count, gradients)
 
 
-def _abstract(tree: Any, sharding: NamedSharding) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+def _abstract(array: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

@@ -2,25 +2,28 @@
 
 import contextlib
 import json
+import logging
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
+import filelock
 
 from longformer_jax.errors import UsageError
-from longformer_jax.files import check_format_version, read_json, replacing, replacing_folder, write_json
-from longformer_jax.models.registry import abstract_model
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.files import check_format_version, read_json, remove_drafts, replacing, replacing_folder, write_json
 from longformer_jax.tasks.task import MODEL_FILES, Task
-from longformer_jax.training import checkpoints
-from longformer_jax.training.config import FREE_KEYS, defaults, flatten, nest
+from longformer_jax.training import checkpoints, processes
+from longformer_jax.training.config import FREE_KEYS, PATH_KEYS, defaults, flatten, nest
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
 _DATA_KEYS = ("data.path", "data.dataset")
+_SECONDS_TO_APPEAR = 10
 
 
 class Workdir:
@@ -34,6 +37,8 @@ class Workdir:
         self.model = path / "model"
         self.assets = path / "assets"
         self.kernel_check = path / "attention.json"
+        self.damaged = path / "damaged"
+        self.lock = path / ".lock"
 
     def stored_config(self) -> dict[str, Any] | None:
         """None unless this folder is a run's."""
@@ -43,25 +48,32 @@ class Workdir:
         check_format_version(self.config_file, stored, FORMAT_VERSION)
         return stored
 
-    def resume_step(self, task: Task) -> int:
-        """The step to continue from, once it is clear that training here would spoil nothing. See `check_data` too."""
-        if self.path.exists() and not self.path.is_dir():
-            raise UsageError(f"{self.path} is a file. Give a folder as --workdir.")
-        stored, step = self.stored_config(), checkpoints.latest_step(self.checkpoints)
-        if stored is None:
-            for path in (self.config_file, self.metrics_file, self.checkpoints, self.best, self.model, self.assets):
-                if path.exists():
-                    raise UsageError(
-                        f"{self.path} has a {path.name} but is not a run's folder. Choose another --workdir."
-                    )
-        elif step is not None:
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Keeps other runs out. The system frees the lock when its process ends, however that happens."""
+        with contextlib.ExitStack() as release:
+            with processes.together():
+                if processes.is_first():
+                    self._check_is_ours()
+                    self._lock(release)
+            with processes.together():
+                if not processes.is_first():
+                    self._check_is_shared()
+            yield
+
+    def can_resume(self, task: Task) -> bool:
+        """False for a new run. It raises if training here would spoil something. See `check_data` too."""
+        if (stored := self.stored_config()) is None:
+            return False
+        if checkpoints.steps(self.checkpoints):
             self._check_compatible(stored, task, ignoring=_DATA_KEYS)
-        elif self.model.exists():
+            return True
+        if self.model.exists():
             raise UsageError(
                 f"{self.path} has a model but no checkpoint to resume from. To train it further, "
                 f"choose another --workdir and pass --config.init_from={self.model}."
             )
-        return step or 0
+        return False
 
     def check_data(self, task: Task) -> None:
         """For a resumed run, once the task has read its data. The same data may move."""
@@ -71,6 +83,19 @@ class Workdir:
             self._check_compatible(stored, task, ignoring=())
         if fingerprint != stored["data_fingerprint"]:
             raise self._cannot_resume(["the data has changed"])
+
+    def set_aside(self, folder: Path, after: int) -> None:
+        """Moves the checkpoints that could not be read out of the way of new ones. Every process must call it."""
+        with processes.together():
+            for number in checkpoints.steps(folder) if processes.is_first() else ():
+                if number > after:
+                    self.damaged.mkdir(exist_ok=True)
+                    new = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=self.damaged), str(number))
+                    logger.warning("It is kept as %s.", (folder / str(number)).rename(new))
+
+    def remove_drafts(self) -> None:
+        for path in (self.config_file, self.assets, self.kernel_check, self.model / "*"):
+            remove_drafts(path.parent, path.name)
 
     def record_assets(self, task: Task) -> None:
         with replacing_folder(self.assets) as draft:
@@ -85,9 +110,38 @@ class Workdir:
                 shutil.copyfile(file, temporary)
 
     def record_config(self, task: Task) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
         header = {"format_version": FORMAT_VERSION, "data_fingerprint": task.fingerprint()}
         write_json(self.config_file, header | nest(_as_stored(flatten(task.config))))
+
+    def _check_is_ours(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise UsageError(f"{self.path} is a file. Give a folder as --workdir.")
+        held = (self.config_file, self.metrics_file, self.checkpoints, self.best, self.model, self.assets)
+        if (name := next((path.name for path in held if path.exists()), None)) and self.stored_config() is None:
+            raise UsageError(f"{self.path} has a {name} but is not a run's folder. Choose another --workdir.")
+
+    def _lock(self, release: contextlib.ExitStack) -> None:
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            release.enter_context(filelock.FileLock(self.lock, timeout=0))
+        except filelock.Timeout:
+            raise UsageError(f"Another run is using {self.path}. Stop it, or choose another --workdir.") from None
+
+        @release.callback
+        def leave_nothing_after_a_mistake() -> None:
+            if not self.config_file.exists():
+                with contextlib.suppress(OSError):
+                    self.lock.unlink()
+                    for folder in made:
+                        folder.rmdir()
+
+    def _check_is_shared(self) -> None:
+        deadline = time.monotonic() + _SECONDS_TO_APPEAR
+        while self.lock not in self.path.glob("*"):  # a listing refreshes what NFS has cached
+            if time.monotonic() > deadline:
+                raise UsageError(f"{self.path} is not the folder that process 0 uses. Give a --workdir that all share.")
+            time.sleep(0.2)
 
     def _check_compatible(self, stored: dict[str, Any], task: Task, ignoring: tuple[str, ...]) -> None:
         free = {"format_version", "data_fingerprint", *FREE_KEYS, *task.free_keys, *ignoring}
@@ -105,34 +159,10 @@ class Workdir:
         return UsageError(f"Cannot resume {self.path}: {'; '.join(reasons)}. Undo that, or choose another --workdir.")
 
 
-def with_copies(params: Mapping[str, Any], copies: Mapping[str, str]) -> dict[str, Any]:
-    return {name: params[copies.get(name, name)] for name in params}
-
-
-@contextlib.contextmanager
-def model_folder(source: str) -> Iterator[str]:
-    """Gives `source` back, unless it is a work directory: then a model folder with its best or newest weights."""
-    workdir = Workdir(Path(source).expanduser())
-    if workdir.stored_config() is None:
-        yield source
-        return
-    saved = workdir.checkpoints if checkpoints.latest_step(workdir.best) is None else workdir.best
-    step = checkpoints.latest_step(saved)
-    metadata = {} if step is None else checkpoints.load_metadata(saved, step)
-    if step is None or metadata["model_config"] is None:
-        if not workdir.model.exists():
-            raise UsageError(f"The run in {source} has saved no model yet. Let it train further.")
-        yield str(workdir.model)
-        return
-    model = abstract_model(metadata["model_config"])
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    abstract = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in named_arrays(model).items()}
-    with tempfile.TemporaryDirectory() as folder:
-        params = checkpoints.load_params(saved, step, abstract)
-        with_arrays(model, with_copies(params, metadata["copied_parameters"])).save_pretrained(folder)
-        del params  # the caller loads its own
-        workdir.copy_model_files(Path(folder))
-        yield folder
+def what_processes_share(task: Task) -> dict[str, Any]:
+    """All but the paths, which may differ from host to host."""
+    config = {key: value for key, value in _as_stored(flatten(task.config)).items() if key not in PATH_KEYS}
+    return config | {"their data": task.fingerprint()}
 
 
 def _as_stored(flat: dict[str, Any]) -> dict[str, Any]:

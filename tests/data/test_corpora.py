@@ -44,7 +44,7 @@ def server(monkeypatch):
 def test_downloads_once(cache, server):
     assert [corpora.load_corpus("enwik8").tobytes() for _ in range(2)] == [CONTENTS] * 2
     assert server.requests == ["/dc/enwik8.zip"]
-    assert [path.name for path in cache.iterdir()] == ["enwik8"]
+    assert [path.name for path in cache.iterdir() if path.suffix != ".lock"] == ["enwik8"]
 
 
 @pytest.mark.parametrize(
@@ -61,14 +61,15 @@ def test_a_bad_download_is_refused_and_not_kept(cache, server, status, body, mes
     server.status, server.body = status, body
     with pytest.raises(ValueError, match=f"{message}.*{WAYS_OUT}"):
         corpora.load_corpus("enwik8")
-    assert not list(cache.iterdir())
+    assert all(path.suffix == ".lock" for path in cache.iterdir())
 
 
-def test_a_changed_cache_is_noticed(cache):
+@pytest.mark.parametrize("left", [CONTENTS[:-1], b""], ids=["cut short", "empty"])
+def test_a_damaged_copy_is_downloaded_again(left, cache, server, caplog):
     cache.mkdir()
-    (cache / "enwik8").write_bytes(CONTENTS[:-1])
-    with pytest.raises(ValueError, match=r"MD5 differs. Delete it"):
-        corpora.load_corpus("enwik8")
+    (cache / "enwik8").write_bytes(left)
+    assert corpora.load_corpus("enwik8").tobytes() == CONTENTS
+    assert "cut short or damaged" in caplog.text
 
 
 def test_a_refused_connection_names_the_ways_out(cache):

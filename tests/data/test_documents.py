@@ -1,6 +1,5 @@
 import gzip
 import json
-import os
 import tracemalloc
 
 import numpy as np
@@ -106,8 +105,10 @@ def test_the_cache_serves_only_the_same_text_and_tokenizer(tokenizer, tmp_path, 
     with monkeypatch.context() as patch:
         patch.setattr(Corpus, "read", None)
         assert tokenize(corpus, small_tokenizer()).digest == first.digest
-    os.truncate(first.ids.filename, 2)
-    assert tokenize(corpus, tokenizer).ids.tolist() == packed(tokenizer, ["one text"])
+    tokens = first.ids.filename
+    for file, damage in ((tokens, b"12"), (tokens, bytes(first.ids.nbytes)), (tokens.with_suffix(".json"), b'{"sha')):
+        file.write_bytes(damage)
+        assert tokenize(corpus, tokenizer).ids.tolist() == packed(tokenizer, ["one text"])
     bert = small_tokenizer("bert")
     assert tokenize(corpus, bert).ids.tolist() == packed(bert, ["one text"])
     (tmp_path / "text").write_text("two text")

@@ -8,6 +8,11 @@ import numpy as np
 from flax import nnx
 
 import longformer_jax as lf
+from longformer_jax.training.mesh import arrange
+
+
+def one_device():
+    return arrange(jax.local_devices()[:1])
 
 
 def read_metrics(workdir):

@@ -1,32 +1,22 @@
 import gzip
 import json
-import os
-import signal
-import subprocess
-import sys
-import time
 import zlib
 
 import jax
 import numpy as np
 import pytest
-from jax.sharding import Mesh
 
 import longformer_jax as lf
 from longformer_jax.data.corpora import load_corpus
 from longformer_jax.models.state import named_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training import loop
 from longformer_jax.training.config import resolve
 from longformer_jax.training.micro_batch import fit_step
 from longformer_jax.training.stages import split_stages
 from longformer_jax.training.step import StageProgram
-from tests.needs import DATA, ROOT, needs
-from tests.training.runs import char_lm_config, read_metrics, results
-
-
-def one_device():
-    return Mesh(np.array(jax.local_devices()[:1]), ("data",))
+from tests.needs import DATA, needs
+from tests.training.commands import train
+from tests.training.runs import char_lm_config, one_device, read_metrics, results
 
 
 def losses(workdir):
@@ -42,12 +32,16 @@ def finished(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("full_precision")
-@pytest.mark.parametrize(("micro_batch_size", "remat"), [(1, False), (4, True)])
-def test_losses_do_not_depend_on_the_micro_batch_the_devices_or_remat(
-    micro_batch_size, remat, finished, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(loop, "local_mesh", one_device)
-    lf.train(char_lm_config(dtype="float32", micro_batch_size=micro_batch_size, remat=remat), tmp_path)
+@pytest.mark.parametrize(
+    "changes",
+    [
+        pytest.param({"micro_batch_size": 1, "mesh": {"data": 1}}, marks=needs("slow")),
+        {"micro_batch_size": 2, "remat": True, "mesh": {"fsdp": 2, "sequence": 2}},
+    ],
+)
+def test_losses_do_not_depend_on_the_micro_batch_the_mesh_or_remat(changes, finished, tmp_path):
+    lf.train(char_lm_config(dtype="float32", **changes), tmp_path)
+    assert results(tmp_path)[-1] == pytest.approx(results(finished)[-1], rel=1e-4)
     assert losses(tmp_path) == pytest.approx(losses(finished), rel=1e-5)
 
 
@@ -126,43 +120,12 @@ def test_the_micro_batch_shrinks_to_fit():
         fit_step(program, batch, 1000)
 
 
-def start_training(config, workdir, *arguments, **environment):
-    command = [sys.executable, ROOT / "train.py", "--config", config, "--workdir", workdir, *arguments]
-    return subprocess.Popen(command, env=os.environ | environment)
-
-
-@needs("slow")
-def test_the_command_survives_kill_9(tmp_path):
-    config = tmp_path / "config.py"
-    config.write_text(f"def get_config():\n    return {char_lm_config(keep_checkpoints=1)!r}\n")
-    cache = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
-    assert start_training(config, tmp_path / "unbroken", **cache).wait() == 0
-
-    workdir = tmp_path / "killed"
-    log = workdir / "metrics.jsonl"
-    moments = {
-        "inside a save": lambda: any(workdir.glob("checkpoints/4.*")),
-        "between the stages": lambda: (workdir / "checkpoints" / "6").exists(),
-        "with steps logged but not saved": lambda: b'"step": 9' in log.read_bytes(),
-    }
-    for moment, has_come in moments.items():
-        process = start_training(config, workdir, **cache)
-        while process.poll() is None and not has_come():
-            time.sleep(0.001)
-        process.kill()
-        assert process.wait() == -signal.SIGKILL, moment
-    assert start_training(config, workdir, **cache).wait() == 0
-    assert results(workdir) == results(tmp_path / "unbroken")
-    weights = ((run / "model" / "model.safetensors").read_bytes() for run in (workdir, tmp_path / "unbroken"))
-    assert len(set(weights)) == 1
-
-
 @needs("slow")
 @needs("data")
 def test_a_few_hundred_steps_on_real_enwik8_beat_a_code_for_single_bytes(tmp_path):
     path = DATA / "enwik8" / "enwik8.head.gz"
     arguments = (f"--config.data.path={path}", "--config.max_steps=200", "--config.eval.max_bytes=16384")
-    assert start_training("enwik8:tiny", tmp_path, *arguments, XLA_FLAGS="").wait() == 0
+    train("enwik8:tiny", tmp_path, *arguments, XLA_FLAGS="")
     text = gzip.decompress(path.read_bytes())
     huffman = zlib.compressobj(strategy=zlib.Z_HUFFMAN_ONLY)
     coded = huffman.compress(text[-2 * (len(text) // 20) :][:16384]) + huffman.flush()

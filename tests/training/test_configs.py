@@ -8,7 +8,8 @@ from longformer_jax.attention.device import Device
 from longformer_jax.models.state import named_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training.stages import split_stages
-from longformer_jax.training.step import StageProgram, local_mesh
+from longformer_jax.training.step import StageProgram
+from tests.training.runs import one_device
 
 
 @pytest.mark.parametrize("dataset", ["enwik8", "text8"])
@@ -34,7 +35,7 @@ def test_the_papers_recipe(dataset, variant, millions, dropout, steps, warmup, d
     assert (config.optimizer.weight_decay, config.optimizer.clip_norm) == (0.01, 0.25)
 
     config.data.dataset = "pydoc"
-    model = StageProgram(CharLMTask(config), stages[-1], local_mesh()).model
+    model = StageProgram(CharLMTask(config), stages[-1], one_device()).model
     assert sum(x.size for x in named_arrays(model).values()) // 10**6 == millions
     assert model.config.hidden_dropout_prob == dropout
     strides = np.array([band.dilation for band in model.config.bands])
@@ -47,7 +48,7 @@ def test_the_small_configs_build_with_growing_windows(name, count):
     config = lf.load_config(name)
     config.data.dataset = "pydoc"
     task = CharLMTask(config)
-    windows = [StageProgram(task, stage, local_mesh()).model.config.attention_window for stage in split_stages(config)]
+    windows = [StageProgram(task, stage, one_device()).model.config.attention_window for stage in split_stages(config)]
     assert len(windows) == count
     assert (np.diff(windows, axis=0) > 0).all()
 

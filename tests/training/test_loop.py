@@ -13,8 +13,8 @@ import longformer_jax as lf
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.training.config import resolve
 from longformer_jax.training.stages import learning_rate_schedule, split_stages
-from longformer_jax.training.step import StageProgram, local_mesh
-from tests.training.runs import Regression, read_metrics, regression_config, results
+from longformer_jax.training.step import StageProgram
+from tests.training.runs import Regression, one_device, read_metrics, regression_config, results
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +34,7 @@ def test_stages_are_one_optax_adamw_run_on_whole_batches(tmp_path):
 
     task = Regression(resolve(regression_config()))
     stages = split_stages(task.config)
-    model = StageProgram(task, stages[0], local_mesh()).new_model()
+    model = StageProgram(task, stages[0], one_device()).new_model()
     params = named_arrays(model)
     frozen = {"layers.1.kernel": params.pop("layers.1.kernel")}
     rates = [0.03, 0.06, 0.09, 0.09, 0.09] + [0.04 * (1 - step / 4) ** 2 for step in range(4)]

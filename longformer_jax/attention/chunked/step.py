@@ -60,11 +60,13 @@ class Step:
         self.window = (
             settings.query_start + residue + plan.dilation * (block_starts - plan.lead + jnp.arange(plan.window))
         )
-        self.j = self.window
+        self.j = self.places = self.window
         self.global_j = None
         if tokens.global_indices is not None:
             self.global_j = tokens.global_indices[self.rows[..., 0]]
-            self.j = self._side_by_side(self.window, self.global_j)
+            self.j = self.places = self._side_by_side(self.window, self.global_j)
+            if tokens.key_places is not None:
+                self.places = self._side_by_side(self.window, _gather(tokens.key_places, self.rows, self.global_j))
 
     def read(self, array: Array, positions: Array) -> Array:
         """Reads [batch, length, heads, head_dim]. A position outside it gives some other token, to be masked."""
@@ -135,7 +137,7 @@ class Step:
             else:
                 visible &= segments[..., None, :] != HIDDEN
         if band.causal and self.global_j is not None:
-            visible &= self.j[..., None, :] <= self.settings.query_start + self.i[..., None]
+            visible &= self.places[..., None, :] <= self.settings.query_start + self.i[..., None]
         return visible
 
     def is_padding(self) -> Array | bool:
@@ -145,7 +147,7 @@ class Step:
         if self.tokens.dropout_seeds is None:
             return None
         seeds = self.tokens.dropout_seeds[self.rows[..., 0, 0], self.heads[..., 0, 0]]
-        i, j = self.settings.query_start + self.i[..., None], self.j[..., None, :]
+        i, j = self.settings.query_start + self.i[..., None], self.places[..., None, :]
         return pair_mask(seeds, self.tokens.position_offset, i, j, self.settings.dropout_rate)
 
     def _query_segments(self, segments: Array) -> Array:

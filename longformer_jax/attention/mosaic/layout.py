@@ -59,6 +59,7 @@ def global_key_side(settings: Settings, tokens: Tokens, matrices: Sequence[Array
     j = jnp.pad(tokens.global_indices, ((0, 0), (0, -tokens.global_indices.shape[1] % tile)), constant_values=-1)
     places = (jnp.arange(len(j))[:, None], jnp.maximum(j, 0))
     segments = jnp.where(j < 0, HIDDEN, tokens.segments[places])
+    j = j if tokens.key_places is None else tokens.key_places[places]
     return Side([matrix[places] for matrix in matrices], _key_vectors(settings, tokens, j, segments))
 
 

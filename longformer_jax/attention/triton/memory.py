@@ -55,6 +55,7 @@ def input_views(operands: Operands, tokens: Tokens) -> dict[str, View | None]:
         "segments": view(tokens.segments, head_axis=None),
         "band_segments": view(tokens.band_segments, head_axis=None),
         "global_indices": view(tokens.global_indices, head_axis=None),
+        "key_places": view(tokens.key_places, head_axis=None),
         "dropout_seeds": view(tokens.dropout_seeds, head_axis=1),
         "position_offset": view(offset, head_axis=None),
     }

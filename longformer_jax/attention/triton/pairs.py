@@ -52,10 +52,13 @@ class Pairs(NamedTuple):
             theirs = load(refs["segments" if self.stride is None else "band_segments"], self.j, outside=HIDDEN)
             masks.append(self.per_query(own) == self.per_key(theirs))
         if self.stride is None and settings.band.causal:
-            masks.append(self.per_key(self.j) <= self.per_query(settings.query_start + self.i))
+            masks.append(self.per_key(self.key_places()) <= self.per_query(settings.query_start + self.i))
         for mask in masks:
             scores = jnp.where(mask, scores, -jnp.inf)
         return scores
+
+    def key_places(self) -> Array:
+        return load(self.refs["key_places"], self.j) if self.stride is None and "key_places" in self.refs else self.j
 
     def in_base_2(self, score_difference: Array) -> Array:
         """With a bias, scores change base only once the row's highest is subtracted.
@@ -75,7 +78,7 @@ class Pairs(NamedTuple):
         if "dropout_seeds" not in self.refs:
             return None
         seeds, offset = self.refs["dropout_seeds"], self.refs["position_offset"][0]
-        i, j = self.per_query(offset + self.settings.query_start + self.i), self.per_key(offset + self.j)
+        i, j = self.per_query(offset + self.settings.query_start + self.i), self.per_key(offset + self.key_places())
         return keep_mask(seeds[0], seeds[1], i, j, self.settings.dropout_rate)
 
 

@@ -1,0 +1,44 @@
+"""Says what to do when the machine fails a run."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+
+from ml_collections import ConfigDict
+
+from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory
+from longformer_jax.training import checkpoints, processes
+from longformer_jax.training.workdir import Workdir
+
+_LOST_CONTACT = re.compile(r"gloo|nccl|coordination|barrier|heartbeat", re.IGNORECASE)
+
+
+@contextlib.contextmanager
+def explained(config: ConfigDict, workdir: Workdir) -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:  # Orbax, XLA and the tokenizers each raise their own kind
+        step = max(checkpoints.steps(workdir.checkpoints), default=0)
+        kept = f"The checkpoint of step {step} is kept." if step else "No checkpoint was saved yet."
+        if is_disk_full(error):
+            path = getattr(error, "filename", None) or workdir.path
+            raise OSError(f"The disk of {path} is full. {kept} Free some space, and run the command again.") from error
+        if is_out_of_memory(error):
+            raise UsageError(f"The device ran out of memory. {kept} Try {memory_cures(config)}.") from error
+        if processes.count() > 1 and _LOST_CONTACT.search(str(error)):
+            cure = "Start all of them again."
+            raise ConnectionError(f"Another process has stopped ({first_line(error)}). {kept} {cure}") from error
+        raise
+
+
+def memory_cures(config: ConfigDict, rows_per_device: int | None = None) -> str:
+    """The settings that are left, those that keep the run's results first."""
+    cures = {
+        "a smaller --config.micro_batch_size": (rows_per_device or config.micro_batch_size) != 1,
+        "--config.remat=True": not config.remat,
+        "--config.dtype=bfloat16": config.dtype == "float32",
+        "more devices in --config.mesh.sequence (for long inputs) or --config.mesh.fsdp (for large models)": True,
+    }
+    return ", ".join([*(cure for cure, helps in cures.items() if helps), "or a shorter --config.stages.length"])

@@ -1,0 +1,79 @@
+"""Two real processes on the loopback address."""
+
+import contextlib
+import signal
+
+import pytest
+
+import longformer_jax as lf
+from longformer_jax.training.checkpoints import steps
+from tests.needs import needs
+from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
+from tests.training.runs import char_lm_config, results
+
+pytestmark = [needs("slow"), pytest.mark.usefixtures("full_precision")]
+
+
+def long_config(**changes):
+    config = char_lm_config(checkpoint_every=4, eval_every=10_000, dtype="float32", **changes)
+    config["stages"] = {"steps": 10_000, "length": 16, "attention_window": 12, "batch_size": 6, "learning_rate": 1e-3}
+    return config
+
+
+@contextlib.contextmanager
+def two_processes(config, workdirs, *arguments):
+    """With two devices each."""
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(
+                Training(config, workdir, *own, *arguments, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+            )
+            for workdir, own in zip(workdirs, peer_arguments(2), strict=True)
+        ]
+
+
+def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_dies(tmp_path):
+    workdir, config = tmp_path / "run", write_config(tmp_path, long_config())
+    mesh = ("--config.mesh.fsdp=2", "--config.mesh.sequence=2")
+
+    def saved():
+        return max(steps(workdir / "checkpoints"), default=0)
+
+    # The stretches lie on both processes, and the halo takes three hops.
+    with two_processes(config, [workdir] * 2, "--config.mesh.sequence=4", "--config.max_steps=3") as (first, second):
+        assert "on 4 x cpu (sequence 4)" in first.ends_with(0)
+        assert "tep" not in second.ends_with(0)
+    lf.train(long_config(max_steps=6, mesh={"data": 1}), workdir)
+
+    with two_processes(config, [workdir] * 2, *mesh) as (first, second):
+        first.until(lambda: saved() >= 12)
+        second.process.kill()
+        assert first.process.wait(PATIENCE) != 0
+        assert "Resuming at step 6" in first.output
+    step = saved()
+    with two_processes(config, [workdir] * 2, *mesh) as (first, second):
+        first.until(lambda: saved() > step)
+        second.process.terminate()  # to one alone
+        assert f"Resuming at step {step}" in first.ends_with(128 + signal.SIGTERM)
+        second.ends_with(128 + signal.SIGTERM)
+    assert results(workdir)[-1]["step"] == saved()
+
+    lf.train(long_config(max_steps=saved() + 2, mesh={"fsdp": 4}), workdir)
+    lf.train(long_config(max_steps=saved() + 2, mesh={"data": 1}), workdir)
+    for stop in (3, saved()):
+        lf.train(long_config(max_steps=stop, mesh={"data": 1}) | {"checkpoint_every": 10_000}, tmp_path / "alone")
+    ours, alone = results(workdir), results(tmp_path / "alone")
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in alone], rel=1e-4)
+    assert [ours[2], ours[-1]] == [pytest.approx(alone[2], rel=1e-4), pytest.approx(alone[-1], rel=1e-3)]
+    assert len(list((workdir / "tensorboard").iterdir())) == 6  # one for each start
+
+
+def test_processes_that_differ_all_say_so(tmp_path):
+    config = write_config(tmp_path, long_config())
+    first, second = peer_arguments(2)
+    with (
+        Training(config, tmp_path / "run", *first) as one,
+        Training(config, tmp_path / "run", *second, "--config.seed=1") as other,
+    ):
+        assert all("The processes differ in seed" in training.ends_with(2) for training in (one, other))
+    assert not (tmp_path / "run").exists()
