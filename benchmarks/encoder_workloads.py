@@ -15,15 +15,17 @@ def token_ids(length: int) -> np.ndarray:
     return np.random.default_rng(0).integers(5, 50_000, (1, length))
 
 
-def masked_batch() -> dict[str, np.ndarray]:
-    ids = token_ids(LENGTH)
-    positions = np.sort(np.random.default_rng(1).permutation(LENGTH)[: round(0.15 * LENGTH)])[None]
+def masked_batch(length: int = LENGTH) -> dict[str, np.ndarray]:
+    ids = token_ids(length)
+    positions = np.sort(np.random.default_rng(1).permutation(length)[: round(0.15 * length)])[None]
     labels = ids[0, positions]
     ids[0, positions] = 50_264
     return {"input_ids": ids, "positions": positions, "labels": labels}
 
 
-def mlm_program(mesh: Any, rows: int, **settings: Any) -> tuple[Any, dict[str, np.ndarray]]:
+def mlm_program(
+    mesh: Any, rows: int, length: int = LENGTH, model: Any = None, **settings: Any
+) -> tuple[Any, dict[str, np.ndarray]]:
     """The training loop's own step for configs/mlm.py, on a model and a batch that need no files."""
     import longformer_jax as lf
     from longformer_jax.tasks.mlm import MaskedLMTask
@@ -34,8 +36,8 @@ def mlm_program(mesh: Any, rows: int, **settings: Any) -> tuple[Any, dict[str, n
     config.update(settings)
     config.data.path = __file__  # never read
     task = MaskedLMTask(config)
-    task.model_config = lf.LongformerConfig()
-    batch = {name: np.repeat(array, rows, axis=0).astype(np.int32) for name, array in masked_batch().items()}
+    task.model_config = model or lf.LongformerConfig()
+    batch = {name: np.repeat(array, rows, axis=0).astype(np.int32) for name, array in masked_batch(length).items()}
     return StageProgram(task, split_stages(config)[0], mesh), batch
 
 

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from longformer_jax.attention.inspection import AttentionWeights, plot_attention_pattern
+    from longformer_jax.attention.inspection import plot_attention_pattern
     from longformer_jax.attention.op import banded_attention
     from longformer_jax.models.char_lm import CharLM
     from longformer_jax.models.config import CharLMConfig
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     from longformer_jax.training.loop import train
 
 __all__ = [
-    "AttentionWeights",
     "CharLM",
     "CharLMConfig",
     "LEDConfig",
@@ -55,7 +54,6 @@ _MODULES = {
     "banded_attention": "attention.op",
     "CharLM": "models.char_lm",
     "CharLMConfig": "models.config",
-    "AttentionWeights": "attention.inspection",
     "plot_attention_pattern": "attention.inspection",
     "convert": "models.conversion",
     "LEDConfig": "models.led_config",

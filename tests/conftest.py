@@ -65,6 +65,14 @@ def no_kernel_check():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_compilation_cache_here():
+    """A command in this process would set variables that the next test's child processes inherit."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("longformer_jax.cli.use_compilation_cache", lambda: None)
+        yield
+
+
 @pytest.fixture(autouse=True)
 def log_as_a_library(monkeypatch):
     """A command takes the package's logger for itself, which would hide it from later tests."""

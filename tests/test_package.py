@@ -7,6 +7,7 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.training.progress import printable
 from tests.needs import ROOT
+from tests.surface import surface
 
 
 def test_importing_everything_changes_no_jax_setting_and_loads_no_peer():
@@ -40,3 +41,12 @@ def test_docstring_examples(name):
 
 def test_a_sample_cannot_control_the_terminal():
     assert printable("a\tb\n\x1b[2J\x9b\ré") == "a\tb\n\ufffd[2J\ufffd\ufffdé"
+
+
+def test_the_public_surface_only_grows_and_only_on_purpose():
+    def parts(lines):
+        return {(what, part) for what, _, own in (x.partition(":") for x in lines) for part in ("", *own.split())}
+
+    now, recorded = parts(surface()), parts((ROOT / "tests" / "surface.txt").read_text().splitlines())
+    assert not recorded - now, "Users' programs rely on these. Put them back."
+    assert not now - recorded, "These would be public for good. If that is meant, see tests/surface.py."

@@ -4,6 +4,7 @@
 """
 
 import json
+import os
 import statistics
 import sys
 import time
@@ -150,4 +151,5 @@ def _both_passes(name: str, call: Call) -> Callable[..., dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    jax.config.update("jax_cuda_visible_devices", os.environ.get("LONGFORMER_JAX_TRIAL_CARDS", "all"))
     print(json.dumps(try_backend(sys.argv[1]) if sys.argv[1:] else describe_devices()))

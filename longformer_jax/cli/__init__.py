@@ -10,7 +10,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from longformer_jax.cli import convert, doctor, embed, evaluate, generate, predict, train
-from longformer_jax.cli.cluster import leave_soon
+from longformer_jax.cli.cluster import asks_for_cluster, leave_soon
 from longformer_jax.cli.compilation_cache import use_compilation_cache
 from longformer_jax.errors import UsageError, is_disk_full, is_out_of_memory
 
@@ -50,7 +50,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if arguments.overrides and arguments.command != "train":
             extra = arguments.overrides[0]
             raise UsageError(f"Unexpected argument {extra}. See `longformer-jax {arguments.command} --help`.")
-        if arguments.command != "doctor":  # which must find out whether compiling works today
+        # Only process 0 fills the cache, and the others would wait for its share of the tuning that it then skips.
+        if arguments.command != "doctor" and not asks_for_cluster(arguments):
             use_compilation_cache()
         return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
@@ -86,3 +87,5 @@ def _show_our_log() -> None:
         logger.addHandler(_AboveProgressBars())
         logger.setLevel(logging.INFO)
         logger.propagate = False
+        # Orbax logs a failed save's traceback from each of its threads, and then raises it to us.
+        logging.getLogger("absl").addFilter(lambda record: not record.exc_info)

@@ -19,11 +19,14 @@ def add_cluster_options(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--process_id", type=int, metavar="I", help="this one's number, from 0")
 
 
-def join_cluster(arguments: argparse.Namespace) -> bool:
-    """Whether the arguments ask for it. Call it before JAX touches a device."""
+def asks_for_cluster(arguments: argparse.Namespace) -> bool:
+    given = [vars(arguments).get(name) for name in ("coordinator_address", "num_processes", "process_id")]
+    return vars(arguments).get("distributed", False) or given != [None] * 3
+
+
+def join_cluster(arguments: argparse.Namespace) -> None:
+    """Call it before JAX touches a device."""
     address, count, number = given = (arguments.coordinator_address, arguments.num_processes, arguments.process_id)
-    if not arguments.distributed and given == (None, None, None):
-        return False
     if not arguments.distributed and None in given:
         raise UsageError("Give --coordinator_address, --num_processes and --process_id together, or --distributed.")
     host, _, port = (address or "").rpartition(":")
@@ -50,7 +53,6 @@ def join_cluster(arguments: argparse.Namespace) -> bool:
             "Start it with srun or mpirun, or check --coordinator_address, --num_processes and --process_id."
         ) from None
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # JAX has made it a notice that nothing here reads
-    return True
 
 
 def leave_soon(status: int) -> None:

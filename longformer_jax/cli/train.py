@@ -5,7 +5,7 @@ import logging
 from pathlib import Path
 
 from longformer_jax.cli.allocator import keep_freed_memory
-from longformer_jax.cli.cluster import add_cluster_options, join_cluster
+from longformer_jax.cli.cluster import add_cluster_options, asks_for_cluster, join_cluster
 from longformer_jax.files import shipped_configs
 
 _EPILOG = """\
@@ -44,7 +44,9 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.show_config:
         print("\n".join(f"{key} = {value!r}" for key, value in flatten(resolve(config)).items()))
         return
-    arguments.has_peers = join_cluster(arguments)
+    if asks_for_cluster(arguments):
+        join_cluster(arguments)
+        arguments.has_peers = True
     if arguments.process_id:
         logging.getLogger("longformer_jax").setLevel(logging.ERROR)
     path, variant = locate(arguments.config)

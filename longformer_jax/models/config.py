@@ -72,11 +72,8 @@ class BandedConfig:
         return tuple(value)
 
     def to_dict(self) -> dict[str, Any]:
-        """What config.json holds. The first two keys make transformers refuse a model that it cannot express."""
-        fields = dataclasses.asdict(self)
-        windows = fields.pop("attention_window")
-        ours = {"format_version": FORMAT_VERSION, "layer_windows": windows}
-        return {"model_type": self.MODEL_TYPE, "attention_window": None, **ours, **fields}
+        """What config.json holds."""
+        return refused_by_transformers(self.MODEL_TYPE, dataclasses.asdict(self))
 
     def _store(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
@@ -109,6 +106,12 @@ class CharLMConfig(BandedConfig):
         if stored["model_type"] != cls.MODEL_TYPE:
             raise UsageError(f"The model is a {stored['model_type']!r}, not a character LM. Check the path.")
         return from_fields(cls, stored, overrides)
+
+
+def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model that it cannot express. Our type stops its `AutoModel`, and the null window its named classes."""
+    ours = {"attention_window": None, "layer_windows": fields["attention_window"]}
+    return {"model_type": model_type, "format_version": FORMAT_VERSION, **fields, **ours}
 
 
 def from_fields(kind: Any, stored: Mapping[str, Any], overrides: Mapping[str, Any]) -> Any:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from longformer_jax.errors import UsageError, real_number, whole_number
-from longformer_jax.models.config import FORMAT_VERSION, from_fields
+from longformer_jax.models.config import FORMAT_VERSION, from_fields, refused_by_transformers
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.generation_settings import GenerationSettings
 from longformer_jax.models.pooling_config import POOLING_FIELDS, PoolingFields
@@ -111,12 +111,8 @@ class LEDConfig(PoolingFields):
         """What config.json holds, and under "generation" what generation_config.json does."""
         fields = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION, "is_encoder_decoder": True}
         fields["generation"] = self.generation.to_dict() | {name: getattr(self, name) for name in _TOKEN_IDS}
-        if self.attention_dilation != 1 or self.pooling_layers:  # these two keys make transformers refuse it
-            return fields | {
-                "model_type": self.MODEL_TYPE,
-                "attention_window": None,
-                "layer_windows": self.attention_window,
-            }
+        if self.attention_dilation != 1 or self.pooling_layers:
+            return refused_by_transformers(self.MODEL_TYPE, fields)
         fields = {name: x for name, x in fields.items() if name not in ("attention_dilation", *POOLING_FIELDS)}
         return fields | {"model_type": "led", "attention_window": list(self.encoder.per_layer("attention_window"))}
 

@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 from scipy import special
 
 from longformer_jax.data import labels
-from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
 from longformer_jax.data.sequences import Piece
 from longformer_jax.data.tables import Row
@@ -19,7 +19,7 @@ from longformer_jax.errors import UsageError, one_of
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.heads import LongformerForSequenceClassification
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
-from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.predictor import Prediction, Predictor, document_in
 from longformer_jax.tasks.task import Metric
 
 logger = logging.getLogger(__name__)
@@ -42,8 +42,7 @@ class Classifier(Predictor):
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
         place, values = row
-        text = text_in(values["text"], place, "text")
-        tally.add("documents that are empty", not text.strip())
+        text = document_in(row, tally)
         if "label" not in values:
             return Example(place, values["id"], text)
         if values["label"] is None:
@@ -51,9 +50,6 @@ class Classifier(Predictor):
         answer = labels.parse_label(values["label"], place, settings["label_separator"])
         tally.add("documents with no label", not answer)
         return Example(place, values["id"], text, answer)
-
-    def pieces(self, example: Example, length: int) -> list[Piece]:
-        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits, names = outputs[0].astype(np.float64), self.labels.names

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.sequences import Globals, Piece
 from longformer_jax.data.tables import Row
 from longformer_jax.models.encoder import LongformerModel
-from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, document_in, model_arguments
 
 POOLINGS = ("mean", "first")
 
@@ -23,16 +23,12 @@ class Embedder(Predictor):
 
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        text = text_in(row.values["text"], row.place, "text")
-        tally.add("documents that are empty", not text.strip())
+        text = document_in(row, tally)
         return Example(row.place, row.values["id"], text)
 
     def global_tokens(self) -> Globals:
         """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
         return "first token" if self.settings["pooling"] == "first" or self.settings["is_classifier"] else "none"
-
-    def pieces(self, example: Example, length: int) -> list[Piece]:
-        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
         hidden = model(**model_arguments(inputs)).last_hidden_state

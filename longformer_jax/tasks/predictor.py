@@ -12,7 +12,7 @@ import numpy as np
 from longformer_jax.attention.device import target_device
 from longformer_jax.data.buckets import padded_length
 from longformer_jax.data.columns import Columns
-from longformer_jax.data.examples import Example, Tally
+from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.sequences import Globals, Layout, Piece
 from longformer_jax.data.tables import Row, Table
 from longformer_jax.errors import UsageError, one_of, whole_number
@@ -91,9 +91,9 @@ class Predictor(abc.ABC):
     def global_tokens(self) -> Globals:
         return self.GLOBALS
 
-    @abc.abstractmethod
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        """The sequences that the model must read."""
+        """The sequences that the model must read. By default, the document's start."""
+        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
 
     def inputs(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
         return self.layout.pad(pieces, length, slots)
@@ -161,6 +161,12 @@ class Predictor(abc.ABC):
         length = padded_length(self.layout.length(piece), self.settings["length"])
         slots = len(self.layout.global_positions(piece))
         return length, min(length, max(_FEWEST_SLOTS, 1 << (slots - 1).bit_length())) if self.PAIR else slots
+
+
+def document_in(row: Row, tally: Tally) -> str:
+    text = text_in(row.values["text"], row.place, "text")
+    tally.add("documents that are empty", not text.strip())
+    return text
 
 
 def model_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:

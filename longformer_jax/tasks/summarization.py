@@ -16,7 +16,7 @@ from longformer_jax.models.dropout import Noise
 from longformer_jax.models.led import UNSCORED, LEDForConditionalGeneration, check_generation, check_target_length
 from longformer_jax.models.led_config import LEDConfig
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
-from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, document_in, model_arguments
 from longformer_jax.tasks.starting_model import LAYER_KEYS
 from longformer_jax.tasks.task import Metric
 from longformer_jax.weights.led_names import BIAS
@@ -45,8 +45,7 @@ class Summarizer(Predictor):
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
         place, values = row
-        text = text_in(values["text"], place, "text")
-        tally.add("documents that are empty", not text.strip())
+        text = document_in(row, tally)
         summary = text_in(values["summary"], place, "summary").strip() if "summary" in values else None
         if summary == "":
             raise UsageError(f"{place} has no summary. Give it one, or take the row out.")
@@ -57,7 +56,7 @@ class Summarizer(Predictor):
         if example.answer is not None:
             summary = Piece(self.cut(example.answer, self.summary_length - specials, "summaries", self.summary_length))
             labels = self.layout.pad([summary], self.layout.length(summary), 0)["input_ids"][0]
-        return [Piece(self.cut(example.document, length - specials, "documents", length), anchors=labels)]
+        return [piece._replace(anchors=labels) for piece in super().pieces(example, length)]
 
     def inputs(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
         batch = super().inputs(pieces, length, slots)

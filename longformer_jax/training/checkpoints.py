@@ -1,6 +1,8 @@
 """Orbax checkpoints. Its v1 API is still experimental, so only this file imports it."""
 
+import errno
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,12 +11,15 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
-from longformer_jax.errors import first_line, is_out_of_memory
+from longformer_jax.errors import UsageError, first_line, is_out_of_memory
 from longformer_jax.training import processes
 
 logger = logging.getLogger(__name__)
 
 Items = dict[str, Any]  # trees of arrays, by name
+
+# These say nothing against the checkpoint, so a run must not go back for them.
+_NO_DAMAGE = tuple(map(os.strerror, (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ETIMEDOUT)))
 
 
 class Checkpoint(NamedTuple):
@@ -36,21 +41,22 @@ def load_newest(folder: Path, describe: Callable[[dict[str, Any]], Items], alone
     """
     exchange = (lambda value: [value]) if alone else processes.everyones
     for number in reversed(exchange(steps(folder))[0]):
-        path, problem, sums = folder.resolve() / str(number), None, {}
+        found, problem, sums = None, None, {}
         try:
-            with _without_barriers():
-                metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
-                expected, wanted = metadata["checksums"], describe(metadata)
-                items = ocp.load_checkpointables(path, wanted) if wanted else {}
-            sums = _own_checksums(items)
+            found = _load(folder, number, describe)
+            sums = _own_checksums(found.items)
         except Exception as error:  # damage shows as nearly any kind
             if is_out_of_memory(error):
                 raise
-            problem = first_line(error)
+            problem = next((words for words in _NO_DAMAGE if words in str(error)), first_line(error))
         problems, all_sums = zip(*exchange((problem, sums)), strict=True)
+        for problem in set(problems) & set(_NO_DAMAGE):
+            raise UsageError(f"{folder / str(number)} cannot be read now: {problem}. Mend that, and run again.")
         problem = next(filter(None, problems), None)
-        if problem is None and _added(all_sums).items() <= expected.items():
-            return Checkpoint(number, items, metadata)
+        if found is not None and problem is None:
+            expected = found.metadata.get("checksums", {})
+            if all(expected.get(name, total) == total for name, total in _added(all_sums).items()):
+                return found
         logger.warning("The checkpoint %s is damaged (%s).", folder / str(number), problem or "its checksum differs")
     return None
 
@@ -90,20 +96,30 @@ class CheckpointWriter:
             self._checkpointer.close()
 
 
-def _without_barriers() -> Any:
-    """A process that meets damage would leave the others waiting at one."""
-    context = ocp.Context()
+def checksum(array: Any) -> int:
+    """A sum of the values' bits, which does not depend on how they are split."""
+    values = np.asarray(array)
+    return int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
+
+
+def _load(folder: Path, number: int, describe: Callable[[dict[str, Any]], Items]) -> Checkpoint:
+    # Without barriers: a process that meets damage would leave the others waiting at one.
+    context, path = ocp.Context(), folder.resolve() / str(number)
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}
-    return context
+    with context:
+        metadata: Any = ocp.checkpointables_metadata(path).custom_metadata
+        if not metadata:
+            raise ValueError("its metadata is missing")
+        wanted = describe(metadata)
+        return Checkpoint(number, ocp.load_checkpointables(path, wanted) if wanted else {}, metadata)
 
 
 def _own_checksums(items: Items) -> dict[str, int]:
-    """Orbax reads changed bytes without complaint. A sum of the values' bits does not depend on the mesh."""
+    """Of this process's shards. Orbax reads changed bytes without complaint."""
 
     def total(array: jax.Array) -> int:
-        shards = (np.asarray(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
-        return sum(int(shard.view(f"u{shard.itemsize}").sum(dtype=np.uint64)) for shard in shards)
+        return sum(checksum(shard.data) for shard in array.addressable_shards if shard.replica_id == 0)
 
     return {name: sum(map(total, jax.tree.leaves(tree))) for name, tree in items.items()}
 

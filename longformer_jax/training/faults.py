@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory
@@ -31,6 +32,22 @@ def explained(config: ConfigDict, workdir: Workdir) -> Iterator[None]:
             cure = "Start all of them again."
             raise ConnectionError(f"Another process has stopped ({first_line(error)}). {kept} {cure}") from error
         raise
+
+
+@contextlib.contextmanager
+def evaluating(run_mesh: Mesh, own_mesh: Mesh) -> Iterator[None]:
+    """Most of a step's settings do nothing for an evaluation."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        is_cut = own_mesh.size < run_mesh.size // run_mesh.shape["data"]
+        cure = "Start fewer processes with more devices each" if is_cut else "Raise --config.mesh.sequence or .fsdp"
+        raise UsageError(
+            f"Evaluation ran out of memory on {own_mesh.size} of this process's devices. The checkpoints are kept. "
+            f"{cure}, or try --config.dtype=bfloat16."
+        ) from error
 
 
 def memory_cures(config: ConfigDict, rows_per_device: int | None = None) -> str:

@@ -228,13 +228,15 @@ class Run:
         )
         self.progress.say(f"Step {self.step}: {', '.join(figures)}")
         if self.best is not None:
+            self.writer.wait()  # two of Orbax's writers would meet at each other's barriers
             self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata())
 
     def _scores(self) -> dict[str, float]:
         """Every process evaluates, so that none waits for long in a collective. Empty if the run is asked to stop."""
         mesh = evaluation_mesh(self.program.mesh)
         model = self._model(self.state.params, mesh if mesh.size > 1 else None)
-        with self.request.abandoning(), jax.set_mesh(mesh) if mesh.size > 1 else contextlib.nullcontext():
+        on_mesh = jax.set_mesh(mesh) if mesh.size > 1 else contextlib.nullcontext()
+        with self.request.abandoning(), faults.evaluating(self.program.mesh, mesh), on_mesh:
             results = {} if self.request.signal else self.task.evaluate(model, final=self.step == self.total)
             return {f"eval/{name}": np.asarray(value).item() for name, value in results.items()}
         return {}

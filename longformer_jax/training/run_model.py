@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from longformer_jax.errors import UsageError
 from longformer_jax.models.registry import abstract_model
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.training import checkpoints
+from longformer_jax.training.mesh import arrange
 from longformer_jax.training.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -61,6 +63,6 @@ def _export(workdir: Workdir, folder: Path) -> bool:
 def _describe_weights(metadata: dict[str, Any]) -> checkpoints.Items:
     if metadata["model_config"] is None:
         return {}
-    here = jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    here = NamedSharding(arrange(jax.local_devices()[:1]), PartitionSpec())
     arrays = named_arrays(abstract_model(metadata["model_config"]))
     return {"params": {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in arrays.items()}}

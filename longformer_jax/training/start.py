@@ -2,7 +2,7 @@
 
 import contextlib
 import shutil
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax.sharding import Mesh
 
@@ -51,6 +51,7 @@ def _begin(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None) 
         model = programs[0].draw_model()
         if source is not None:
             model = task.load_weights(model, source)
+            _check_same_weights(named_arrays(model))
     return Start(programs, 0, programs[0].first_state(named_arrays(model)))
 
 
@@ -65,6 +66,14 @@ def _resume(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None)
             f"No checkpoint in {workdir.checkpoints} can be read. Restore one from a copy, or choose another --workdir."
         )
     return Start(programs, found.number, TrainState.from_items(found.items))
+
+
+def _check_same_weights(weights: dict[str, Any]) -> None:
+    """Each process has read its own copy of `init_from`."""
+    if processes.count() > 1:
+        own = (array for array in weights.values() if getattr(array, "is_fully_addressable", True))
+        if len(set(processes.everyones(sum(map(checkpoints.checksum, own))))) > 1:
+            raise UsageError("The processes read different weights from init_from. Give all one finished model.")
 
 
 def _build_programs(task: Task, mesh: Mesh, check: KernelCheck | None) -> list[StageProgram]:

@@ -66,7 +66,7 @@ def _ask_child(arguments: list[str], timeout: float) -> dict[str, Any]:
     if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
         environment["JAX_PLATFORMS"] = platforms
     if cards := jax.config.values.get("jax_cuda_visible_devices"):  # jax.distributed gives each process its own
-        environment["JAX_CUDA_VISIBLE_DEVICES"] = cards
+        environment["LONGFORMER_JAX_TRIAL_CARDS"] = cards
     try:
         child = subprocess.run(
             [*_COMMAND, *arguments], env=environment, capture_output=True, text=True, errors="replace", timeout=timeout

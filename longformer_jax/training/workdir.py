@@ -6,6 +6,7 @@ import logging
 import shutil
 import tempfile
 import time
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _DATA_KEYS = ("data.path", "data.dataset")
-_SECONDS_TO_APPEAR = 10
+_PROBE, _SECONDS_TO_APPEAR = "probe", 10
 
 
 class Workdir:
@@ -56,9 +57,8 @@ class Workdir:
                 if processes.is_first():
                     self._check_is_ours()
                     self._lock(release)
-            with processes.together():
-                if not processes.is_first():
-                    self._check_is_shared()
+            if processes.count() > 1:
+                self._check_is_shared()
             yield
 
     def can_resume(self, task: Task) -> bool:
@@ -94,7 +94,7 @@ class Workdir:
                     logger.warning("It is kept as %s.", (folder / str(number)).rename(new))
 
     def remove_drafts(self) -> None:
-        for path in (self.config_file, self.assets, self.kernel_check, self.model / "*"):
+        for path in (self.config_file, self.assets, self.kernel_check, self.path / _PROBE, self.model / "*"):
             remove_drafts(path.parent, path.name)
 
     def record_assets(self, task: Task) -> None:
@@ -137,11 +137,19 @@ class Workdir:
                         folder.rmdir()
 
     def _check_is_shared(self) -> None:
-        deadline = time.monotonic() + _SECONDS_TO_APPEAR
-        while self.lock not in self.path.glob("*"):  # a listing refreshes what NFS has cached
-            if time.monotonic() > deadline:
-                raise UsageError(f"{self.path} is not the folder that process 0 uses. Give a --workdir that all share.")
-            time.sleep(0.2)
+        """Or each would save its shards to a disk of its own. An old copy of the run must not pass."""
+        probe = self.path / f".{_PROBE}.{processes.everyones(uuid.uuid4().hex)[0]}.partial"
+        with contextlib.ExitStack() as cleanup:
+            with processes.together():
+                if processes.is_first():
+                    probe.touch()
+                    cleanup.callback(probe.unlink)
+            deadline = time.monotonic() + _SECONDS_TO_APPEAR
+            with processes.together():
+                while probe not in self.path.glob("*"):  # a listing refreshes what NFS has cached
+                    if time.monotonic() > deadline:
+                        raise UsageError(f"{self.path} is not process 0's folder. Give a --workdir that all share.")
+                    time.sleep(0.2)
 
     def _check_compatible(self, stored: dict[str, Any], task: Task, ignoring: tuple[str, ...]) -> None:
         free = {"format_version", "data_fingerprint", *FREE_KEYS, *task.free_keys, *ignoring}

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +11,10 @@ from longformer_jax.cli import main
 from longformer_jax.cli.overrides import with_overrides
 from longformer_jax.models.state import named_arrays
 from tests.models import formula
-from tests.training.runs import char_lm_config
+from tests.needs import ROOT, needs
+from tests.surface import parsers
+from tests.training.commands import train, write_config
+from tests.training.runs import char_lm_config, results
 
 TEXT = b"Sliding windows \xff\x00 and dilation. " * 5
 
@@ -78,6 +83,12 @@ def test_generate_writes_the_prompt_and_its_continuation(capsysbinary):
         ("train --config quickstart --config.max_step=3", "Did you mean max_steps?"),
         ("train --config quickstart --config.max_steps=soon", "max_steps must be a whole number"),
         ("train --config quickstart --config.max_steps", "needs a value"),
+        ("train --config quickstart --config.mesh.sequenc=2", "Did you mean mesh.sequence?"),
+        ("train --config quickstart --config.mesh.fsdp=3", "mesh.fsdp (3) x mesh.sequence (1) must divide"),
+        ("train --config quickstart --config.mesh.data=8", "must be the number of devices"),
+        ("train --config quickstart --process_id=1", "together"),
+        ("train --config quickstart --coordinator_address=127.0.0.1 --num_processes=2 --process_id=1", "HOST:PORT"),
+        ("train --config quickstart --coordinator_address=127.0.0.1:1 --num_processes=2 --process_id=2", "at least 3"),
         ("train --config quickstart stray", "Unexpected argument stray"),
         (
             "train --config quickstart --config.stages.length=1,2,3",
@@ -112,3 +123,39 @@ def test_overrides():
     config = with_overrides(lf.load_config("enwik8"), [*arguments.split(), "--config.eval.max_bytes=None"])
     assert (config["remat"], config["data"]["path"], config["eval"]["max_bytes"]) == (False, "2024", None)
     assert (repr(config["max_steps"]), config["stages"]["batch_size"]) == ("1000", 2)
+
+
+def test_show_config_has_the_overrides_and_trains_nothing(capsys, home):
+    assert main(["train", "--config", "enwik8", "--config.remat", "False", "--show_config"]) == 0
+    assert {"remat = False", "mesh.fsdp = 1"} < set(capsys.readouterr().out.splitlines())
+    assert not (home / "runs" / "enwik8").exists()
+
+
+def test_every_commands_help_explains_each_option_and_imports_nothing_slow():
+    script = """
+import contextlib, sys
+from longformer_jax.cli import _COMMANDS, main
+for name in _COMMANDS:
+    with contextlib.suppress(SystemExit):
+        main([name, "--help"])
+assert not {"jax", "numpy", "transformers"} & set(sys.modules)
+"""
+    text = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert text.count("usage: longformer-jax") == 7
+    assert "quickstart" in text
+    assert all(action.help for command in parsers().values() for action in command._actions)
+
+
+@needs("slow")
+def test_a_second_start_compiles_nothing_slow_even_after_a_kill_in_the_cache(tmp_path):
+    config, cache = write_config(tmp_path, char_lm_config(max_steps=1)), tmp_path / "cache"
+    options = {"LONGFORMER_JAX_CACHE": str(cache), "JAX_LOG_COMPILES": "1"}
+    hit = "cache hit for 'jit__step'"
+    assert hit not in train(config, tmp_path / "first", **options)
+    (other,) = cache.glob("compiled/jit__bits-*-cache")
+    other.write_bytes(other.read_bytes()[:99])
+    other.with_name(other.name.replace("-cache", "-atime")).unlink()
+    output = train(config, tmp_path / "second", **options)
+    assert hit in output
+    assert "Error reading" not in output
+    assert results(tmp_path / "second") == results(tmp_path / "first")

@@ -56,7 +56,7 @@ def test_outputs_and_weights_follow_the_formula(places, positions, implementatio
     out = call(layer, hidden_states=HIDDEN, **inputs)
     banded = jax.jit(lambda layer: layer.attention_weights(HIDDEN, **inputs))(layer)
     assert banded.band.shape == (2, HEADS, LENGTH, 7)
-    dense = jax.jit(lf.AttentionWeights.to_dense)(banded)
+    dense = jax.jit(lambda weights: weights.to_dense())(banded)
     for row in range(2):
         probabilities, values = formula(weights(layer), HIDDEN, row, 6, (2, 1, 3), places, positions)
         np.testing.assert_allclose(out[row], mix(probabilities, values), atol=3e-5)

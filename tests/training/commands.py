@@ -15,20 +15,20 @@ PATIENCE = 300  # seconds; only so that a hang fails the test instead of stallin
 
 def write_config(folder, config, preamble=""):
     path = folder / "config.py"
-    path.write_text(f"{preamble}\ndef get_config():\n    return {config!r}\n")
+    path.write_text(f"{preamble}\ndef get_config():\n    return {config!r}\n".replace("<class '", "").replace("'>", ""))
     return path
 
 
 class Training:
     def __init__(self, config, workdir, *arguments, launcher=(), **environment):
         command = [*launcher, sys.executable, ROOT / "train.py", "--config", config, "--workdir", workdir, *arguments]
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job would pass it on as ignored
         self._output = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
             command,
             env=os.environ | environment,
             stdout=self._output,
             stderr=subprocess.STDOUT,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job inherits it ignored
         )
 
     def __enter__(self):

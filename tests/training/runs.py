@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 import longformer_jax as lf
+from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training.mesh import arrange
 
 
@@ -50,6 +51,11 @@ def char_lm_config(**changes):
         "checkpoint_every": 2,
         "eval_every": 4,
     } | changes
+
+
+class BestCharLM(CharLMTask):
+    def deciding_metric(self):
+        return "dev_bpc", False
 
 
 class Regression(lf.Task):

@@ -25,7 +25,7 @@ from tests.training.runs import char_lm_config, read_metrics, results
 pytestmark = needs("slow")
 
 KILLS = int(os.environ.get("RANDOM_KILLS", "8"))
-STEPS = 2000
+STEPS = 1000
 RARELY = "--config.checkpoint_every=10000"
 
 

@@ -6,8 +6,10 @@ import pytest
 
 import longformer_jax as lf
 from benchmarks.cards import card_mesh
+from benchmarks.million_tokens import compile_step
 from benchmarks.training_memory import fit_stage
 from tests.attention.test_gpu_compilation import KERNELS, kernels_in
+from tests.meshes import traffic
 from tests.needs import needs
 
 pytestmark = needs("cross-compile")
@@ -40,6 +42,14 @@ def test_the_rotary_step_runs_on_mosaic_over_eight_cards_and_the_relative_one_ca
     text = fit_stage(config, 2, card_mesh("h100", 8), device_bytes=0)[1].run.as_text()
     assert kernels_in(text, "mosaic") == KERNELS
     assert not re.search("all-gather|all-to-all", text)
+
+
+@pytest.mark.parametrize("implementation", ["triton", "mosaic"])
+def test_a_million_tokens_on_eight_cards_send_no_more_than_a_few_thousand(implementation):
+    long, short = (compile_step(length, implementation, layers=1).run for length in (2**20, 2**14))
+    assert kernels_in(long.as_text(), implementation) == KERNELS
+    assert traffic(long) == traffic(short)
+    assert "collective-permute" in traffic(long)
 
 
 def test_a_t4_trains_in_float32_on_the_chunked_path():

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import signal
+from unittest import mock
 
 import jax
 import numpy as np
@@ -11,10 +13,13 @@ from tensorboardX.proto.event_pb2 import Event
 
 import longformer_jax as lf
 from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.tasks.char_lm import CharLMTask
+from longformer_jax.training import checkpoints
 from longformer_jax.training.config import resolve
 from longformer_jax.training.stages import learning_rate_schedule, split_stages
 from longformer_jax.training.step import StageProgram
-from tests.training.runs import Regression, one_device, read_metrics, regression_config, results
+from tests.meshes import mesh_of
+from tests.training.runs import Regression, char_lm_config, one_device, read_metrics, regression_config, results
 
 
 @pytest.fixture(scope="module")
@@ -109,24 +114,105 @@ def test_stopping_in_a_stage_or_at_its_end_changes_nothing(unbroken, tmp_path):
 def test_resumes_from_what_a_kill_can_leave(damage, unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run")
     shutil.rmtree(workdir / "model")
-    log, checkpoints = workdir / "metrics.jsonl", workdir / "checkpoints"
+    log, saved = workdir / "metrics.jsonl", workdir / "checkpoints"
     if damage == "lines after the checkpoint":
-        shutil.rmtree(checkpoints / "9")
+        shutil.rmtree(saved / "9")
         log.write_bytes(log.read_bytes()[:-30])
     elif damage == "no evaluation yet":
         lines = [{key: value for key, value in line.items() if key != "eval/test"} for line in read_metrics(workdir)]
         log.write_text("".join(json.dumps(line) + "\n" for line in lines))
     elif damage == "half a save":
-        shutil.rmtree(checkpoints / "9" / "params")
-        (checkpoints / "9").rename(checkpoints / "9.orbax-checkpoint-tmp")
+        shutil.rmtree(saved / "9" / "params")
+        (saved / "9").rename(saved / "9.orbax-checkpoint-tmp")
     else:
-        shutil.rmtree(checkpoints / "9")
-        shutil.rmtree(checkpoints / "5" / "params")
-        (checkpoints / "5" / "_CHECKPOINT_METADATA").unlink()
+        shutil.rmtree(saved / "9")
+        shutil.rmtree(saved / "5" / "params")
+        (saved / "5" / "_CHECKPOINT_METADATA").unlink()
     lf.train(regression_config(), workdir)
     assert results(workdir) == results(unbroken)
     assert saved_steps(workdir)[-1] == 9
     assert (workdir / "model" / "weights.npz").exists()
+
+
+def flip_bytes(checkpoint):
+    for file in checkpoint.glob("params/**/d/*"):
+        contents = bytearray(file.read_bytes())
+        contents[len(contents) // 2] ^= 1
+        file.write_bytes(contents)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        flip_bytes,
+        lambda checkpoint: shutil.rmtree(checkpoint / "optimizer"),
+        lambda checkpoint: (checkpoint / "_CHECKPOINT_METADATA").unlink(),
+        lambda checkpoint: [path.write_bytes(b"") for path in checkpoint.rglob("*") if path.is_file()],
+    ],
+    ids=["changed bytes", "no optimizer", "no metadata", "empty files"],
+)
+def test_a_damaged_checkpoint_is_named_kept_and_passed_over(damage, unbroken, tmp_path, caplog, capsys):
+    workdir = shutil.copytree(unbroken, tmp_path / "run")
+    damage(workdir / "checkpoints" / "9")
+    lf.train(regression_config(), workdir)
+    assert "checkpoints/9 is damaged" in caplog.text
+    assert "Resuming at step 6" in capsys.readouterr().err
+    assert results(workdir) == results(unbroken)
+    assert len(list(workdir.glob("damaged/checkpoints-*/9"))) == 1
+
+
+def test_a_checksum_notices_what_orbax_does_not(unbroken, tmp_path, caplog, monkeypatch):
+    load = checkpoints.ocp.load_checkpointables
+
+    def misread(path, wanted):
+        items = load(path, wanted)
+        items["optimizer"]["nu"]["layers.0.bias"] *= 1 + (path.name == "9") * 1e-6
+        return items
+
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", misread)
+    lf.train(regression_config(max_steps=6), shutil.copytree(unbroken, tmp_path / "run"))
+    assert "checkpoints/9 is damaged (its checksum differs)" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(ValueError("DATA_LOSS"), "No checkpoint in .* can be read"), (OSError(24, "Too many open files"), "read now")],
+)
+def test_nothing_is_moved_unless_an_earlier_checkpoint_takes_over(error, message, unbroken, monkeypatch):
+    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", mock.Mock(side_effect=error))
+    with pytest.raises(ValueError, match=message):
+        lf.train(regression_config(), unbroken)
+    assert (saved_steps(unbroken), len(read_metrics(unbroken))) == ([5, 6, 9], 9)
+
+
+@pytest.mark.parametrize("during", ["batch", "evaluate"])
+def test_a_signal_saves_the_step_and_cuts_an_evaluation_short(during, unbroken, tmp_path, monkeypatch):
+    own, calls, before = getattr(Regression, during), [], signal.getsignal(signal.SIGTERM)
+
+    def signalling(task, *arguments, **options):
+        if during == "evaluate" or arguments[1] == 3:
+            signal.raise_signal(signal.SIGTERM)
+        calls.append(during)
+        return own(task, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):  # noqa: PT012
+        patch.setattr(Regression, during, signalling)
+        lf.train(regression_config(), tmp_path)
+    assert (saved_steps(tmp_path), len(calls)) == (([3, 4], 4) if during == "batch" else ([3, 5], 0))
+    assert signal.getsignal(signal.SIGTERM) == before
+    lf.train(regression_config(), tmp_path)
+    assert results(tmp_path) == results(unbroken)
+
+
+def test_weights_and_optimizer_are_born_in_shards():
+    config = resolve(char_lm_config())
+    program = StageProgram(CharLMTask(config), split_stages(config)[0], mesh_of(data=1, fsdp=4, sequence=1))
+    drawn = named_arrays(program.draw_model())
+    loaded = program.first_state(jax.device_get(drawn))
+    for array in jax.tree.leaves((drawn, loaded)):
+        assert array.addressable_data(0).size == array.size // (4 if array.ndim > 1 else 1)
+    for name, array in named_arrays(program.new_model()).items():
+        np.testing.assert_allclose(drawn[name], array, rtol=1e-6)
 
 
 @pytest.mark.parametrize("step", [4, 5])

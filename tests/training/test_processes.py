@@ -4,54 +4,52 @@ import contextlib
 import signal
 
 import pytest
+from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.training.checkpoints import steps
 from tests.needs import needs
 from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
-from tests.training.runs import char_lm_config, results
+from tests.training.runs import BestCharLM, char_lm_config, results
 
 pytestmark = [needs("slow"), pytest.mark.usefixtures("full_precision")]
 
 
 def long_config(**changes):
-    config = char_lm_config(checkpoint_every=4, eval_every=10_000, dtype="float32", **changes)
+    config = char_lm_config(task=BestCharLM, checkpoint_every=4, eval_every=10_000, dtype="float32", **changes)
+    config["model"]["position_embedding_type"] = "rotary"
     config["stages"] = {"steps": 10_000, "length": 16, "attention_window": 12, "batch_size": 6, "learning_rate": 1e-3}
     return config
 
 
 @contextlib.contextmanager
-def two_processes(config, workdirs, *arguments):
+def two_processes(config, workdir, *arguments):
     """With two devices each."""
+    devices = {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     with contextlib.ExitStack() as stack:
-        yield [
-            stack.enter_context(
-                Training(config, workdir, *own, *arguments, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
-            )
-            for workdir, own in zip(workdirs, peer_arguments(2), strict=True)
-        ]
+        yield [stack.enter_context(Training(config, workdir, *own, *arguments, **devices)) for own in peer_arguments(2)]
 
 
 def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_dies(tmp_path):
-    workdir, config = tmp_path / "run", write_config(tmp_path, long_config())
+    workdir, config = tmp_path / "run", write_config(tmp_path, long_config(), "import tests.training.runs")
     mesh = ("--config.mesh.fsdp=2", "--config.mesh.sequence=2")
 
     def saved():
         return max(steps(workdir / "checkpoints"), default=0)
 
     # The stretches lie on both processes, and the halo takes three hops.
-    with two_processes(config, [workdir] * 2, "--config.mesh.sequence=4", "--config.max_steps=3") as (first, second):
+    with two_processes(config, workdir, "--config.mesh.sequence=4", "--config.max_steps=3") as (first, second):
         assert "on 4 x cpu (sequence 4)" in first.ends_with(0)
         assert "tep" not in second.ends_with(0)
     lf.train(long_config(max_steps=6, mesh={"data": 1}), workdir)
 
-    with two_processes(config, [workdir] * 2, *mesh) as (first, second):
+    with two_processes(config, workdir, *mesh) as (first, second):
         first.until(lambda: saved() >= 12)
         second.process.kill()
         assert first.process.wait(PATIENCE) != 0
         assert "Resuming at step 6" in first.output
     step = saved()
-    with two_processes(config, [workdir] * 2, *mesh) as (first, second):
+    with two_processes(config, workdir, *mesh) as (first, second):
         first.until(lambda: saved() > step)
         second.process.terminate()  # to one alone
         assert f"Resuming at step {step}" in first.ends_with(128 + signal.SIGTERM)
@@ -68,12 +66,20 @@ def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_die
     assert len(list((workdir / "tensorboard").iterdir())) == 6  # one for each start
 
 
-def test_processes_that_differ_all_say_so(tmp_path):
-    config = write_config(tmp_path, long_config())
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("--config.seed=1", "The processes differ in seed"),
+        ("--config.init_from=other", "different weights"),
+        ("--workdir=elsewhere", "not process 0's folder"),
+    ],
+)
+def test_processes_that_differ_all_say_so(change, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = write_config(tmp_path, long_config(init_from="model"), "import tests.training.runs")
+    for seed, name in enumerate(("model", "other")):
+        lf.CharLM(lf.CharLMConfig(**long_config()["model"]), rngs=nnx.Rngs(seed)).save_pretrained(name)
     first, second = peer_arguments(2)
-    with (
-        Training(config, tmp_path / "run", *first) as one,
-        Training(config, tmp_path / "run", *second, "--config.seed=1") as other,
-    ):
-        assert all("The processes differ in seed" in training.ends_with(2) for training in (one, other))
+    with Training(config, "run", *first) as one, Training(config, "run", *second, change) as other:
+        assert all(message in training.ends_with(2) for training in (one, other))
     assert not (tmp_path / "run").exists()

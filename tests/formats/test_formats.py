@@ -1,0 +1,45 @@
+"""What every release has stored must open, and resume to the figures that its own release got."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import longformer_jax as lf
+from longformer_jax.models import config as model_config
+from longformer_jax.tasks import predictor
+from longformer_jax.training import workdir
+from tests.formats.write import logits, probabilities
+from tests.training.runs import results
+
+pytestmark = pytest.mark.usefixtures("full_precision")
+
+NEWEST = max(workdir.FORMAT_VERSION, model_config.FORMAT_VERSION, predictor.SETTINGS_VERSION)
+
+
+@pytest.fixture(params=range(1, NEWEST + 1))
+def expected(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / str(request.param), tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_model_folders_give_the_same_outputs(expected):
+    for folder, model in expected["models"].items():
+        assert logits(model["class"], folder) == pytest.approx(model["logits"], abs=1e-5), folder
+
+
+def test_a_run_predicts_from_its_best_weights_and_from_its_model(expected):
+    np.testing.assert_allclose(probabilities("classification/model"), expected["probabilities"], atol=1e-5)
+    shutil.rmtree("classification/model")
+    np.testing.assert_allclose(probabilities("classification"), expected["probabilities"], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["char-lm", "classification"])
+def test_runs_resume(name, expected, capsys, caplog):
+    run = expected["runs"][name]
+    lf.train(run["config"] | {"dtype": "float32"}, name)
+    assert "Resuming at step 2" in capsys.readouterr().err
+    assert "damaged" not in caplog.text
+    assert [line["loss"] for line in results(Path(name))] == pytest.approx(run["losses"], rel=1e-4)

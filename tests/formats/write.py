@@ -1,0 +1,79 @@
+"""Writes the fixtures of a new format version: python -m tests.formats.write tests/formats/NUMBER
+
+A version's folder is written once, by the release that brings it, and never changed.
+"""
+
+import contextlib
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import longformer_jax as lf
+from tests.encoder.samples import randomized, small_config
+from tests.led.samples import led_config
+from tests.tasks.samples import COLOURS, text_with, write_lines, write_model
+from tests.training.runs import char_lm_config, results
+
+IDS = [[5, 7, 3, 9, 4, 8, 6, 11, 10, 3, 5, 2]]
+TEXTS = ["the red of", "to blue and"]
+SMALL = {"hidden_size": 8, "intermediate_size": 8}
+
+
+def logits(kind, folder):
+    model = getattr(lf, kind).from_pretrained(folder)
+    labels = {"labels": np.array(IDS)} if kind.startswith("LED") else {}
+    return np.ravel(jax.jit(lambda model: model(np.array(IDS), **labels).logits)(model))[-8:].tolist()
+
+
+def probabilities(source):
+    return [list(prediction["probabilities"].values()) for prediction in lf.predict(source, TEXTS)]
+
+
+def write_runs():
+    random = np.random.default_rng(0)
+    Path("text.txt").write_text(text_with(random, COLOURS, 200, 300))
+    write_lines(Path("rows.jsonl"), [{"text": text_with(random, [x]), "label": x} for x in COLOURS * 6])
+    characters = char_lm_config(data={"path": "text.txt"}, keep_checkpoints=1)
+    characters["model"] |= SMALL
+    stages = {"steps": 4, "length": 32, "batch_size": 4, "learning_rate": 0.01}
+    labels = {"task": "classification", "init_from": "start", "data": {"path": "rows.jsonl"}, "stages": stages}
+    write_model(Path("start"), num_attention_heads=2, hidden_dropout_prob=0.1, **SMALL)
+    runs = {}
+    for name, config in (("char-lm", characters), ("classification", labels | {"log_every": 1})):
+        lf.train(config | {"max_steps": 2}, name)
+        shutil.rmtree(Path(name, "tensorboard"))  # its files are named after the host
+        for mark in Path(name).rglob("commit_success.txt"):
+            mark.write_text("Checkpoint commit was successful.\n")  # Orbax adds the absolute path
+        Path(name, ".lock").unlink(missing_ok=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            lf.train(config | {"max_steps": 4}, copy := shutil.copytree(Path(name), Path(scratch, name)))
+            runs[name] = {"config": config | {"max_steps": 4}, "losses": [line["loss"] for line in results(copy)]}
+    shutil.rmtree("start")
+    return runs
+
+
+def write_models():
+    tiny = SMALL | {"num_attention_heads": 2, "vocab_size": 12, "num_hidden_layers": 1, "attention_window": 4}
+    ours = {"position_embedding_type": "rotary", "attention_dilation": 2, "pooling_layers": 0, "pooling_window": 8}
+    randomized(lf.LongformerForMaskedLM, small_config(**tiny | ours)).save_pretrained("pooled")
+    sizes = {"d_model": 6, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
+    randomized(lf.LEDForConditionalGeneration, led_config(**sizes)).save_pretrained("led")
+    kinds = {
+        "char-lm/model": "CharLM",
+        "classification/model": "LongformerForSequenceClassification",
+        "pooled": "LongformerForMaskedLM",
+        "led": "LEDForConditionalGeneration",
+    }
+    return {folder: {"class": kind, "logits": logits(kind, folder)} for folder, kind in kinds.items()}
+
+
+if __name__ == "__main__":
+    Path(sys.argv[1]).mkdir()
+    with contextlib.chdir(sys.argv[1]), jax.default_matmul_precision("highest"):
+        expected = {"runs": write_runs(), "models": write_models(), "probabilities": probabilities("classification")}
+        Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
