@@ -46,6 +46,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    from tests.needs import why_skipped  # it imports the package, which must come after the hook above
+
+    for item in items:
+        for reason in filter(None, [why_skipped(mark.kwargs["what"]) for mark in item.iter_markers("needs")]):
+            item.add_marker(pytest.mark.skip(reason=reason))
+
+
 @pytest.fixture(autouse=True, scope="session")
 def no_network(tmp_path_factory):
     """No test may reach the real corpus server or the user's cache."""

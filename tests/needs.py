@@ -1,4 +1,4 @@
-"""What some tests need besides the package. They skip without it, unless REQUIRE names it, as it does in CI."""
+"""What some tests need besides the package. They skip without it, unless REQUIRE names it."""
 
 import importlib.util
 import os
@@ -17,10 +17,15 @@ _NEEDS = {
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
     "slow": (False, "takes a minute or so: set REQUIRE=slow"),
+    "exhaustive": (False, "is one of many slow cases: set REQUIRE='slow exhaustive'"),
     "download": (False, "downloads 4.7 GB of models from the hub: set REQUIRE=download"),
 }
 
 
 def needs(name):
+    return pytest.mark.needs(what=name)
+
+
+def why_skipped(name):
     present, reason = _NEEDS[name]
-    return pytest.mark.skipif(not present and name not in REQUIRED, reason=reason)
+    return None if present or name in REQUIRED else reason

@@ -1,16 +1,94 @@
+"""Runs the manual's examples in order, in one folder that has stand-ins for the hub's models and the user's files."""
+
+import csv
+import hashlib
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 
-from tests.needs import ROOT
+from longformer_jax.cli import main
+from longformer_jax.data import corpora
+from tests.encoder.samples import TEXT, write_source
+from tests.led.samples import write_bart
+from tests.needs import ROOT, needs
+from tests.tasks.samples import write_lines
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+COMMANDS = {"python train.py": "train", "python convert_roberta.py": "convert", "longformer-jax": ""}
+
+ONE_STEP = {"max_steps": 1, "stages.batch_size": 2, "stages.length": 32, "remat": False}
+SMALL_CHAR_LM = {"model.num_hidden_layers": 1, "model.hidden_size": 16, "model.attention_dilation": 1}
+SMALL_CHAR_LM |= {"stages.attention_window": 4, "eval.max_bytes": 256, "model.intermediate_size": 16}
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/attention.md", "docs/char-lm.md", "docs/encoder.md", "docs/led.md", "docs/training.md"]
-)
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+
+
+def commands(block):
+    """The arguments of each of our commands in it."""
+    for line in block.replace("\\\n", "").replace("$RANK", "0").splitlines():
+        for start, name in COMMANDS.items():
+            if line.removeprefix("srun ").startswith(start):
+                words = shlex.split(name + line.partition(start)[2], comments=True)
+                yield [str(ROOT / word) if word.startswith("configs/") else word for word in words]
+
+
+def shortened(arguments):
+    if arguments[0] != "train":
+        return arguments
+    keys = ONE_STEP | (SMALL_CHAR_LM if re.search("enwik8|quickstart", arguments[2]) else {})
+    keys |= {} if any("mesh" in word for word in arguments) else {"mesh.data": 1}
+    return [*arguments, *(f"--config.{key}={value}" for key, value in keys.items())]
+
+
+def write_stand_ins(monkeypatch):
+    for name in ("distilbert/distilroberta-base", "FacebookAI/roberta-base"):
+        write_source(Path(name))
+    write_bart(Path("facebook/bart-large-cnn"), max_length=12)
+    for name in ("book.txt", "held_out.txt", "enwik8"):
+        Path(name).write_text(TEXT[:3000], encoding="utf-8")
+    monkeypatch.setenv("LONGFORMER_JAX_CACHE", str(Path.cwd()))
+    monkeypatch.setitem(corpora.MD5, "enwik8", hashlib.md5(Path("enwik8").read_bytes()).hexdigest())
+
+    words = list(dict.fromkeys(TEXT.split()))[:12]
+    rows = [{"text": f"The {word} statement", "label": len(word) % 2, "summary": word} for word in words]
+    for name in ("train.csv", "new.csv", "documents.csv"):
+        with Path(name).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
+    write_lines(Path("train.jsonl"), rows)
+    for name in ("squad.json", "questions.json"):
+        write_lines(Path(name), [{"question": "Which?", "context": x["text"], "answers": [x["summary"]]} for x in rows])
+
+
+@needs("slow")
+def test_the_examples_run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {"__name__": "example"})
+    write_stand_ins(monkeypatch)
+    ran = set()
+    for page in PAGES:
+        for arguments in (arguments for block in blocks(page, "sh") for arguments in commands(block)):
+            if tuple(arguments) not in ran:
+                assert main(shortened(arguments)) == 0, f"{page.name}: {arguments}"
+                ran.add(tuple(arguments))
+    assert {arguments[0] for arguments in ran} == {"train", "convert", "evaluate", "predict", "embed", "generate"}
+    for page in PAGES:
+        for example in blocks(page, "python"):
+            exec(compile(example, page.name, "exec"), {"__name__": "example"})
+
+
+def test_the_cluster_recipes_have_valid_flags(capsys):
+    recipes = [arguments for page in PAGES for block in blocks(page, "bash") for arguments in commands(block)]
+    assert [main([*arguments, "--show_config"]) for arguments in recipes] == [0, 0]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], anchor

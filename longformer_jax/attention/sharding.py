@@ -11,6 +11,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
 from longformer_jax.attention.stretch import SEQUENCE, Stretch
+from longformer_jax.errors import UsageError
 
 DATA, FSDP = ROW_AXES = ("data", "fsdp")
 AXES = (*ROW_AXES, SEQUENCE)
@@ -83,6 +84,17 @@ def by_token(array: Array) -> Array:
     if tokens is None and all(mesh.shape[name] == 1 for name in rows):
         return array
     return _constrain(array, NamedSharding(mesh, PartitionSpec(rows or None, tokens)))
+
+
+def require_automatic_axes(array: Array) -> None:
+    """`jax.make_mesh` makes explicit axes by default, under which an encoder's gathers would fail obscurely."""
+    mesh = _mesh_of(array)
+    for name in mesh.explicit_axes:
+        if name in AXES and mesh.shape[name] > 1:
+            raise UsageError(
+                f"The mesh's axis {name!r} is explicit, and this model shards itself. "
+                f"Make the mesh with axis_types=(jax.sharding.AxisType.Auto,) * {len(mesh.axis_names)}."
+            )
 
 
 def gathered(weight: Array) -> Array:

@@ -42,6 +42,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         summary = (module.__doc__ or "").splitlines()[0]
         module.add_arguments(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
     _show_our_log()
+    _hide_orbax_tracebacks()
     # Without torch, transformers announces that it can run no model. We use only its tokenizers.
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     arguments = argparse.Namespace(has_peers=False)
@@ -87,5 +88,11 @@ def _show_our_log() -> None:
         logger.addHandler(_AboveProgressBars())
         logger.setLevel(logging.INFO)
         logger.propagate = False
-        # Orbax logs a failed save's traceback from each of its threads, and then raises it to us.
-        logging.getLogger("absl").addFilter(lambda record: not record.exc_info)
+
+
+def _hide_orbax_tracebacks() -> None:
+    """Each of its threads reports a failed save or load, and the failure is raised to us as well."""
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).addFilter(lambda record: not record.exc_info)
+    show = sys.unraisablehook
+    sys.unraisablehook = lambda report: None if "Event loop is closed" in str(report.exc_value) else show(report)

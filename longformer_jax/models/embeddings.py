@@ -8,7 +8,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from longformer_jax.attention.sharding import gathered, running_count
+from longformer_jax.attention.sharding import gathered, require_automatic_axes, running_count
 from longformer_jax.errors import UsageError
 from longformer_jax.models import inputs
 from longformer_jax.models.encoder_config import LongformerConfig
@@ -60,6 +60,7 @@ class Embeddings(nnx.Module):
 
 def look_up_tokens(table: Array, ids: Array, pad_token_id: int) -> Array:
     """Padding's row gets no gradient, as in transformers."""
+    require_automatic_axes(ids)
     rows = inputs.look_up(gathered(table), ids)
     return jnp.where((ids == pad_token_id)[..., None], lax.stop_gradient(rows), rows)
 

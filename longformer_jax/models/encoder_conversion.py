@@ -96,11 +96,10 @@ class EncoderSource:
         config, arrays = neutral(config, arrays, names.POSITIONS, config.first_position, source_rows)
 
         # No kernel: it is the weights that are in question, and the card's kernels may not have been checked.
-        has_head, options = "lm_head.bias" in arrays, {"implementation": "chunked"}
+        has_head = "lm_head.bias" in arrays
+        options: dict[str, Any] = {} if has_head else {"add_pooling_layer": False}
         kind: Any = LongformerForMaskedLM if has_head else LongformerModel
-        model = assemble(
-            kind, config, arrays, self.source.name, **options | ({} if has_head else {"add_pooling_layer": False})
-        )
+        model = assemble(kind, config, arrays, self.source.name, implementation="chunked", **options)
         with jax.default_matmul_precision("highest"):
             out = jax.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(model)
         sizes = {"heads": config.num_attention_heads, "activation": config.hidden_act, "eps": config.layer_norm_eps}

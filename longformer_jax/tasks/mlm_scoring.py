@@ -69,7 +69,7 @@ def predict_masked(
     model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array | None
 ) -> jax.Array:
     """For each row: its summed loss, at how many slots the likeliest token is right, and how many are scored."""
-    masks = {name: batch[name] for name in ("attention_mask", "segment_ids") if name in batch}
+    masks: dict[str, Any] = {name: batch[name] for name in ("attention_mask", "segment_ids") if name in batch}
     hidden = model.longformer(batch["input_ids"], dropout_key=dropout_key, **masks).last_hidden_state
     slots, head = (batch["positions"], batch["labels"]), (model.lm_head, model.longformer.embeddings.word[...])
     if sequence_parts(hidden) == 1:

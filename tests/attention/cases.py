@@ -23,7 +23,7 @@ needs_mosaic = pytest.mark.skipif(bool(_obstacle) and "mosaic" not in REQUIRED, 
 slow_mosaic = [needs_mosaic, needs("slow")] if INTERPRET else [needs_mosaic]
 
 BACKENDS_WITH_BIAS = ("reference", "chunked", "triton")
-BACKENDS = (*BACKENDS_WITH_BIAS, pytest.param("mosaic", marks=slow_mosaic))
+BACKENDS = (*BACKENDS_WITH_BIAS, pytest.param("mosaic", marks=[*slow_mosaic, *[needs("exhaustive")] * INTERPRET]))
 
 # The largest error, as a share of the largest value: a few roundings in that dtype.
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}

@@ -14,7 +14,7 @@ from longformer_jax.attention.call import Operands
 from longformer_jax.attention.chunked import plan
 from longformer_jax.attention.op import attend
 from tests.attention import oracle
-from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention
+from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention, slow_mosaic
 
 EVERYTHING = Case(
     150,
@@ -61,6 +61,23 @@ backends_with_bias = pytest.mark.parametrize("implementation", BACKENDS_WITH_BIA
 @pytest.mark.parametrize("name", CASES)
 def test_edges(name, implementation):
     CASES[name].check(implementation)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=slow_mosaic)
+        for name in (
+            "length 65",
+            "tiles inside the band",
+            "causal with globals",
+            "head size 128",
+            "everything in bfloat16",
+        )
+    ],
+)
+def test_the_edges_on_mosaic_that_ci_has_time_for(name):
+    CASES[name].check("mosaic")
 
 
 @st.composite

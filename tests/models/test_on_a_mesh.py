@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 
 import longformer_jax as lf
 from longformer_jax.models.state import named_arrays, with_weights
@@ -84,7 +84,7 @@ def test_results_equal_one_devices_and_the_traffic_does_not_grow_with_the_length
     assert traffic(program) == traffic(compiled(model, loss, 1024, mesh)[0])
 
 
-@pytest.mark.parametrize("name", ["encoder", pytest.param("masked LM", marks=needs("slow"))])
+@pytest.mark.parametrize("name", ["encoder", pytest.param("masked LM", marks=needs("exhaustive"))])
 def test_a_length_that_the_mesh_does_not_divide(name):
     model, loss = MODELS[name]()
     assert_same(*compiled(model, loss, 13, mesh_of(sequence=4)), model, loss, 13)
@@ -98,3 +98,9 @@ def test_a_model_is_loaded_in_shards(tmp_path):
     for name, array in named_arrays(model).items():
         assert loaded[name].addressable_data(0).size == array.size // (4 if array.ndim == 2 else 1)
         np.testing.assert_array_equal(loaded[name], array)
+
+
+def test_explicit_axes_get_the_cure():
+    model, _ = encoder()
+    with jax.set_mesh(mesh_of(AxisType.Explicit, sequence=4)), pytest.raises(ValueError, match=r"AxisType\.Auto"):
+        model([[5, 6, 7, 8]])

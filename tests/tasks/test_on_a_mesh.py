@@ -31,19 +31,26 @@ def two_steps(name, folder):
         config.update(init_from=str(write_source(folder / "start")), log_every=1)
         config.data.path, config.model.attention_window = str(folder / "text"), 8
     elif name == "summarization":
-        config = task_config(name, write_bart(folder / "start"), data, **{"model.attention_window": 8})
+        config = task_config(name, write_bart(folder / "start"), data, remat=False, **{"model.attention_window": 8})
     else:
         config = task_config(name, write_model(folder / "start", hidden_dropout_prob=0.1), data)
     config.stages.update(steps=2, length=32, batch_size=6, learning_rate=0.01, warmup_steps=0)
     return config
 
 
-@pytest.mark.parametrize("name", ["mlm", "classification", "qa", "multiple_choice", "tagging", "summarization"])
-def test_on_data_and_fsdp_and_sequence_as_on_one_device(name, tmp_path):
+TASKS = ("mlm", "classification", "qa", "multiple_choice", "tagging", "summarization")
+ROWS, TOKENS = {"data": 2, "fsdp": 2}, {"fsdp": 2, "sequence": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh"),
+    [*((name, ROWS) for name in TASKS), *(pytest.param(name, TOKENS, marks=needs("exhaustive")) for name in TASKS)],
+    ids=str,
+)
+def test_a_mesh_gives_one_devices_results(name, mesh, tmp_path):
     config = two_steps(name, tmp_path)
-    meshes = {"one": (1, 1, 1), "rows": (2, 2, 1), "tokens": (1, 2, 2)}
-    for label, (data, fsdp, sequence) in meshes.items():
-        config.mesh.update(data=data, fsdp=fsdp, sequence=sequence)
+    for label, sizes in (("one", {"data": 1}), ("mesh", mesh)):
+        config.mesh.update(sizes)
         lf.train(config, tmp_path / label)
-        assert results(tmp_path / label) == [pytest.approx(line, rel=2e-4) for line in results(tmp_path / "one")]
+    assert results(tmp_path / "mesh") == [pytest.approx(line, rel=2e-4) for line in results(tmp_path / "one")]
     assert any(key.startswith("eval/") for key in results(tmp_path / "one")[-1])
