@@ -1,4 +1,4 @@
-"""Runs the manual's examples in order, in one folder that has stand-ins for the hub's models and the user's files."""
+"""Runs the manual's examples, in one folder that has stand-ins for the hub's models and the user's files."""
 
 import csv
 import hashlib

@@ -39,6 +39,7 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.cli.overrides import with_overrides
     from longformer_jax.training.config import flatten, load_config, locate, resolve
     from longformer_jax.training.loop import train
+    from longformer_jax.training.processes import is_first
 
     config = with_overrides(load_config(arguments.config), arguments.overrides)
     if arguments.show_config:
@@ -47,7 +48,8 @@ def run(arguments: argparse.Namespace) -> None:
     if asks_for_cluster(arguments):
         join_cluster(arguments)
         arguments.has_peers = True
-    if arguments.process_id:
-        logging.getLogger("longformer_jax").setLevel(logging.ERROR)
+        # Asked only when there is something to log: the answer starts the devices, which the kernels' check precedes.
+        for handler in logging.getLogger("longformer_jax").handlers:
+            handler.addFilter(lambda record: record.name.endswith("kernel_check") or is_first())
     path, variant = locate(arguments.config)
     train(config, arguments.workdir or Path("runs", f"{path.stem}-{variant}" if variant else path.stem))

@@ -36,7 +36,7 @@ def read_answers(value: Any, context: str, place: str, tally: Tally) -> Answers:
 
 def score_answer(answer: str, answers: tuple[str, ...]) -> tuple[bool, float]:
     """Exact match and word F1, each against the closest of `answers`."""
-    words, truths = _words(answer), [words for text in answers if (words := _words(text))] or [[]]
+    words, truths = _words(answer), list(filter(None, map(_words, answers))) or [[]]
     return words in truths, max(_f1(words, truth) for truth in truths)
 
 

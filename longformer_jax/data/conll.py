@@ -48,8 +48,13 @@ def is_conll(path: Path, encoding: str | None) -> bool:
     """A .tsv file is too, unless its header shows a table of texts."""
     if table_kind(path) and ".tsv" not in map(str.lower, path.suffixes):
         return False
-    header = {cell.strip().lower() for cell in next(read_lines(path, encoding), "").split("\t")}
-    return "text" not in header or bool(header & {*_TAG_HEADS, OUTSIDE.lower()})
+    lines = [line.split("\t") for line in itertools.islice(read_lines(path, encoding), _LINES_SAMPLED)]
+    header = [cell.strip().lower() for cell in next(iter(lines), [])]
+    if "text" not in header:
+        return True
+    texts = [cells[header.index("text")] for cells in lines[1:] if len(cells) == len(header)]
+    are_words = 2 * sum(" " in text.strip() for text in texts) <= len(texts)
+    return are_words and not {*_TAG_HEADS, OUTSIDE.lower()}.isdisjoint(header)
 
 
 def has_document_marks(path: Path, encoding: str | None) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from longformer_jax.data import tables
+from longformer_jax.data.examples import well_formed
 from longformer_jax.data.locations import find_files, table_kind
 from longformer_jax.data.text_files import read_text
 from longformer_jax.errors import UsageError
@@ -80,6 +81,6 @@ class Corpus:
                     f"{place} has a {type(text).__name__} under {self.text_column!r}, not text. Set data.text_column."
                 )
             missing, count = missing + (not text), count + 1
-            yield from ((text or "").encode(errors="replace").decode(), None)  # JSON may hold half a surrogate pair
+            yield from (well_formed(text or ""), None)
         if missing:
             logger.warning("%d of the %d rows in %s have no text, and are left out.", missing, count, origin)

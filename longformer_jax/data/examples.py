@@ -52,7 +52,12 @@ def text_in(value: Any, place: str, role: str) -> str:
     if not isinstance(value, str):
         found = "nothing" if value is None else f"a {type(value).__name__}"
         raise UsageError(f"{place} has {found} as its {role}, not text. Correct it, or set data.{role}_column.")
-    return value if value.isascii() else value.encode(errors="replace").decode()  # JSON may hold half a surrogate pair
+    return well_formed(value)
+
+
+def well_formed(text: str) -> str:
+    """JSON may hold half a surrogate pair."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
 
 
 def split_off(

@@ -163,12 +163,16 @@ class CharLM(nnx.Module):
         revision: str | None = None,
         dtype: Any = None,
         implementation: str | None = None,
+        *,
+        remat: bool = False,
         **config_overrides: Any,
     ) -> "CharLM":
         """Opens a folder or hub model. `config_overrides` change fields that hold no weights, such as the windows."""
         source = Source(path_or_hub_id, revision)
         config = CharLMConfig.from_dict(folder.read_config(source, FORMAT_VERSION), **config_overrides)
-        model = nnx.eval_shape(lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation))
+        model = nnx.eval_shape(
+            lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation, remat=remat)
+        )
         arrays = folder.read_exactly(source, {name: x.shape for name, x in named_arrays(model).items()})
         return with_weights(model, arrays)
 

@@ -19,7 +19,7 @@ Projections = tuple[Linear, Linear, Linear]
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def with_global_rows(
+def with_projected_rows(
     settings: Settings,
     projections: Projections,
     out: Float[Array, "batch length heads head_dim"],

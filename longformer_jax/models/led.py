@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -231,6 +231,18 @@ def check_generation(config: LEDConfig, settings: GenerationSettings) -> None:
     for name in ("forced_bos_token_id", "forced_eos_token_id"):
         if (getattr(settings, name) or 0) >= config.vocab_size:
             raise UsageError(f"{name} ({getattr(settings, name)}) must be below vocab_size ({config.vocab_size}).")
+
+
+def write_and_teach(
+    model: LEDForConditionalGeneration, batch: Mapping[str, Any], settings: GenerationSettings, keys: Array
+) -> tuple[Array, Array | None]:
+    """What `generate` gives and, if the batch has `labels`, their logits, from one pass of the encoder."""
+    ids, context = model._read(batch["input_ids"], batch["attention_mask"], None, batch["global_indices"], None)
+    quiet = Noise(None, context.positions)
+    encoded, logits = model._encode(ids, context, quiet), None
+    if "labels" in batch:
+        logits = model._teach(encoded, context, model._decoder_inputs(None, batch["labels"], len(ids)), quiet)
+    return model._write(encoded, context, settings, keys), logits
 
 
 @functools.partial(jax.jit, static_argnums=4)

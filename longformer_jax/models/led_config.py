@@ -119,6 +119,8 @@ class LEDConfig(PoolingFields):
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], **overrides: Any) -> Self:
         kind = stored["model_type"]
+        if kind == "bart" and "attention_window" in stored:
+            raise UsageError("The model is a BART that other code made long. Use a copy in transformers' LED layout.")
         if kind not in LED_MODEL_TYPES:
             cure = "Make it one with convert_roberta.py or lf.convert" if kind == "bart" else "Check the path"
             raise UsageError(f"The model is a {kind!r}, not an LED. {cure}.")

@@ -16,7 +16,7 @@ from longformer_jax.attention.rows import nan_where_out_of_range
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.models.config import BandedConfig
 from longformer_jax.models.dropout import Noise
-from longformer_jax.models.global_rows import Projections, attend_from_globals, with_global_rows
+from longformer_jax.models.global_rows import Projections, attend_from_globals, with_projected_rows
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
 from longformer_jax.models.relative import attend_with_distances, project_distances
@@ -95,7 +95,7 @@ class SelfAttention(nnx.Module):
             out = attend_with_distances(attend_here, operands, band, position_query, distances, seeds)
         if context.global_indices is not None:
             arrays, positions = _token_arrays(context, seeds), self.rotary_positions(context)
-            out = with_global_rows(self._settings(), self._global_projections(), out, hidden, arrays, positions)
+            out = with_projected_rows(self._settings(), self._global_projections(), out, hidden, arrays, positions)
         return out.reshape(hidden.shape), cache
 
     def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:

@@ -61,7 +61,7 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
     return {
         "model": MODEL_KEYS,
         "data": reading | columns | {"validation_share": 0.1, "buckets": 6} | data,
-        "stages": {"epochs": None, "warmup_share": None},
+        "stages": {"epochs": None, "warmup_share": None, "warmup_steps": None},
         "eval": {"metric": None},
     }
 

@@ -20,11 +20,11 @@ from longformer_jax.errors import UsageError
 from longformer_jax.models.inputs import look_up
 from longformer_jax.models.loading import open_model
 from longformer_jax.models.masked_lm import LMHead, LongformerForMaskedLM
+from longformer_jax.tasks.predictor import USUAL_LENGTH
 from longformer_jax.weights.source import Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
 
 _EVALUATION_TOKENS = 4096  # in one call
-_LENGTH_WITHOUT_A_LIMIT = 4096
 _RUNS_PER_STRETCH = 4  # a device computes about one run more than its share
 
 
@@ -41,7 +41,7 @@ def score_folder(
     tokenizer = open_tokenizer(Source(folder))
     check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
     masker = Masker(tokenizer, MASK_RATE, attend_across_documents)
-    length = length or model.config.max_length or _LENGTH_WITHOUT_A_LIMIT
+    length = length or model.config.max_length or USUAL_LENGTH
     ids = tokenize(corpus, tokenizer).ids[: sequences and sequences * (length - 2)]
     if not (results := score(model, masker, ids, length)):
         raise UsageError(f"None of the {len(ids)} tokens in {corpus.path} is masked. Give more text.")

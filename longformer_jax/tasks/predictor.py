@@ -21,7 +21,7 @@ Prediction = dict[str, Any]
 
 SETTINGS_FILE = "task.json"
 SETTINGS_VERSION = 1
-USUAL_LENGTH = 4096  # for a model that has no limit, or is yet to be made long
+USUAL_LENGTH = 4096  # for a model that has no limit
 SHORTEST_LENGTH = 16
 
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "global_indices")

@@ -12,8 +12,13 @@ from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.sequences import Piece
 from longformer_jax.data.tables import Row
 from longformer_jax.errors import UsageError
-from longformer_jax.models.dropout import Noise
-from longformer_jax.models.led import UNSCORED, LEDForConditionalGeneration, check_generation, check_target_length
+from longformer_jax.models.led import (
+    UNSCORED,
+    LEDForConditionalGeneration,
+    check_generation,
+    check_target_length,
+    write_and_teach,
+)
 from longformer_jax.models.led_config import LEDConfig
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
 from longformer_jax.tasks.predictor import Prediction, Predictor, document_in, model_arguments
@@ -22,6 +27,7 @@ from longformer_jax.tasks.task import Metric
 from longformer_jax.weights.led_names import BIAS
 
 _DECODING = dict.fromkeys(("num_beams", "min_length", "max_length", "length_penalty", "no_repeat_ngram_size"))
+_USUAL_SUMMARY_TOKENS = 256
 _ROUGE = ("rouge1", "rouge2", "rougeL")
 
 
@@ -38,7 +44,9 @@ class Summarizer(Predictor):
     def __init__(self, config: LEDConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(config, tokenizer, settings)
         self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings[x] is not None})
-        self.summary_length = settings["max_summary_tokens"] or min(256, config.max_decoder_position_embeddings)
+        self.summary_length = settings["max_summary_tokens"] or min(
+            _USUAL_SUMMARY_TOKENS, config.max_decoder_position_embeddings
+        )
         check_generation(config, self.generation)
         check_target_length(config, "data.max_summary_tokens", self.summary_length)
 
@@ -63,15 +71,12 @@ class Summarizer(Predictor):
         return batch if pieces[0].anchors is None else batch | {"labels": padded_labels(pieces, self.summary_length)}
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
-        """The summary and the loss share one pass of the encoder."""
-        ids, context = model._read(inputs["input_ids"], inputs["attention_mask"], None, inputs["global_indices"], None)
-        quiet = Noise(None, context.positions)
-        encoded, keys = model._encode(ids, context, quiet), jnp.broadcast_to(jax.random.key(0), len(ids))
-        outputs = {"tokens": model._write(encoded, context, self.generation, keys)}
-        if "labels" in inputs:
-            logits = model._teach(encoded, context, model._decoder_inputs(None, inputs["labels"], len(ids)), quiet)
-            outputs["loss"], outputs["scored"] = token_losses(logits, inputs["labels"])
-        return outputs
+        keys = jnp.broadcast_to(jax.random.key(0), len(inputs["input_ids"]))
+        tokens, logits = write_and_teach(model, inputs, self.generation, keys)
+        if logits is None:
+            return {"tokens": tokens}
+        loss, scored = token_losses(logits, inputs["labels"])
+        return {"tokens": tokens, "loss": loss, "scored": scored}
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[Any]) -> Prediction:
         scores = dict(outputs[0])
@@ -114,7 +119,9 @@ class SummarizationTask(FineTuningTask):
 
     def with_head(self, config: LEDConfig, stored: Mapping[str, Any], head: Mapping[str, Any]) -> tuple[Any, bool]:
         """Every target is wrapped in the first and last token, so decoding forces them."""
-        longest = min((self.settings["max_summary_tokens"] or 256) + 1, config.max_decoder_position_embeddings)
+        longest = min(
+            (self.settings["max_summary_tokens"] or _USUAL_SUMMARY_TOKENS) + 1, config.max_decoder_position_embeddings
+        )
         changes = {"forced_bos_token_id": config.bos_token_id, "forced_eos_token_id": config.eos_token_id}
         changes |= {"max_length": config.generation.max_length or longest}
         changes |= {name: value for name, value in self.config.generation.items() if value is not None}

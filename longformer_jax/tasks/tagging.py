@@ -16,6 +16,7 @@ from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_e
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.labels import LabelNumbers, label_name
 from longformer_jax.data.locations import find_files
+from longformer_jax.data.masking import UNSCORED
 from longformer_jax.data.sequences import Piece, encode_as_text, window_starts
 from longformer_jax.data.tables import Row, Table
 from longformer_jax.errors import UsageError, whole_number
@@ -27,7 +28,6 @@ from longformer_jax.tasks.task import Metric
 
 logger = logging.getLogger(__name__)
 
-_UNSCORED = -1
 # Close to how the CoNLL corpora split English: "don't" is "do" and "n't", and "well-known" is one word.
 _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # `\w` leaves out accents and vowel signs
 _WORD = re.compile(
@@ -66,7 +66,7 @@ class Tagger(Predictor):
         by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
         required, optional = super().columns(by_name, answers)
         if not answers and isinstance(required["tokens"], tuple):
-            required = {"tokens": (*required["tokens"], "text")}
+            required = {**required, "tokens": (*required["tokens"], "text")}
         return required, optional
 
     @classmethod
@@ -182,7 +182,7 @@ class TaggingTask(FineTuningTask):
     def collate(
         self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
     ) -> dict[str, np.ndarray]:
-        targets = np.full((len(lessons), length), _UNSCORED, np.int32)
+        targets = np.full((len(lessons), length), UNSCORED, np.int32)
         for row, ((piece,), target) in enumerate(lessons):
             targets[row, piece.anchors] = target
         return super().collate(lessons, length, slots, random) | {"targets": targets}

@@ -20,7 +20,7 @@ class BestCheckpoint:
         self.folder, self.metric, self._sign = workdir.best, metric, 1 if higher_is_better else -1
         self._items = {"params": abstract_params}
         found = checkpoints.load_newest(self.folder, lambda _: self._items)
-        if found is None and checkpoints.steps(self.folder):
+        if found is None and checkpoints.numbers(self.folder):
             logger.warning("The best weights so far are lost, so the run's model will be the best from here on.")
         self._number, stored = (found.number, found.metadata) if found else (0, {})
         workdir.set_aside(self.folder, after=self._number)

@@ -28,7 +28,7 @@ class Checkpoint(NamedTuple):
     metadata: dict[str, Any]
 
 
-def steps(folder: Path) -> list[int]:
+def numbers(folder: Path) -> list[int]:
     """Orbax names a checkpoint by its number only once it is whole."""
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
 
@@ -40,7 +40,7 @@ def load_newest(folder: Path, describe: Callable[[dict[str, Any]], Items], alone
     loads `alone`, all must call this, and all get the same one.
     """
     exchange = (lambda value: [value]) if alone else processes.everyones
-    for number in reversed(exchange(steps(folder))[0]):
+    for number in reversed(exchange(numbers(folder))[0]):
         found, problem, sums = None, None, {}
         try:
             found = _load(folder, number, describe)

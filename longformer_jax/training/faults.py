@@ -21,7 +21,7 @@ def explained(config: ConfigDict, workdir: Workdir) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # Orbax, XLA and the tokenizers each raise their own kind
-        step = max(checkpoints.steps(workdir.checkpoints), default=0)
+        step = max(checkpoints.numbers(workdir.checkpoints), default=0)
         kept = f"The checkpoint of step {step} is kept." if step else "No checkpoint was saved yet."
         if is_disk_full(error):
             path = getattr(error, "filename", None) or workdir.path

@@ -44,7 +44,7 @@ def _export(workdir: Workdir, folder: Path) -> bool:
     """False if there is no checkpoint, or its model is of a class of the user's."""
     passed_over = False
     for saved in (workdir.best, workdir.checkpoints):
-        numbers = checkpoints.steps(saved)
+        numbers = checkpoints.numbers(saved)
         found = checkpoints.load_newest(saved, _describe_weights, alone=True)
         passed_over |= bool(numbers) and (found is None or found.number < numbers[-1])
         if found is None:

@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
-_DATA_KEYS = ("data.path", "data.dataset")
+_DATA_KEYS = ("data.path", "data.eval_path", "data.dataset")
 _PROBE, _SECONDS_TO_APPEAR = "probe", 10
 
 
@@ -65,7 +65,7 @@ class Workdir:
         """False for a new run. It raises if training here would spoil something. See `check_data` too."""
         if (stored := self.stored_config()) is None:
             return False
-        if checkpoints.steps(self.checkpoints):
+        if checkpoints.numbers(self.checkpoints):
             self._check_compatible(stored, task, ignoring=_DATA_KEYS)
             return True
         if self.model.exists():
@@ -87,7 +87,7 @@ class Workdir:
     def set_aside(self, folder: Path, after: int) -> None:
         """Moves the checkpoints that could not be read out of the way of new ones. Every process must call it."""
         with processes.together():
-            for number in checkpoints.steps(folder) if processes.is_first() else ():
+            for number in checkpoints.numbers(folder) if processes.is_first() else ():
                 if number > after:
                     self.damaged.mkdir(exist_ok=True)
                     new = Path(tempfile.mkdtemp(prefix=f"{folder.name}-", dir=self.damaged), str(number))
@@ -153,6 +153,7 @@ class Workdir:
 
     def _check_compatible(self, stored: dict[str, Any], task: Task, ignoring: tuple[str, ...]) -> None:
         free = {"format_version", "data_fingerprint", *FREE_KEYS, *task.free_keys, *ignoring}
+        free |= set() if processes.is_first() else set(PATH_KEYS)  # the stored paths are the first host's
         before = _as_stored(defaults(type(task)) | flatten(stored))
         now = _as_stored(flatten(task.config))
         differences = [

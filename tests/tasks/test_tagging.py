@@ -142,6 +142,9 @@ def test_prose_is_not_taken_for_conll(tmp_path):
         read(tmp_path / "a.txt", answers=False)
     (tmp_path / "a.tsv").write_text("id\ttext\n7\tAnn Lee was here\n")
     assert [(x.id, x.document) for x in read(tmp_path / "a.tsv", answers=False)[0]] == [("7", "Ann Lee was here")]
+    (tmp_path / "b.tsv").write_text("key\ttext\tlabel\n7\tAnn Lee was here\tnews\n")
+    (example,) = read(tmp_path / "b.tsv", answers=False, id_column="key")[0]
+    assert (example.id, example.document) == ("7", "Ann Lee was here")
 
 
 @pytest.mark.parametrize("family", ["roberta", "xlm-roberta", "bert"])

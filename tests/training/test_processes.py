@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.training.checkpoints import steps
+from longformer_jax.training.checkpoints import numbers as steps
 from tests.needs import needs
 from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
 from tests.training.runs import BestCharLM, char_lm_config, results
