@@ -20,10 +20,16 @@ def mesh_of(axis_type=AxisType.Auto, **sizes):
     return Mesh(devices, tuple(sizes), axis_types=(axis_type,) * len(sizes))
 
 
-def traffic(compiled):
-    """The number of values in the results of each kind of collective."""
-    counts = collections.Counter()
+def collectives(compiled):
+    """The kind and the number of values of each array that is sent."""
     for results, kind in _COLLECTIVE.findall(compiled.as_text()):
         for shape in re.findall(r"\w\[([\d,]*)\]", results):
-            counts[kind] += math.prod(int(size) for size in shape.split(",") if size)
+            yield kind, math.prod(int(size) for size in shape.split(",") if size)
+
+
+def traffic(compiled):
+    """The number of values for each kind."""
+    counts = collections.Counter()
+    for kind, size in collectives(compiled):
+        counts[kind] += size
     return dict(counts)

@@ -85,13 +85,14 @@ class _Events:
 
     def __init__(self, folder: Path, resume_step: int) -> None:
         # Here, because it imports torch wherever that is installed.
-        from tensorboardX.event_file_writer import EventsWriter
         from tensorboardX.proto.event_pb2 import Event, SessionLog
+        from tensorboardX.record_writer import RecordWriter
 
         folder.mkdir(exist_ok=True)
-        self._event, self._writer = Event, EventsWriter(str(folder / "events"))
+        self._event, self._writer = Event, RecordWriter(str(folder / f"events.out.tfevents.{time.time():.6f}"))
+        self._add(0, file_version="brain.Event:2")
         self._add(resume_step + 1, session_log={"status": SessionLog.START})  # hides a dead run's later steps
-        self.flush()
+        self._flushed = -math.inf
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         self._add(step, summary={"value": [{"tag": name, "simple_value": value} for name, value in values.items()]})
@@ -106,7 +107,7 @@ class _Events:
         self._writer.close()
 
     def _add(self, step: int, **fields: Any) -> None:
-        self._writer.write_event(self._event(wall_time=time.time(), step=step, **fields))
+        self._writer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
 
 
 def _line(record: dict[str, Any]) -> bytes:

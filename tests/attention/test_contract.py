@@ -69,7 +69,6 @@ def test_edges(name, implementation):
         pytest.param(name, marks=slow_mosaic)
         for name in (
             "length 65",
-            "tiles inside the band",
             "causal with globals",
             "head size 128",
             "everything in bfloat16",

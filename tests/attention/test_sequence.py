@@ -24,7 +24,8 @@ def sharded(case, mesh):
     rows = "data" if "data" in mesh.axis_names else None
 
     def place(array):
-        tokens = ["sequence" if size == case.length and size % mesh.size == 0 else None for size in array.shape[1:]]
+        is_split = case.length in array.shape[1:3] and case.length % mesh.size == 0
+        tokens = [*[None] * array.shape[1:].index(case.length), "sequence"] if is_split else []
         return jax.device_put(array, NamedSharding(mesh, jax.P(rows if len(array) > 1 else None, *tokens)))
 
     return jax.tree.map(place, (*case.arrays(), case.token_arrays()))

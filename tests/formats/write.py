@@ -46,7 +46,7 @@ def write_runs():
     runs = {}
     for name, config in (("char-lm", characters), ("classification", labels | {"log_every": 1})):
         lf.train(config | {"max_steps": 2}, name)
-        shutil.rmtree(Path(name, "tensorboard"))  # its files are named after the host
+        shutil.rmtree(Path(name, "tensorboard"))
         for mark in Path(name).rglob("commit_success.txt"):
             mark.write_text("Checkpoint commit was successful.\n")  # Orbax adds the absolute path
         Path(name, ".lock").unlink(missing_ok=True)

@@ -35,7 +35,7 @@ def finished(tmp_path_factory):
 @pytest.mark.parametrize(
     "changes",
     [
-        pytest.param({"micro_batch_size": 1, "mesh": {"data": 1}}, marks=needs("slow")),
+        pytest.param({"micro_batch_size": 1, "mesh": {"data": 1}}, marks=needs("exhaustive")),
         {"micro_batch_size": 2, "remat": True, "mesh": {"fsdp": 2, "sequence": 2}},
     ],
 )

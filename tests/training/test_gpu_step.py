@@ -9,13 +9,16 @@ from benchmarks.cards import card_mesh
 from benchmarks.million_tokens import compile_step
 from benchmarks.training_memory import fit_stage
 from tests.attention.test_gpu_compilation import KERNELS, kernels_in
-from tests.meshes import traffic
+from tests.meshes import collectives
 from tests.needs import needs
 
 pytestmark = needs("cross-compile")
 
 
-@pytest.mark.parametrize(("card", "stage", "cards"), [("a100", 1, 1), ("l4", 5, 1), ("h100", 2, 8), ("b200", 1, 1)])
+@pytest.mark.parametrize(
+    ("card", "stage", "cards"),
+    [("l4", 5, 1), ("h100", 2, 8), *(pytest.param(x, 1, 1, marks=needs("exhaustive")) for x in ("a100", "b200"))],
+)
 def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
     config = lf.load_config("enwik8")
     config.micro_batch_size = 2
@@ -31,6 +34,7 @@ def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
     assert ("all-reduce" in text) == (cards > 1)
 
 
+@needs("exhaustive")
 def test_the_rotary_step_runs_on_mosaic_over_eight_cards_and_the_relative_one_cannot():
     config = lf.load_config("enwik8")
     config.update(micro_batch_size=2, implementation="mosaic")
@@ -44,12 +48,14 @@ def test_the_rotary_step_runs_on_mosaic_over_eight_cards_and_the_relative_one_ca
     assert not re.search("all-gather|all-to-all", text)
 
 
-@pytest.mark.parametrize("implementation", ["triton", "mosaic"])
-def test_a_million_tokens_on_eight_cards_send_no_more_than_a_few_thousand(implementation):
+@pytest.mark.parametrize("implementation", [pytest.param("triton", marks=needs("exhaustive")), "mosaic"])
+def test_a_million_tokens_on_eight_cards_send_what_a_few_thousand_do(implementation):
+    """By the arrays' sizes, not their sum: the text names an asynchronous collective's arrays twice."""
     long, short = (compile_step(length, implementation, layers=1).run for length in (2**20, 2**14))
     assert kernels_in(long.as_text(), implementation) == KERNELS
-    assert traffic(long) == traffic(short)
-    assert "collective-permute" in traffic(long)
+    assert set(collectives(long)) == set(collectives(short))
+    halos = {("collective-permute", 256 * 768), ("collective-permute", 256)}
+    assert {(kind, size) for kind, size in collectives(long) if kind != "all-reduce"} == halos
 
 
 def test_a_t4_trains_in_float32_on_the_chunked_path():
