@@ -11,6 +11,7 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
+from longformer_jax.attention.compiler import COMPILER_OPTIONS
 from longformer_jax.training.mesh import arrange
 
 
@@ -19,14 +20,17 @@ class Card(NamedTuple):
     capability: tuple[int, int]
     multiprocessors: int
     shared_memory: int
+    # For large 16-bit matmuls and copies. The H100's were measured, and the others' are their makers' dense peaks.
+    tflops: int
+    terabytes_a_second: float
 
 
 CARDS = {
-    "t4": Card("Tesla T4", (7, 5), 40, 65536),
-    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 166912),
-    "l4": Card("NVIDIA L4", (8, 9), 58, 101376),
-    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448),
-    "b200": Card("NVIDIA B200", (10, 0), 148, 232448),
+    "t4": Card("Tesla T4", (7, 5), 40, 65536, 65, 0.32),
+    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 108, 166912, 312, 2.04),
+    "l4": Card("NVIDIA L4", (8, 9), 58, 101376, 121, 0.3),
+    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 132, 232448, 790, 3.0),
+    "b200": Card("NVIDIA B200", (10, 0), 148, 232448, 2250, 8.0),
 }
 
 
@@ -39,7 +43,7 @@ def card_mesh(card: str, count: int = 1, **axes: int) -> Mesh:
 
     Clock, bandwidth and memory size are an H100's for all.
     """
-    name, (major, minor), multiprocessors, shared = CARDS[card]
+    name, (major, minor), multiprocessors, shared = CARDS[card][:4]
     extension = "feature_extension: ACCELERATED_FEATURES" if major >= 9 else ""
     description = f"""
         platform_name: "CUDA" device_description_str: "{name}"
@@ -67,4 +71,4 @@ def compile_for(
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
         lowered = jax.jit(function).lower(*shapes)
-    return lowered.compile(options)
+    return lowered.compile(COMPILER_OPTIONS | (options or {}))

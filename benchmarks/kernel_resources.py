@@ -2,7 +2,7 @@
 
     python -m benchmarks.kernel_resources [--card NAME ...] [--candidates]
 
-Needs the cross-compile extra. The exit status is 1 if a shipped Mosaic kernel spills.
+Needs the cross-compile extra. The exit status is 1 if a shipped Mosaic kernel spills more than 64 bytes.
 """
 
 import argparse
@@ -21,9 +21,11 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks.cards import CARDS, can_cross_compile, compile_for
+from benchmarks.sass import tile_instructions
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands
-from longformer_jax.attention.op import attend
+from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
+from longformer_jax.attention.op import attend, attend_rows_in_kernel
+from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tiling, Tilings
 
 KERNEL_CARDS = ("a100", "l4", "h100", "b200")
@@ -37,16 +39,29 @@ TRITON_CANDIDATES = (
     Tiling(16, 16, 2),
 )
 
+_MASKS = ("padding", "segments", "global", "dilation", "causal", "dropout")
+FEATURES = {
+    "plain": (),
+    "padding": ("padding",),
+    "dropout": ("dropout",),
+    "global": ("global",),
+    "encoder": ("padding", "global", "dropout"),
+    "projected": ("padding", "global", "dropout", "projected"),
+    "masks": _MASKS,
+    "bias": (*_MASKS, "bias"),
+    "relative": ("causal", "relative"),
+    "relative-masks": ("padding", "dilation", "causal", "dropout", "relative"),
+}
+MOST_SPILLED_BYTES = 64  # the fastest Mosaic plans that were timed spill 8 to 32, and those over 300 were slow
+
 _REGISTER_FILE = 65536
 _RESERVED_SHARED_BYTES = 1024  # for each block
 
 
 class Call(NamedTuple):
-    """`features` is "plain", "masks" (padding, segments, a global token, dilation and dropout) or "bias" as well."""
-
     dtype: str
     head_dim: int
-    features: str
+    features: str  # a key of FEATURES
 
 
 class Resources(NamedTuple):
@@ -58,6 +73,10 @@ class Resources(NamedTuple):
     assembly: str  # SASS
     remarks: str  # all that ptxas said
 
+    def tile_instructions(self) -> int | None:
+        """Of a Mosaic kernel, for one tile inside the band that needs no mask: the shortest way round its loop."""
+        return tile_instructions(self.assembly)
+
     def resident_blocks(self, card: str) -> int:
         by_registers = _REGISTER_FILE // (self.threads * -(-self.registers // 8) * 8)
         shared = CARDS[card].shared_memory + _RESERVED_SHARED_BYTES
@@ -68,12 +87,14 @@ def shipped_calls(implementation: str) -> list[Call]:
     mosaic = implementation == "mosaic"
     dtypes = ("bfloat16", "float16" if mosaic else "float32")
     features = ("plain", "masks") if mosaic else ("plain", "masks", "bias")
-    return [Call(dtype, size, kind) for dtype in dtypes for size in (64, 128) for kind in features]
+    calls = [Call(dtype, size, kind) for dtype in dtypes for size in (64, 128) for kind in features]
+    others = ("padding", "dropout", "global", "encoder", "projected", "relative", "relative-masks") if mosaic else ()
+    return calls + [Call("bfloat16", 64, kind) for kind in others]
 
 
 def measure(card: str, implementation: str, call: Call, tilings: Tilings | None = None) -> list[Resources]:
     """For each kernel of a forward and backward pass."""
-    function, arguments = _both_passes(implementation, call, tilings)
+    function, arguments = both_passes(implementation, call, tilings)
     with _dump_folder() as folder:
         options = {"xla_dump_to": str(folder), "xla_gpu_dump_llvmir": True, "xla_dump_emitter_re": "^(llvm|ptx)$"}
         options["xla_backend_optimization_level"] = 3  # the default, which the tests lower
@@ -92,30 +113,40 @@ def _dump_folder() -> Iterator[Path]:
             del os.environ["MOSAIC_GPU_DUMP_TO"]
 
 
-def _both_passes(implementation: str, call: Call, tilings: Tilings | None) -> tuple[Callable[..., Any], list[Any]]:
+def both_passes(
+    implementation: str, call: Call, tilings: Tilings | None = None
+) -> tuple[Callable[..., Any], list[Any]]:
     batch, length, heads = 8, 4096, 12
-    plain = call.features == "plain"
-    band = Band.parse(512, 1 if plain else 2, not plain, heads)
-    tokens = {
-        "attention_mask": jax.ShapeDtypeStruct((batch, length), bool),
-        "segment_ids": jax.ShapeDtypeStruct((batch, length), jnp.int32),
-        "global_indices": jax.ShapeDtypeStruct((batch, 1), jnp.int32),
-        "dropout_seeds": jax.ShapeDtypeStruct((batch, heads, 2), jnp.uint32),
+    features = FEATURES[call.features]
+    band = Band.parse(512, 2 if "dilation" in features else 1, "causal" in features, heads)
+    shape: Any = jax.ShapeDtypeStruct
+    arrays = {
+        "padding": {"attention_mask": shape((batch, length), bool)},
+        "segments": {"segment_ids": shape((batch, length), jnp.int32)},
+        "global": {"global_indices": shape((batch, 1), jnp.int32)},
+        "dropout": {"dropout_seeds": shape((batch, heads, 2), jnp.uint32)},
     }
-    options: dict[str, Any] = {"scale": call.head_dim**-0.5, "dropout_rate": 0.0 if plain else 0.1, "tilings": tilings}
+    options: dict[str, Any] = {"scale": call.head_dim**-0.5, "dropout_rate": 0.1 if "dropout" in features else 0.0}
 
     def run(operands: Operands, d_out: jax.Array, tokens: dict[str, Any]) -> Any:
         def op(operands: Operands) -> jax.Array:
-            return attend(operands, band, **tokens, **options, global_rows=False, implementation=implementation)
+            if "projected" in features:  # as in the models
+                given = TokenArrays._make([*map(tokens.get, TokenArrays._fields[:-1]), jnp.int32(0)])
+                described, (query, key, value) = describe_tokens(Stretch(length), batch, given), operands[:3]
+                rows = attend_rows_in_kernel(
+                    Settings(band, **options), query[:, :1], key, value, described, implementation
+                )
+                operands = operands._replace(global_out=rows)
+            return attend(operands, band, **tokens, **options, tilings=tilings, implementation=implementation)
 
         out, pullback = jax.vjp(op, operands)
         return out, pullback(d_out)
 
-    matrix: Any = jax.ShapeDtypeStruct((batch, length, heads, call.head_dim), call.dtype)
-    bias: Any = (
-        jax.ShapeDtypeStruct((batch, heads, length, band.slots), call.dtype) if call.features == "bias" else None
-    )
-    return run, [Operands(matrix, matrix, matrix, bias), matrix, {} if plain else tokens]
+    matrix = shape((batch, length, heads, call.head_dim), call.dtype)
+    bias = shape((batch, heads, length, band.slots), call.dtype) if "bias" in features else None
+    relative = Relative(shape((heads, band.slots, call.head_dim), call.dtype), shape((heads, call.head_dim), "float32"))
+    tokens = {name: x for feature in features for name, x in arrays.get(feature, {}).items()}
+    return run, [Operands(matrix, matrix, matrix, bias, relative if "relative" in features else None), matrix, tokens]
 
 
 def _assemble(ptx: Path) -> Resources | None:
@@ -126,7 +157,9 @@ def _assemble(ptx: Path) -> Resources | None:
     binary = ptx.with_suffix(".cubin")
     remarks = _cuda_tool("ptxas", "--verbose", "--gpu-name", _find(r"\.target (\w+)", source), ptx, "-o", binary)
     if entry[3]:
-        shared = _find(r"smem_scratch_bytes=(\d+)", next(ptx.parent.glob(f"{entry[1]}_*.resources.txt")).read_text())
+        shared = _find(
+            r"smem_scratch_bytes=(\d+)", next(ptx.parent.glob(f"{entry[1]}_[0-9]*.resources.txt")).read_text()
+        )
     else:
         thunks = next(ptx.parent.glob("*.thunk_sequence.txt")).read_text()
         shared = _find(rf"kernel={entry[1]},.*shmem_bytes=(\d+)", thunks)
@@ -174,9 +207,10 @@ def main() -> int:
     jax.config.update("jax_platforms", "cpu")
 
     print("Each kernel: registers per thread / KB of shared memory / bytes spilled / blocks per multiprocessor")
+    print("and for Mosaic / instructions for one inner tile")
     mosaic_spills = False
     for card, implementation, call, tiling in _plan(arguments.card, arguments.candidates):
-        label = f"{card:5}{implementation:7}{call.dtype:9}{call.head_dim:<4}{call.features:6}{tiling or ''}"
+        label = f"{card:5}{implementation:7}{call.dtype:9}{call.head_dim:<4}{call.features:15}{tiling or ''}"
         try:
             kernels = measure(card, implementation, call, Tilings(tiling, tiling, tiling) if tiling else None)
         except jax.errors.JaxRuntimeError as error:
@@ -187,10 +221,11 @@ def main() -> int:
         figures = (
             f"{k.kernel.removeprefix('backward_')} "
             f"{k.registers}/{k.shared_bytes / 1024:.0f}/{k.spilled_bytes}/{k.resident_blocks(card)}"
+            + (f"/{k.tile_instructions()}" if k.assembly else "")
             for k in kernels
         )
         print(label, *figures, sep="  ", flush=True)
-        mosaic_spills |= implementation == "mosaic" and any(kernel.spilled_bytes for kernel in kernels)
+        mosaic_spills |= implementation == "mosaic" and any(k.spilled_bytes > MOST_SPILLED_BYTES for k in kernels)
     return int(mosaic_spills)
 
 

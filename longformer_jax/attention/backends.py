@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 from jaxtyping import Array
 
-from longformer_jax.attention import chunked, recompute, reference
+from longformer_jax.attention import chunked, recompute, reference, relative
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.device import Device
 from longformer_jax.errors import UsageError, one_of
@@ -18,8 +18,9 @@ from longformer_jax.errors import UsageError, one_of
 KERNELS = ("triton", "mosaic")
 IMPLEMENTATIONS = ("reference", "chunked", *KERNELS)
 
-# What None takes, best first. Mosaic goes in front once docs/performance.md shows it right and faster on a card.
-_PREFERRED = ("triton", "chunked")
+WITH_GLOBAL_ROWS = ("reference", "mosaic")  # the others leave the global queries' rows to XLA
+
+_PREFERRED = ("mosaic", "triton", "chunked")  # what None takes, best first
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +34,7 @@ class Request(NamedTuple):
     has_bias: bool = False
     precision: str | None = None
     interpret: bool = False
+    is_relative: bool = False
 
 
 class UnsupportedCallError(UsageError):
@@ -46,7 +48,7 @@ def choose(implementation: str | None, request: Request) -> str:
     one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
     if implementation is None:
         implementation = _best(request)
-        _log_once(implementation, request.device, obstacle(_PREFERRED[0], request))
+        _log_once(implementation, request.device, obstacle("triton", request))
     elif reason := obstacle(implementation, request):
         error = UnsupportedCallError(
             f"implementation={implementation!r} cannot run: {reason}. Use {_best(request)!r}, or None to choose."
@@ -58,9 +60,10 @@ def choose(implementation: str | None, request: Request) -> str:
 
 def backend(name: str) -> Callable[[Settings, Operands, Tokens], Array]:
     if name == "reference":
-        return reference.attend
-    module = chunked if name == "chunked" else _import_kernel(name)
-    return functools.partial(recompute.attend, module.PASSES)
+        return functools.partial(relative.through_bias, reference.attend)
+    module = chunked if name == "chunked" else import_kernel(name)
+    attend = functools.partial(recompute.attend, module.PASSES)
+    return attend if name == "mosaic" else functools.partial(relative.through_bias, attend, compact=name == "triton")
 
 
 def obstacle(name: str, request: Request) -> str | None:
@@ -70,7 +73,7 @@ def obstacle(name: str, request: Request) -> str | None:
     if reason := (_triton_obstacle if name == "triton" else _mosaic_obstacle)(request):
         return reason
     try:
-        _import_kernel(name)
+        import_kernel(name)
     except ImportError as error:
         return f"this JAX lacks the Pallas back end for it ({error})"
     return None
@@ -96,7 +99,9 @@ def _mosaic_obstacle(request: Request) -> str | None:
     if request.head_dim not in (64, 128):
         return f"the Mosaic kernels take the head sizes 64 and 128, not {request.head_dim}"
     if request.has_bias:
-        return "the Mosaic kernels take no bias, and so no relative positions"
+        return "the Mosaic kernels take no bias"
+    if request.is_relative and request.head_dim != 64:
+        return f"the Mosaic kernels take relative positions at head size 64, not {request.head_dim}"
     return _precision_obstacle(request)
 
 
@@ -111,10 +116,11 @@ def _precision_obstacle(request: Request) -> str | None:
 
 
 def _best(request: Request) -> str:
-    return next(name for name in _PREFERRED if obstacle(name, request) is None)
+    names = _PREFERRED[1:] if request.interpret else _PREFERRED  # Mosaic's interpreter is far slower than Triton's
+    return next(name for name in names if obstacle(name, request) is None)
 
 
-def _import_kernel(name: str) -> ModuleType:
+def import_kernel(name: str) -> ModuleType:
     # Imported on demand, so that a JAX without this Pallas back end still has the others.
     return importlib.import_module(f"longformer_jax.attention.{name}")
 

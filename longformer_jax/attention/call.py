@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.rows import nan_if_out_of_range
 from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tilings
@@ -33,10 +34,17 @@ class Settings:
     dropout_rate: float = 0.0
     query_start: int = 0  # query i is the token at key index query_start + i
     packed: bool = False  # whether a row may hold several segments
-    global_rows: bool = True  # false gives global keys only: the caller computes the global queries' rows
+    global_rows: bool = True  # false gives global keys only: a global query sees its band, or takes `global_out`
     precision: str | None = None  # captured at the call, since the backward pass is traced after its context ends
     interpret: bool = False
     tilings: Tilings | None = None  # in place of the kernels' own choice, for tuning and tests
+
+
+class Relative(NamedTuple):
+    """Transformer-XL's position term, `scale * (query + shift) . distances[slot]`. It acts as a bias would."""
+
+    distances: Float[Array, "heads slots head_dim"]
+    shift: Float[Array, "heads head_dim"]
 
 
 class Operands(NamedTuple):
@@ -45,11 +53,14 @@ class Operands(NamedTuple):
     query: Float[Array, "batch queries heads head_dim"]
     key: Float[Array, "batch keys heads head_dim"]
     value: Float[Array, "batch keys heads head_dim"]
-    bias: Float[Array, "#batch #heads #queries slots"] | None
+    bias: Float[Array, "#batch #heads #queries slots"] | None = None
+    relative: Relative | None = None
+    # The global queries' outputs, where they are computed apart, in the order of `Tokens.global_indices`.
+    global_out: Float[Array, "batch globals heads head_dim"] | None = None
 
     @classmethod
     def layouts(cls) -> Any:
-        return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t"))
+        return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t", SHARED, BY_ROW))
 
 
 class TokenArrays(NamedTuple):
@@ -76,6 +87,16 @@ class Tokens(NamedTuple):
     position_offset: Int[Array, ""]  # the absolute position of key 0, for dropout
     # For causality and dropout, where a global key is a copy from another device: the index that it would have here.
     key_places: Int[Array, "batch keys"] | None = None
+    global_queries: Int[Array, "batch globals"] | None = None  # `global_indices` counted in the queries, or -1
+    # 1, or NaN for a row with a global index out of range: a traced index cannot raise, and must not be ignored.
+    validity: Float[Array, " batch"] | None = None
+
+    def with_global_queries(self, first: Array | int, queries: int) -> "Tokens":
+        """`first` is the index of query 0 in the whole sequence."""
+        if self.global_indices is None:
+            return self
+        own = self.global_indices - first
+        return self._replace(global_queries=jnp.where((own >= 0) & (own < queries), own, -1))
 
 
 def describe_tokens(stretch: Stretch, batch: int, arrays: TokenArrays) -> Tokens:
@@ -89,11 +110,13 @@ def describe_tokens(stretch: Stretch, batch: int, arrays: TokenArrays) -> Tokens
         segments = jnp.where(attention_mask.astype(bool), segments, PADDING)
     if stretch.length % stretch.parts:
         segments = jnp.where(stretch.positions() < stretch.length, segments, PADDING)
-    hidden = segments == PADDING
+    hidden, validity = segments == PADDING, None
     if global_indices is not None:
+        validity = nan_if_out_of_range(global_indices, stretch.length)
         indices = jnp.sort(global_indices.astype(jnp.int32), axis=1)
         indices = jnp.where(indices == jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1), -1, indices)
         is_real = stretch.read_rows((~hidden).astype(jnp.int32), indices) > 0
         global_indices = jnp.where(is_real, indices, -1)
         hidden = stretch.write_rows(hidden, global_indices, is_real)
-    return Tokens(segments, jnp.where(hidden, HIDDEN, segments), global_indices, dropout_seeds, offset)
+    band_segments = jnp.where(hidden, HIDDEN, segments)
+    return Tokens(segments, band_segments, global_indices, dropout_seeds, offset, validity=validity)

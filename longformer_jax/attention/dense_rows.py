@@ -1,4 +1,4 @@
-"""The global queries' rows. They are few and dense, so XLA computes them, each device against its own keys."""
+"""The global queries' rows in XLA, where no kernel computes them. Each device takes its own keys."""
 
 import functools
 
@@ -11,7 +11,9 @@ from longformer_jax.attention.reference import softmax, with_dropout
 from longformer_jax.attention.stretch import Stretch
 
 
-def with_global_rows(out: Array, stretch: Stretch, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
+def global_rows(
+    stretch: Stretch, settings: Settings, operands: Operands, tokens: Tokens
+) -> Float[Array, "batch globals heads head_dim"]:
     assert tokens.global_indices is not None
     queries = tokens.global_indices - settings.query_start
     einsum = functools.partial(einsum_to_float32, precision=settings.precision)
@@ -21,8 +23,7 @@ def with_global_rows(out: Array, stretch: Stretch, settings: Settings, operands:
         _, kept = global_weights(stretch, settings, tokens, einsum("bghd,bkhd->bhgk", query, key))
         return stretch.sum(einsum("bhgk,bkhd->bghd", kept, value)).astype(query.dtype)
 
-    rows = attend(stretch.read_rows(operands.query, queries), operands.key, operands.value, tokens)
-    return stretch.write_rows(out, queries, rows)
+    return attend(stretch.read_rows(operands.query, queries), operands.key, operands.value, tokens)
 
 
 def global_weights(

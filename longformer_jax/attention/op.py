@@ -9,18 +9,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from longformer_jax.attention import backends, checks
+from longformer_jax.attention import backends, checks, dense_rows
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
-from longformer_jax.attention.dense_rows import with_global_rows
+from longformer_jax.attention.call import Operands, Settings, TokenArrays, Tokens, describe_tokens
 from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.halo import with_neighbours
-from longformer_jax.attention.rows import nan_where_out_of_range
+from longformer_jax.attention.kinds import CallKind
 from longformer_jax.attention.sharding import BY_TOKEN, over_mesh
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tilings
 from longformer_jax.errors import UsageError, real_number
+
+_LEAST_SCALE = 1e-30
 
 
 def banded_attention(
@@ -127,11 +128,15 @@ def attend(
 
     There may be more keys than queries, as with a cache: query i is the token at key index `query_start + i`, and
     the masks and global indices describe the keys. Key 0 stands at `position_offset` in the whole sequence. A part
-    of a batch, or some of the heads, passes its slice of `dropout_seeds`.
+    of a batch, or some of the heads, passes its slice of `dropout_seeds`. `operands.global_out` takes the place of
+    the global queries' rows.
     """
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    query, has_bias = operands.query, operands.bias is not None
-    request = backends.Request(target_device(), query.dtype.name, query.shape[-1], has_bias, precision, interpret)
+    query, is_relative = operands.query, operands.relative is not None
+    has_bias = operands.bias is not None or (is_relative and global_indices is not None)
+    request = backends.Request(
+        target_device(), query.dtype.name, query.shape[-1], has_bias, precision, interpret, is_relative
+    )
     name = backends.choose(implementation, request)
     if operands.query.size == 0:
         return operands.query
@@ -141,39 +146,73 @@ def attend(
         dropout_rate=dropout_rate,
         query_start=query_start,
         packed=segment_ids is not None,
-        global_rows=global_rows,
+        global_rows=global_rows and operands.global_out is None,
         precision=precision,
         interpret=interpret,
         tilings=tilings,
     )
     seeds = dropout_seeds if dropout_rate else None
     offset = jnp.asarray(position_offset, jnp.int32)
-    return _run(name, settings, operands, TokenArrays(attention_mask, segment_ids, global_indices, seeds, offset))
+    arrays = TokenArrays(attention_mask, segment_ids, global_indices, seeds, offset)
+    with jax.named_scope(CallKind.of(name, settings, operands, arrays).name):
+        return _run(name, settings, operands, arrays)
+
+
+def attend_rows_in_kernel(
+    settings: Settings, rows: Array, key: Array, value: Array, tokens: Tokens, implementation: str | None
+) -> Array | None:
+    """The global queries against all keys of an unsplit sequence, or None if the back end has no kernel for that."""
+    request = backends.Request(
+        target_device(), rows.dtype.name, rows.shape[3], False, settings.precision, settings.interpret
+    )
+    if backends.choose(implementation, request) != "mosaic":
+        return None
+    settings = dataclasses.replace(
+        settings, dropout_rate=0.0 if tokens.dropout_seeds is None else settings.dropout_rate
+    )
+    features = (*["dropout"] * (tokens.dropout_seeds is not None), "padding", "projected_rows")
+    with jax.named_scope(CallKind("mosaic", request.dtype, request.head_dim, features).name):
+        return backends.import_kernel("mosaic").attend_rows(settings, rows, key, value, tokens)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> Array:
     keys = operands.key.shape[1]
     if name != "reference":
-        band = settings.band.trimmed(keys)
-        if operands.bias is not None:
-            first = settings.band.left - band.left
-            operands = operands._replace(bias=operands.bias[..., first : first + band.slots])
-        settings = dataclasses.replace(settings, band=band)
-
+        settings, operands = _with_positive_scale(*_trimmed(settings, operands))
     has_cache = keys != operands.query.shape[1]
 
     def on_one_device(stretch: Stretch, operands: Operands, arrays: TokenArrays) -> Array:
-        stretch = Stretch(keys) if has_cache else stretch
-        call = (settings, operands, describe_tokens(stretch, len(operands.query), arrays))
-        out = backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
-        if arrays.global_indices is None:
-            return out
-        # The reference has these rows already, unless it saw only a stretch.
-        if settings.global_rows and (name != "reference" or stretch.parts > 1):
-            out = with_global_rows(out, stretch, *call)
-        return nan_where_out_of_range(out, arrays.global_indices, keys)
+        stretch, (batch, queries) = Stretch(keys) if has_cache else stretch, operands.query.shape[:2]
+        tokens = describe_tokens(stretch, batch, arrays)
+        tokens = tokens.with_global_queries(settings.query_start + stretch.start, queries)
+        own = settings
+        has_rows = name in backends.WITH_GLOBAL_ROWS and stretch.parts == 1
+        if settings.global_rows and tokens.global_indices is not None and not has_rows:
+            operands = operands._replace(global_out=dense_rows.global_rows(stretch, settings, operands, tokens))
+            own = dataclasses.replace(settings, global_rows=False)
+        call = (own, operands, tokens)
+        return backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
 
     return over_mesh(
         on_one_device, (operands, arrays), (Operands.layouts(), TokenArrays.layouts()), BY_TOKEN, whole=has_cache
     )
+
+
+def _trimmed(settings: Settings, operands: Operands) -> tuple[Settings, Operands]:
+    band = settings.band.trimmed(operands.key.shape[1])
+    kept = slice(settings.band.left - band.left, settings.band.left - band.left + band.slots)
+    if operands.bias is not None:
+        operands = operands._replace(bias=operands.bias[..., kept])
+    if (relative := operands.relative) is not None:
+        operands = operands._replace(relative=relative._replace(distances=relative.distances[:, kept]))
+    return dataclasses.replace(settings, band=band), operands
+
+
+def _with_positive_scale(settings: Settings, operands: Operands) -> tuple[Settings, Operands]:
+    """A kernel may hide a pair with -inf before it scales the scores, and divide by the scale."""
+    if settings.scale >= _LEAST_SCALE:
+        return settings, operands
+    sign, scale = (-1, -settings.scale) if settings.scale <= -_LEAST_SCALE else (0, 1.0)
+    relative = operands.relative and operands.relative._replace(shift=operands.relative.shift * sign)
+    return dataclasses.replace(settings, scale=scale), operands._replace(query=operands.query * sign, relative=relative)

@@ -11,6 +11,8 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.call import Operands, Settings, Tokens
+from longformer_jax.attention.device import target_device
+from longformer_jax.attention.rows import read_rows, times_validity, write_rows
 
 _RESULTS = "banded_attention_results"
 
@@ -32,8 +34,16 @@ class Upstream(NamedTuple):
     """What a backward pass needs besides the inputs."""
 
     d_out: Float[Array, "batch queries heads head_dim"]
+    out: Float[Array, "batch queries heads head_dim"]
     normalizer: Normalizer
-    delta: Float[Array, "batch heads queries"]  # out . d_out, the softmax gradient's row term
+
+    def delta(self) -> Float[Array, "batch heads queries"]:
+        """The softmax gradient's row term."""
+        out, d_out = self.out.astype(jnp.float32), self.d_out.astype(jnp.float32)
+        if not target_device().is_cpu:
+            return (out * d_out).sum(axis=3).transpose(0, 2, 1)
+        # As a product and a sum, or with the transpose folded in, jax 0.10 on a CPU takes five hidden copies of `out`.
+        return jnp.einsum("bqhd,bqhd->bqh", out, d_out, precision="highest").transpose(0, 2, 1)
 
 
 class Passes(NamedTuple):
@@ -43,14 +53,26 @@ class Passes(NamedTuple):
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
 def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
-    return passes.forward(settings, operands, tokens)[0]
+    return _results(passes, settings, operands, tokens)[0]
+
+
+def _results(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
+    """The global rows go in here, so that only one output is kept and its gradient needs no copy without them."""
+    out, normalizer = passes.forward(settings, operands, tokens)
+    if operands.global_out is None or tokens.global_queries is None:
+        return out, normalizer
+    no_keys = jnp.full(operands.global_out.shape[:3], jnp.inf, jnp.float32)
+    return (
+        write_rows(out, tokens.global_queries, times_validity(operands.global_out, tokens.validity)),
+        normalizer._replace(shift=write_rows(normalizer.shift, tokens.global_queries, no_keys, axis=2)),
+    )
 
 
 def _forward(passes: Passes, settings: Settings, operands: Any, tokens: Any) -> tuple[Array, tuple[Any, ...]]:
     # A fixed bias, such as ALiBi, needs no gradient array. None or () carries that fact as static structure.
     learned_bias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, tokens = custom_vjp_primal_tree_values((operands, tokens))
-    out, normalizer = checkpoint_name(passes.forward(settings, operands, tokens), _RESULTS)
+    out, normalizer = checkpoint_name(_results(passes, settings, operands, tokens), _RESULTS)
     return out, (operands, tokens, out, normalizer, learned_bias)
 
 
@@ -58,11 +80,14 @@ def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out:
     if isinstance(d_out, SymbolicZero):
         return None, None
     operands, tokens, out, normalizer, learned_bias = saved
-    # As a product and a sum, or with the transpose folded in, jax 0.10 on a CPU takes five hidden copies of `out`.
-    delta = jnp.einsum("bqhd,bqhd->bqh", out.astype(jnp.float32), d_out.astype(jnp.float32), precision="highest")
-    upstream = Upstream(d_out, normalizer, delta.transpose(0, 2, 1))
-    gradients = passes.backward(settings, operands, tokens, upstream, learned_bias is not None)
-    return Operands._make(g if g is None else g.astype(x.dtype) for g, x in zip(gradients, operands, strict=True)), None
+    gradients = passes.backward(settings, operands, tokens, Upstream(d_out, out, normalizer), learned_bias is not None)
+    if operands.global_out is not None:
+        gradients = gradients._replace(global_out=read_rows(d_out, tokens.global_queries))
+    typed = (
+        None if gradient is None else jax.tree.map(lambda g, x: g.astype(x.dtype), gradient, operand)
+        for gradient, operand in zip(gradients, operands, strict=True)
+    )
+    return Operands._make(typed), None
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)

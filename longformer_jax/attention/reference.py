@@ -9,11 +9,12 @@ from jaxtyping import Array, Float
 from longformer_jax.attention.call import HIDDEN, LOWEST_SCORE, PADDING, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import pair_mask
 from longformer_jax.attention.matmul import einsum_to_float32
+from longformer_jax.attention.rows import times_validity, write_rows
 from longformer_jax.attention.stretch import Stretch
 
 
 def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Array, "batch queries heads head_dim"]:
-    query, key, value, bias = operands
+    query, key, value, bias = operands[:4]
     band = settings.band
     i = settings.query_start + jnp.arange(query.shape[1]).reshape(1, 1, -1, 1)
     j = jnp.arange(key.shape[1]).reshape(1, 1, 1, -1)
@@ -38,7 +39,10 @@ def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Arra
     places = j if tokens.key_places is None else tokens.key_places[:, None, None, :]
     pattern = (local | either_global) & same_segment(tokens, i, j)
     weights = softmax(scores, pattern & (places <= i) if band.causal else pattern)
-    return einsum("bhqk,bkhd->bqhd", with_dropout(weights, settings, tokens, i, places), value).astype(query.dtype)
+    out = einsum("bhqk,bkhd->bqhd", with_dropout(weights, settings, tokens, i, places), value).astype(query.dtype)
+    if operands.global_out is not None and tokens.global_queries is not None:
+        out = write_rows(out, tokens.global_queries, operands.global_out)
+    return times_validity(out, tokens.validity)
 
 
 def same_segment(tokens: Tokens, i: Array, j: Array) -> Array:

@@ -137,8 +137,9 @@ class CharLM(nnx.Module):
         hidden = noise.at(0).drop(hidden, config.hidden_dropout_prob)
         apply = jax.checkpoint(Layer.__call__, policy=KEEP_ATTENTION_RESULTS) if self.remat else Layer.__call__
         layer_caches: list[Any] = []
+        noises = noise.for_layers(2, len(self.layers), sites=4, heads=config.num_attention_heads)
         for number, layer in enumerate(self.layers):
-            hidden, layer_cache = apply(layer, hidden, context, noise.at(2 + number), cache and cache.layers[number])
+            hidden, layer_cache = apply(layer, hidden, context, noises[number], cache and cache.layers[number])
             layer_caches.append(layer_cache)
         hidden = noise.at(1).drop(self.final_norm(hidden), config.hidden_dropout_prob)
         logits = vocabulary_logits(hidden, embedding, self.logit_bias[...], self.dtype)

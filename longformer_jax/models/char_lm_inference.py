@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from longformer_jax.attention import compiler
 from longformer_jax.errors import UsageError
 from longformer_jax.models.char_lm import Cache, CharLM
 
@@ -72,13 +73,13 @@ def sample(
         yield np.asarray(drawn, np.uint8)[: length - start].tobytes()
 
 
-@functools.partial(jax.jit, donate_argnames="cache")
+@functools.partial(compiler.jit, donate_argnames="cache")
 def _bits(model: CharLM, inputs: Array, targets: Array, cache: Cache | None) -> tuple[Array, Cache | None]:
     logits, cache = model(inputs[None], cache=cache)
     return optax.softmax_cross_entropy_with_integer_labels(logits[0], targets.astype(jnp.int32)) / math.log(2), cache
 
 
-@functools.partial(jax.jit, static_argnames=("temperature", "top_k"), donate_argnames="state")
+@functools.partial(compiler.jit, static_argnames=("temperature", "top_k"), donate_argnames="state")
 def _draw(
     model: CharLM, state: tuple[Array, Cache], key: Array, temperature: float, top_k: int | None
 ) -> tuple[tuple[Array, Cache], Array]:

@@ -34,9 +34,10 @@ class LongformerModel(Pretrained):
     Args:
         config: The architecture.
         rngs: Draws the initial weights. The model keeps no random state.
-        dtype: The dtype of matmuls; float32 by default. Weights and hidden states stay float32.
+        dtype: The dtype of matmuls; float32 by default. Weights and outputs stay float32.
         implementation: The attention back end, as in `banded_attention`.
         remat: Recompute each layer in the backward pass instead of keeping its activations.
+        residual_dtype: The dtype of the hidden states inside the layers: float32, the default, or bfloat16.
         add_pooling_layer: Whether to have BERT's pooler, which gives `pooler_output`.
 
     Example:
@@ -55,15 +56,14 @@ class LongformerModel(Pretrained):
         dtype: Any = None,
         implementation: str | None = None,
         remat: bool = False,
+        residual_dtype: Any = None,
         add_pooling_layer: bool = True,
     ) -> None:
         dtype = inputs.compute_dtype(dtype, implementation)
         self.config, self.dtype, self.remat = config, dtype, remat
         self.embeddings = Embeddings(config, rngs)
-        numbers = range(config.num_hidden_layers)
-        self.layers = nnx.List(
-            [EncoderLayer(config, n, dtype=dtype, implementation=implementation, rngs=rngs) for n in numbers]
-        )
+        options = {"dtype": dtype, "implementation": implementation, "residual_dtype": residual_dtype}
+        self.layers = nnx.List([EncoderLayer(config, n, rngs=rngs, **options) for n in range(config.num_hidden_layers)])
         size, spread = config.hidden_size, config.initializer_range
         self.pooler = (
             Linear(size, size, use_bias=True, spread=spread, dtype=dtype, rngs=rngs) if add_pooling_layer else None

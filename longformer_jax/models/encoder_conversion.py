@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from longformer_jax.attention import compiler
 from longformer_jax.errors import UsageError
 from longformer_jax.models import conversion_check
 from longformer_jax.models.encoder import LongformerModel
@@ -101,7 +102,9 @@ class EncoderSource:
         kind: Any = LongformerForMaskedLM if has_head else LongformerModel
         model = assemble(kind, config, arrays, self.source.name, implementation="chunked", **options)
         with jax.default_matmul_precision("highest"):
-            out = jax.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(model)
+            out = compiler.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(
+                model
+            )
         sizes = {"heads": config.num_attention_heads, "activation": config.hidden_act, "eps": config.layer_norm_eps}
         dense = dense_forward(self._arrays, ids, types, first_position=self._reserved, **sizes)
         return len(ids), [out.hidden_states[-1][0], *([out.logits[0]] if has_head else [])], list(dense[: 1 + has_head])

@@ -1,7 +1,6 @@
 """The encoder's layer, and its attention as a module of its own."""
 
 import functools
-from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -110,6 +109,7 @@ class EncoderLayer(nnx.Module):
         dtype: Any,
         implementation: str | None,
         rngs: nnx.Rngs,
+        residual_dtype: Any = None,
         activation_dropout: float = 0.0,
     ) -> None:
         size, wide = config.hidden_size, config.intermediate_size
@@ -118,10 +118,10 @@ class EncoderLayer(nnx.Module):
         self.activation_dropout = activation_dropout
         self.attention = LongformerSelfAttention(config, number, dtype=dtype, implementation=implementation, rngs=rngs)
         self.attention_output = linear(size, size)
-        self.attention_norm = layer_norm(config, rngs)
+        self.attention_norm = layer_norm(config, rngs, residual_dtype)
         self.intermediate = linear(size, wide)
         self.output = linear(wide, size)
-        self.output_norm = layer_norm(config, rngs)
+        self.output_norm = layer_norm(config, rngs, residual_dtype)
 
     def __call__(
         self, hidden: Float[Array, "batch length hidden"], context: Context, noise: Noise
@@ -133,18 +133,20 @@ class EncoderLayer(nnx.Module):
 
 
 def run_layers(
-    layers: Iterable[EncoderLayer], hidden: Array, context: Context, noise: Noise, remat: bool, keep_all: bool = False
+    layers: Any, hidden: Array, context: Context, noise: Noise, remat: bool, keep_all: bool = False
 ) -> list[Array]:
-    """The last layer's output. With `keep_all`, the input and the other layers' outputs come before it."""
+    """The last layer's output, in float32. With `keep_all`, the input and the other layers' come before it."""
     apply = jax.checkpoint(EncoderLayer.__call__, policy=KEEP_ATTENTION_RESULTS) if remat else EncoderLayer.__call__
-    states = [by_token(hidden)]
-    for number, layer in enumerate(layers, 1):
-        states.append(apply(layer, states[-1] if keep_all else states.pop(), context, noise.at(number)))
-    return states
+    noises = noise.for_layers(1, len(layers), sites=4, heads=layers[0].attention.config.num_attention_heads)
+    states = [by_token(hidden.astype(layers[0].output_norm.dtype))]
+    for layer, own in zip(layers, noises, strict=True):
+        states.append(apply(layer, states[-1] if keep_all else states.pop(), context, own))
+    return [state.astype(jnp.float32) for state in states]
 
 
-def layer_norm(config: LongformerConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
-    """Its result is the residual stream, so it stays float32."""
+def layer_norm(config: LongformerConfig, rngs: nnx.Rngs, residual_dtype: Any = None) -> nnx.LayerNorm:
+    """It computes in float32. Rounding to bfloat16 loses more than a variance in one pass does."""
+    dtype = inputs.named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
     return nnx.LayerNorm(
-        config.hidden_size, epsilon=config.layer_norm_eps, dtype=jnp.float32, use_fast_variance=False, rngs=rngs
+        config.hidden_size, epsilon=config.layer_norm_eps, dtype=dtype, use_fast_variance=dtype != "float32", rngs=rngs
     )

@@ -1,6 +1,7 @@
 """The global tokens' own attention, through the global projections."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jaxtyping import Array, Float
 from longformer_jax.attention.call import Settings, TokenArrays, Tokens, describe_tokens
 from longformer_jax.attention.dense_rows import global_weights
 from longformer_jax.attention.matmul import einsum_to_float32
-from longformer_jax.attention.rows import nan_where_out_of_range
-from longformer_jax.attention.sharding import BY_TOKEN, SHARED, over_mesh
+from longformer_jax.attention.op import attend_rows_in_kernel
+from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED, over_mesh
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
@@ -18,30 +19,29 @@ from longformer_jax.models.positions import rotate
 Projections = tuple[Linear, Linear, Linear]
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def with_projected_rows(
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def projected_rows(
     settings: Settings,
+    implementation: str | None,
     projections: Projections,
-    out: Float[Array, "batch length heads head_dim"],
     hidden: Float[Array, "batch length hidden"],
     arrays: TokenArrays,
     rotary_positions: Array | None,
-) -> Float[Array, "batch length heads head_dim"]:
-    """Replaces those rows of the op's output."""
+) -> Float[Array, "batch globals heads head_dim"]:
+    """For the op to write into its output."""
 
     def on_one_device(
-        stretch: Stretch, out: Array, hidden: Array, positions: Array | None, arrays: TokenArrays, own: Projections
+        stretch: Stretch, hidden: Array, positions: Array | None, arrays: TokenArrays, own: Projections
     ) -> Array:
-        tokens = describe_tokens(stretch, len(hidden), arrays)
-        assert tokens.global_indices is not None
-        assert arrays.global_indices is not None
-        recomputed = jax.checkpoint(functools.partial(attend_from_globals, stretch, settings))
-        out = stretch.write_rows(out, tokens.global_indices, recomputed(own, hidden, tokens, positions)[0])
-        return nan_where_out_of_range(out, arrays.global_indices, stretch.length)
+        in_kernel = functools.partial(attend_rows_in_kernel, implementation=implementation)
+        attend = functools.partial(
+            attend_from_globals, stretch, settings, kernel=in_kernel if stretch.parts == 1 else None
+        )
+        return jax.checkpoint(attend)(own, hidden, describe_tokens(stretch, len(hidden), arrays), positions)[0]
 
     positions = None if rotary_positions is None else jnp.atleast_2d(rotary_positions)
-    layouts = (BY_TOKEN, BY_TOKEN, BY_TOKEN, TokenArrays.layouts(), SHARED)
-    return over_mesh(on_one_device, (out, hidden, positions, arrays, projections), layouts, BY_TOKEN)
+    layouts = (BY_TOKEN, BY_TOKEN, TokenArrays.layouts(), SHARED)
+    return over_mesh(on_one_device, (hidden, positions, arrays, projections), layouts, BY_ROW)
 
 
 def attend_from_globals(
@@ -51,8 +51,9 @@ def attend_from_globals(
     hidden: Float[Array, "batch length hidden"],
     tokens: Tokens,
     rotary_positions: Array | None,
-) -> tuple[Float[Array, "batch globals heads head_dim"], Float[Array, "batch heads globals length"]]:
-    """The global queries' outputs, and their weights before dropout."""
+    kernel: Callable[..., Array | None] | None = None,
+) -> tuple[Float[Array, "batch globals heads head_dim"], Float[Array, "batch heads globals length"] | None]:
+    """The global queries' outputs, and their weights before dropout unless `kernel` computed them."""
     to_query, to_key, to_value = projections
     indices, dtype = tokens.global_indices, to_query.dtype
     assert indices is not None
@@ -72,10 +73,12 @@ def attend_from_globals(
     if folded:
         scores = einsum("bhgf,bkf->bhgk", einsum("bghd,fhd->bhgf", query, by_head(to_key.kernel[...])), hidden)
     else:
-        key = by_head(to_key(hidden))
+        key, value = by_head(to_key(hidden)), by_head(to_value(hidden))
         if rotary_positions is not None:
             positions = jnp.broadcast_to(rotary_positions, (batch, length))
             query, key = rotate(query, stretch.read_rows(positions, indices)), rotate(key, positions)
+        if kernel is not None and (out := kernel(settings, query, key, value, tokens)) is not None:
+            return out, None
         scores = einsum("bghd,bkhd->bhgk", query, key)
 
     weights, kept = global_weights(stretch, settings, tokens, scores)
@@ -83,5 +86,5 @@ def attend_from_globals(
         out = einsum("bhgf,fhd->bghd", einsum("bhgk,bkf->bhgf", kept, hidden), by_head(to_value.kernel[...]))
         out += kept.sum(-1).swapaxes(1, 2)[..., None] * by_head(to_value.bias[...])  # dropout moves that sum off 1
     else:
-        out = einsum("bhgk,bkhd->bghd", kept, by_head(to_value(hidden)))
+        out = einsum("bhgk,bkhd->bghd", kept, value)
     return stretch.sum(out).astype(dtype), weights

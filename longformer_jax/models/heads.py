@@ -51,11 +51,11 @@ class EncoderWithHead(Pretrained):
         dtype: Any = None,
         implementation: str | None = None,
         remat: bool = False,
+        residual_dtype: Any = None,
     ) -> None:
         self.config = config
-        self.longformer = LongformerModel(
-            config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat, add_pooling_layer=self._POOLS
-        )
+        options = {"dtype": dtype, "implementation": implementation, "remat": remat, "residual_dtype": residual_dtype}
+        self.longformer = LongformerModel(config, rngs=rngs, add_pooling_layer=self._POOLS, **options)
         self._add_head(rngs)
 
     def _add_head(self, rngs: nnx.Rngs) -> None:

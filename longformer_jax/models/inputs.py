@@ -23,11 +23,15 @@ PerToken = ArrayLike | Sequence[Any]  # [batch, length], also as the nested list
 def compute_dtype(dtype: Any, implementation: str | None) -> np.dtype:
     """Checks the options that every model takes."""
     one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+    return named_dtype("dtype", dtype, checks.DTYPES)
+
+
+def named_dtype(option: str, dtype: Any, choices: tuple[str, ...]) -> np.dtype:
     try:
         name = jnp.dtype(jnp.float32 if dtype is None else dtype).name
     except TypeError:
         name = dtype
-    one_of("dtype", name, checks.DTYPES)
+    one_of(option, name, choices)
     return jnp.dtype(name)
 
 

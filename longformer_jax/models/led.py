@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from longformer_jax.attention import compiler
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.attention.sharding import gathered
 from longformer_jax.errors import UsageError
@@ -78,12 +79,17 @@ class LEDForConditionalGeneration(Pretrained):
         dtype: Any = None,
         implementation: str | None = None,
         remat: bool = False,
+        residual_dtype: Any = None,
     ) -> None:
         dtype, encoder = inputs.compute_dtype(dtype, implementation), config.encoder
         self.config, self.dtype, self.remat = config, dtype, remat
         self.shared = new_table(encoder, config.vocab_size, rngs)
-        options = {"dtype": dtype, "implementation": implementation, "activation_dropout": config.activation_dropout}
-        layer: Any = functools.partial(EncoderLayer, encoder, rngs=rngs, **options)  # type: ignore[arg-type]
+        options: dict[str, Any] = {
+            "dtype": dtype,
+            "implementation": implementation,
+            "activation_dropout": config.activation_dropout,
+        }
+        layer: Any = functools.partial(EncoderLayer, encoder, rngs=rngs, residual_dtype=residual_dtype, **options)
         self.encoder = Stack(config, config.max_length, [layer(n) for n in range(config.encoder_layers)], rngs)
         layers = [DecoderLayer(config, dtype, rngs) for _ in range(config.decoder_layers)]
         self.decoder = Stack(config, config.max_decoder_position_embeddings, layers, rngs)
@@ -245,7 +251,7 @@ def write_and_teach(
     return model._write(encoded, context, settings, keys), logits
 
 
-@functools.partial(jax.jit, static_argnums=4)
+@functools.partial(compiler.jit, static_argnums=4)
 def _generate(
     model: LEDForConditionalGeneration, ids: Array, context: Context, keys: Array | None, settings: GenerationSettings
 ) -> Array:

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from longformer_jax.attention import compiler
 from longformer_jax.errors import UsageError
 from longformer_jax.models import conversion_check
 from longformer_jax.models.led import LEDForConditionalGeneration
@@ -73,7 +74,7 @@ class BartSource:
         # A trained LED's global projections are its own, so no token is global.
         given = {"decoder_input_ids": targets[None], "global_indices": np.array([[0 if self.is_short else -1]])}
         with jax.default_matmul_precision("highest"):
-            out = jax.jit(lambda model: model(ids[None], **given))(model)
+            out = compiler.jit(lambda model: model(ids[None], **given))(model)
         heads = (config.encoder_attention_heads, config.decoder_attention_heads)
         dense = dense_bart_forward(self._arrays, ids, targets, self._reserved, heads, config.activation_function)
         return len(ids), [out.encoder_last_hidden_state[0], out.logits[0]], list(dense)

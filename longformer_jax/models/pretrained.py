@@ -34,6 +34,7 @@ class Pretrained(nnx.Module):
         implementation: str | None = None,
         *,
         remat: bool = False,
+        residual_dtype: Any = None,
         **config_overrides: Any,
     ) -> Self:
         """Opens a model saved by this package, by transformers or by the authors' code.
@@ -47,10 +48,13 @@ class Pretrained(nnx.Module):
             dtype: The dtype of matmuls; float32 by default.
             implementation: The attention back end, as in `banded_attention`.
             remat: Recompute each layer in the backward pass.
+            residual_dtype: The dtype of the hidden states inside the encoder's layers; float32 by default.
             **config_overrides: Fields of the config that hold no weights, such as `attention_window`.
         """
-        source = Source(path_or_hub_id, revision)
-        return open_model(cls, source, config_overrides, dtype=dtype, implementation=implementation, remat=remat)
+        options = {"dtype": dtype, "implementation": implementation, "remat": remat}
+        if residual_dtype is not None:  # a user's subclass may not take it
+            options["residual_dtype"] = residual_dtype
+        return open_model(cls, Source(path_or_hub_id, revision), config_overrides, **options)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out."""

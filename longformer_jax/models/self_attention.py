@@ -1,7 +1,7 @@
 """The self-attention module: projections, positions and the key/value cache around the op."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -9,17 +9,17 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Settings, TokenArrays, describe_tokens
+from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.inspection import AttentionWeights, local_weights
 from longformer_jax.attention.op import attend
-from longformer_jax.attention.rows import nan_where_out_of_range
+from longformer_jax.attention.rows import times_validity
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.models.config import BandedConfig
 from longformer_jax.models.dropout import Noise
-from longformer_jax.models.global_rows import Projections, attend_from_globals, with_projected_rows
+from longformer_jax.models.global_rows import Projections, attend_from_globals, projected_rows
 from longformer_jax.models.linear import Linear
 from longformer_jax.models.positions import rotate
-from longformer_jax.models.relative import attend_with_distances, project_distances
+from longformer_jax.models.relative import project_distances
 
 
 class LayerCache(NamedTuple):
@@ -71,31 +71,30 @@ class SelfAttention(nnx.Module):
                 key[:, length:], value[:, length:], jnp.minimum(cache.filled + length, past), cache.distances
             )
 
-        scale = config.head_dim**-0.5
         seeds = noise.seeds(config.num_attention_heads) if config.attention_probs_dropout_prob else None
-        attend_here = functools.partial(
-            attend,
-            scale=scale,
+        relative = global_out = None
+        distances = self._distances(band) if cache is None else cache.distances
+        if distances is not None and context.query_shifts is not None:
+            content_shift, position_shift = context.query_shifts
+            query = (query + content_shift).astype(query.dtype)
+            relative = Relative(distances, position_shift - content_shift)
+        if context.global_indices is not None:
+            arrays, positions = _token_arrays(context, seeds), self.rotary_positions(context)
+            inputs = (self._global_projections(), hidden, arrays, positions)
+            global_out = projected_rows(self._settings(), self.implementation, *inputs)
+        out = attend(
+            Operands(query, key, value, None, relative, global_out),
+            band,
+            scale=config.head_dim**-0.5,
             attention_mask=mask,
             segment_ids=context.segment_ids,
             global_indices=context.global_indices,
-            global_rows=False,
             dropout_rate=0.0 if seeds is None else config.attention_probs_dropout_prob,
+            dropout_seeds=seeds,
             query_start=past,
             position_offset=context.positions[0] - past,
             implementation=self.implementation,
         )
-        distances = self._distances(band) if cache is None else cache.distances
-        if distances is None or context.query_shifts is None:
-            out = attend_here(Operands(query, key, value, None), band, dropout_seeds=seeds)
-        else:
-            content_shift, position_shift = context.query_shifts
-            operands = Operands((query + content_shift).astype(query.dtype), key, value, None)
-            position_query = (scale * (query + position_shift)).astype(query.dtype)
-            out = attend_with_distances(attend_here, operands, band, position_query, distances, seeds)
-        if context.global_indices is not None:
-            arrays, positions = _token_arrays(context, seeds), self.rotary_positions(context)
-            out = with_projected_rows(self._settings(), self._global_projections(), out, hidden, arrays, positions)
         return out.reshape(hidden.shape), cache
 
     def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:
@@ -107,11 +106,10 @@ class SelfAttention(nnx.Module):
             from_globals = jnp.zeros((batch, len(self.band.dilation), 0, length))
         else:
             inputs = (self._global_projections(), hidden, tokens, self.rotary_positions(context))
-            _, from_globals = attend_from_globals(Stretch(length), self._settings(), *inputs)
+            from_globals = cast(Array, attend_from_globals(Stretch(length), self._settings(), *inputs)[1])
         query, key, _ = self._project(hidden, context)
         parts = [*local_weights(self._settings(), query, key, tokens, places), from_globals]
-        if context.global_indices is not None:
-            parts = [nan_where_out_of_range(part, context.global_indices, length) for part in parts]
+        parts = [times_validity(part, tokens.validity) for part in parts]
         return AttentionWeights(parts[0], parts[1], parts[2], places, self.band.dilation)
 
     def empty_cache(self, batch: int) -> LayerCache:

@@ -124,19 +124,21 @@ class Case:
     def seeds(self):
         return draw_seeds(row_keys(jax.random.key(7), self.batch), self.heads)
 
+    def dropout_factors(self):
+        if not self.dropout:
+            return 1.0
+        seeds, positions = self.seeds()[:, :, None, None], jnp.arange(self.length)
+        kept = keep_mask(seeds[..., 0], seeds[..., 1], positions[:, None], positions, self.dropout)
+        return np.asarray(kept) / (1 - self.dropout)
+
     def expected(self, d_out=None, global_rows=True):
         arrays, own_d_out = self.arrays()
-        dropout = 1.0
-        if self.dropout:
-            seeds, positions = self.seeds()[:, :, None, None], jnp.arange(self.length)
-            kept = keep_mask(seeds[..., 0], seeds[..., 1], positions[:, None], positions, self.dropout)
-            dropout = np.asarray(kept) / (1 - self.dropout)
         return oracle.attention(
             *(arrays.get(name) for name in ("query", "key", "value", "bias")),
             own_d_out if d_out is None else d_out,
             *self.pattern(global_rows),
             self.head_dim**-0.5 if self.scale is None else self.scale,
-            dropout,
+            self.dropout_factors(),
         )
 
     def function(self, implementation):

@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import longformer_jax as lf
 from longformer_jax.attention import backends
 from longformer_jax.attention.device import Device, target_device
+from tests.attention.cases import BACKENDS_WITH_BIAS, attention, slow_mosaic
 
 X = np.ones((2, 10, 3, 16), np.float32)
 
@@ -51,8 +52,10 @@ def test_bad_arguments(arguments, message):
         lf.banded_attention(**{"query": X, "key": X, "value": X, "window": 4} | arguments)
 
 
-def test_a_traced_global_out_of_range_spoils_its_row_alone():
-    out = jax.jit(lambda indices: lf.banded_attention(X, X, X, window=4, global_indices=indices))(np.array([[10], [9]]))
+@pytest.mark.parametrize("implementation", [*BACKENDS_WITH_BIAS, pytest.param("mosaic", marks=slow_mosaic)])
+def test_a_traced_global_out_of_range_spoils_its_row_alone(implementation):
+    x, indices = np.ones((2, 10, 1, 64), np.float16), np.array([[10, 3], [9, -1]])
+    out = jax.jit(lambda indices: attention(implementation)(x, x, x, window=4, global_indices=indices))(indices)
     assert np.isnan(out[0]).all()
     np.testing.assert_allclose(out[1], 1, atol=1e-3)
 

@@ -43,6 +43,8 @@ CASES = {
     "repeated and padded globals": Case(70, 8, globals=((4, 4, 69), (60, 2, 60)), real=((0, 70), (0, 50))),
     "more globals than a tile": Case(160, 8, batch=1, globals=(tuple(range(0, 140, 2)),)),
     "causal with globals": Case(130, 10, causal=True, globals=((0, 64), (129, 70)), dropout=0.5, bias="h"),
+    "whole tiles": Case(384, 256, batch=1, heads=1, dropout=0.2),
+    "global rows over two parts": Case(600, 8, batch=1, heads=1, real=((70, 580),), globals=((90, 550),), dropout=0.2),
     "negative scale": Case(70, 20, batch=1, scale=-0.2),
     "scale of zero": Case(70, 20, batch=1, scale=0.0),
     "large scores": Case(130, 64, magnitude=30, head_dim=32, scale=0.1),
@@ -69,6 +71,7 @@ def test_edges(name, implementation):
         pytest.param(name, marks=slow_mosaic)
         for name in (
             "length 65",
+            "global rows over two parts",
             "causal with globals",
             "head size 128",
             "everything in bfloat16",

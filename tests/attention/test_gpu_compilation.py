@@ -8,7 +8,8 @@ import pytest
 
 import longformer_jax as lf
 from benchmarks.cards import compile_for
-from benchmarks.kernel_resources import Call, measure
+from benchmarks.hlo import launches
+from benchmarks.kernel_resources import Call, both_passes, measure
 from tests.attention.cases import Case
 from tests.needs import needs
 
@@ -44,8 +45,8 @@ def kernels_in(text, back_end="triton"):
     return {name for line in calls for name in re.findall(r"banded_attention_((?:for|back)ward\w*)/", line)}
 
 
-def test_the_default_is_triton_even_on_hopper_and_nothing_is_copied_for_it():
-    text = compiled_text("h100", PLAIN)
+def test_the_default_is_triton_on_other_cards_and_nothing_is_copied_for_it():
+    text = compiled_text("a100", PLAIN)
     assert kernels_in(text) == KERNELS
     assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
 
@@ -72,6 +73,18 @@ def test_a_cards_tiles_spill_nothing_and_leave_room_for_two_blocks(card, call):
 def test_every_feature_and_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
     case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, globals=(tuple(range(70)),) * 2)
     assert kernels_in(compiled_text("l4", case)) == KERNELS | {"backward_global_keys"}
+
+
+def test_hopper_takes_triton_for_a_call_that_mosaic_does_not():
+    assert kernels_in(compiled_text("h100", dataclasses.replace(PLAIN, bias="h"))) == KERNELS
+
+
+def test_on_triton_the_position_term_passes_in_16_bits_between_matmuls_and_kernels_alone():
+    function, arguments = both_passes("triton", Call("bfloat16", 64, "relative"))
+    band = 8 * 12 * 4096 * 513
+    large = [x for x in launches(compile_for("l4", function, *arguments).as_text()) if x.bytes * x.runs > 2 * band]
+    assert sorted((x.kind, x.dtype) for x in large) == [("kernel", "")] * 3 + [("matmul", "bf16")] * 4
+    assert {shape.dtype for x in large for shape in x.made if shape.elements >= band} == {"bf16"}
 
 
 def test_the_highest_precision_compiles():

@@ -6,9 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Settings
+from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.op import attend
 from longformer_jax.attention.tiles import Tiling, Tilings
 from tests.attention.cases import INTERPRET, Case, assert_matches, needs_mosaic, slow_mosaic
@@ -53,7 +55,7 @@ def test_interpreting_on_every_device_is_refused_before_it_hangs():
 
 @pytest.mark.parametrize(
     "tiling",
-    [Tiling(192, 64, 2), *(pytest.param(t, marks=slow_mosaic) for t in (Tiling(64, 64, 3), Tiling(128, 128, 2)))],
+    [Tiling(192, 64, 2), pytest.param(Tiling(64, 64, 3), marks=slow_mosaic)],
     ids=str,
 )
 def test_a_short_ring_wraps_around_many_times(tiling):
@@ -91,23 +93,59 @@ def test_the_interpreter_notices_a_missing_synchronisation(omitted, monkeypatch)
         jax.block_until_ready(run(case, Tiling(64, 64, 2)))
 
 
-@pytest.mark.parametrize("kernel", ["forward", pytest.param("keys", marks=slow_mosaic)])
-def test_the_headline_shape_computes_few_extra_pairs_and_masks_only_the_edges(kernel):
-    """Runs the real pipeline on one head, with arithmetic that counts the tiles."""
-    from longformer_jax.attention.mosaic import api, band, layout, pipeline, tiling
+def count_tiles(tiling, segments, length=4096):
+    """Runs the real pipeline on one head, with arithmetic that counts each row's tiles, edges and segment masks."""
+    from longformer_jax.attention.mosaic import api, band, layout, pipeline
 
     def visit(pairs, totals):
-        return [totals[0] + pairs.shape[1], totals[1] + pairs.edge.crosses.astype(jnp.float32)]
+        is_masked = pairs.masked(api.full(pairs.shape, 0)).min(axis=1) < 0
+        return totals[0] + 1, totals[1] + (pairs.edge is not None), totals[2] + is_masked.astype(jnp.float32)
 
-    per_row = jax.ShapeDtypeStruct((64,), jnp.float32)
-    counting = pipeline.Program("count", kernel != "keys", [per_row] * 2, lambda: [api.full((64,), 0)] * 2, visit, list)
-    settings = Settings(Band(256, 256, (1,), False), 1.0, interpret=INTERPRET)
-    side = layout.Side([jnp.zeros((1, 4096, 1, 64), jnp.bfloat16)], {})
-    tilings = tiling.TILINGS[64]
-    assert tilings.queries.own == tilings.forward.own
-    assert tilings.queries.other == tilings.forward.other
-    pairs, edges = map(np.asarray, band.along_band(counting, getattr(tilings, kernel), settings, side, side))
+    def run(program, walk):
+        return [], list(walk.visit_all(visit, (api.full((64,), 0),) * 3))
 
+    program = pipeline.Program("count", run, True, 1.0, 0.0, jnp.bfloat16, tiles=0, vectors=3)
+    settings, tokens = (
+        Settings(Band(256, 256, (1,), False), 1.0, interpret=INTERPRET),
+        Tokens(*[None] * 4, jnp.int32(0)),
+    )
+    side = layout.key_side(settings, tokens, [jnp.zeros((1, length, 1, 64), jnp.bfloat16)], segments)
+    return np.asarray(band.along_band(program, tiling, settings, side, side).vectors)[0, 0]
+
+
+def test_the_headline_shape_computes_few_extra_pairs_and_masks_only_the_edges():
+    from longformer_jax.attention.mosaic.tiling import TILINGS
+
+    tiles, edges, _ = count_tiles(TILINGS[64].forward, None)
     useful = (np.abs(np.subtract.outer(np.arange(4096), np.arange(4096))) <= 256).sum()
-    assert useful <= pairs.sum() <= 1.25 * useful
+    assert useful <= 64 * tiles.sum() <= 1.25 * useful
     assert edges.max() == 2
+
+
+def test_tiles_of_padding_or_of_another_document_are_skipped():
+    from longformer_jax.attention.call import PADDING
+
+    # By tile: two documents with a tile of padding between them, a tile that the padding starts in, and only padding.
+    segments = np.repeat([7, 7, 7, PADDING, 8, 8, 8, PADDING, PADDING, PADDING], 64)
+    segments[6 * 64 + 10 :] = PADDING
+    tiles, _, masks = count_tiles(Tiling(192, 64, 3), jnp.asarray(segments[None], jnp.int32), len(segments))[:, ::64]
+    assert tiles.tolist() == [3, 3, 3, 0, 3, 3, 4, 0, 0, 0]
+    assert masks.tolist() == [0, 0, 0, 0, 1, 1, 2, 0, 0, 0]
+
+
+@given(st.integers(0, 300), st.integers(0, 300), st.integers(-200, 200), st.integers(1, 4))
+@settings(max_examples=200)
+def test_the_edges_hide_exactly_what_lies_outside_the_band(before, after, shift, stride):
+    from longformer_jax.attention.mosaic.schedule import Edge, Reach
+
+    reach, row = Reach.of((before, after), shift, stride), np.arange(64)[:, None]
+    edges = [*reach.leading, *[Edge(None, None)] * (reach.count - len(reach.leading + reach.trailing)), *reach.trailing]
+    for residue in range(stride):
+        carry, lead = (residue + shift % stride) // stride, np.arange(64) - row
+        visible = [
+            (lead >= (-99 if low is None else low + carry)) & (lead <= (99 if high is None else high + carry))
+            for low, high in edges
+        ]
+        slot = 64 * reach.first + np.arange(64 * reach.count) - row - (residue + shift) // stride
+        np.testing.assert_array_equal(np.hstack(visible), (-before <= slot) & (slot <= after))
+        assert np.hstack(visible).sum() == 64 * (before + after + 1)

@@ -125,3 +125,19 @@ def test_the_default_model_has_longformer_bases_parameter_counts():
     for kind, count in ((lf.LongformerModel, 148_659_456), (lf.LongformerForMaskedLM, 148_711_257)):
         model = nnx.eval_shape(lambda kind=kind: kind(lf.LongformerConfig(), rngs=nnx.Rngs(0)))
         assert sum(array.size for array in jax.tree.leaves(model)) == count
+
+
+def test_a_bfloat16_residual_stream_stays_close_and_gives_float32():
+    config = lf.LongformerConfig(vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=2, attention_window=8)
+    ids = np.random.default_rng(0).integers(3, 50, (1, 300))
+
+    def encode(**options):
+        model = randomized(lf.LongformerModel, config, **options)
+        return jax.jit(lambda model: model(ids, global_indices=[[0]]).last_hidden_state)(model)
+
+    exact, rounded = encode(), encode(residual_dtype="bfloat16")
+    assert rounded.dtype == np.float32
+    assert (rounded.astype("bfloat16") == rounded).all()
+    assert np.linalg.norm(rounded - exact) < 0.03 * np.linalg.norm(exact)
+    with pytest.raises(ValueError, match="residual_dtype must be one of"):
+        encode(residual_dtype="float16")

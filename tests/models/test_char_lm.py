@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.models import relative
+from longformer_jax.attention import op, relative
 from longformer_jax.models.dropout import Noise
 from longformer_jax.models.positions import rotate
 from longformer_jax.models.state import named_arrays
@@ -22,13 +22,18 @@ def logits(model, ids, **arguments):
     return model(ids, **arguments).logits
 
 
+def build_the_bias_head_by_head(monkeypatch):
+    monkeypatch.setattr(relative, "_WHOLE_BIAS_BYTES", 0)
+    op._run.clear_cache()
+
+
 @pytest.mark.parametrize(
     ("positions", "remat", "head_by_head"),
     [("relative", False, False), ("relative", True, True), ("rotary", True, False)],
 )
 def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_head, monkeypatch):
     if head_by_head:
-        monkeypatch.setattr(relative, "_WHOLE_BIAS_BYTES", 0)
+        build_the_bias_head_by_head(monkeypatch)
     model = small_model(positions, remat=remat)
     arrays, random = named_arrays(model), np.random.default_rng(1)
     cotangent = random.normal(size=(len(TEXT), 256))
@@ -83,7 +88,7 @@ def test_dropout_follows_the_rows_key_and_the_position_alone(monkeypatch):
     both = logits(model, ids, dropout_key=keys)
     assert np.abs(both[0] - both[1]).mean() > 0.1
 
-    monkeypatch.setattr(relative, "_WHOLE_BIAS_BYTES", 0)
+    build_the_bias_head_by_head(monkeypatch)
     advance = jax.jit(lambda ids, cache: model(ids, dropout_key=keys[1:], cache=cache))
     first = advance(ids[1:, :75], model.init_cache())
     second = advance(ids[1:, 75:], first.cache)

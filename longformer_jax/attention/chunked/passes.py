@@ -28,7 +28,10 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
         total = weights.sum(-1, keepdims=True)
         out = _matmul(step, "qk,kd->qd", drop(weights, step.kept_pairs()), step.read(operands.value, step.j))
         no_key = (total == 0) | step.is_padding()
-        out = step.write_queries(results[0], jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate))))
+        out = jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate)))
+        if tokens.validity is not None:
+            out *= tokens.validity[step.rows][..., None]
+        out = step.write_queries(results[0], out)
         shift, log_total = results[1]
         if log_total is None:
             highest += jnp.log(total)
@@ -44,7 +47,7 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
 def backward(
     settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
 ) -> Operands:
-    kept_share = 1 - settings.dropout_rate
+    kept_share, delta = 1 - settings.dropout_rate, upstream.delta()
 
     def visit(step: Step, gradients: Operands) -> Operands:
         query, d_out = (step.read(x, step.i) for x in (operands.query, upstream.d_out))
@@ -54,7 +57,7 @@ def backward(
         exponents = _scores(step, query, key) - step.read_statistic(shift, jnp.inf)
         weights = jnp.exp(exponents if log_total is None else exponents - step.read_statistic(log_total, 0.0))
         d_weights = drop(_matmul(step, "qd,kd->qk", d_out, value), kept) / kept_share
-        d_scores = weights * (d_weights - step.read_statistic(upstream.delta, 0.0))
+        d_scores = weights * (d_weights - step.read_statistic(delta, 0.0))
         return Operands(
             step.write_queries(gradients.query, settings.scale * _matmul(step, "qk,kd->qd", d_scores, key)),
             step.add_to_keys(gradients.key, settings.scale * _matmul(step, "qk,qd->kd", d_scores, query)),

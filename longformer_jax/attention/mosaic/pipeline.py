@@ -7,7 +7,8 @@ their band and lets the rest pass. They drift apart, so one's softmax overlaps a
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -16,89 +17,101 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from longformer_jax.attention.call import Settings
-from longformer_jax.attention.device import target_device
 from longformer_jax.attention.mosaic import api
-from longformer_jax.attention.mosaic.api import ROW_GROUP, ROWS, Ref
-from longformer_jax.attention.mosaic.layout import Lanes, Side, count_steps, to_lanes
-from longformer_jax.attention.mosaic.pairs import Edge, Pairs
-from longformer_jax.attention.mosaic.schedule import Job, Schedule, share_of
+from longformer_jax.attention.mosaic.api import ROWS, Ref
+from longformer_jax.attention.mosaic.layout import Lanes
+from longformer_jax.attention.mosaic.pairs import Pairs
+from longformer_jax.attention.mosaic.relative import MARGIN, PITCH, Sums, Table, Window
+from longformer_jax.attention.mosaic.schedule import Edge, Job, Schedule
 from longformer_jax.attention.tiles import divide
 
 # Registers for a computing and for the loading thread, by the number of computing ones. Together they use up what
 # the block is launched with, and asking for more would wait for ever.
-REGISTERS = {2: (232, 40), 3: (160, 32)}
+REGISTERS = {2: (240, 24), 3: (160, 32), 4: (112, 32)}
 
-_BLOCKS_WHEN_INTERPRETED = 2  # so few that each takes several jobs
+_SHARED_BYTES = 227 * 1024 - 512  # the rest is for the barriers
+_BUFFER_ALIGNMENT = 1024
 
 
 class Program(NamedTuple):
     """A kernel's arithmetic, for one thread's rows."""
 
     name: str
+    run: Callable[["Program", "Walk"], tuple[list[Array], list[Array]]]  # gives tiles and vectors
     owns_queries: bool
-    results: Sequence[jax.ShapeDtypeStruct]  # each [64, head_dim] or [64]
-    start: Callable[[], list[Array]]
-    visit: Callable[[Pairs, list[Array]], list[Array]]
-    finish: Callable[[list[Array]], list[Array]]
+    scale: float
+    dropout_rate: float
+    dtype: Any  # of its tiles
+    tiles: int = 1
+    vectors: int = 0
+    sums: bool = False  # whether it also gives the gradient of a table of distances
 
 
 class Inputs(NamedTuple):
+    bounds: Any  # [batch, 6]
     own: Lanes
     other: Lanes
-    global_keys: Lanes | None  # whole tiles that follow the band's in every job
+    gathered: Lanes | None = None  # the other side's global tokens, which come before the band in every job
+    table: Table | None = None  # [lanes, tiles, ...]
+
+
+class Outputs(NamedTuple):
+    matrices: list[Any]  # each [batch, steps, lanes, head_dim]
+    vectors: Any  # [batch, lanes, count, steps], or None
+    sums: Table | None  # [blocks, threads, tiles, ...], where block b has lane `b % lanes`
 
 
 class Scratch(NamedTuple):
     own: Lanes  # a slot for each computing thread
-    own_loaded: Any
+    results: Outputs
+    shifts: Any
     ring: Lanes  # a slot for each stage
+    table: Table | None
+    own_loaded: Any
     loaded: Any
     released: Any
-    results: list[Any]
 
 
-def launch(
-    program: Program, schedule: Schedule, settings: Settings, own: Side, other: Side, global_keys: Side | None = None
-) -> list[Array]:
-    """The results by lane: matrices as [batch, steps, lanes, head_dim], vectors as [batch, lanes, steps]."""
-    tiling, stride = schedule.tiling, schedule.stride
-    computing = tiling.own // ROWS
-    inputs = Inputs(to_lanes(own, stride), to_lanes(other, stride), global_keys and to_lanes(global_keys, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def launch(program: Program, schedule: Schedule, multiprocessors: int, interpret: bool, inputs: Inputs) -> Outputs:
+    """Under `jit`, so that layers which make the same call trace and compile it once."""
+    batch, steps, _, head_dim = inputs.own.matrices[0].shape
+    lanes = schedule.stride * schedule.result_heads if schedule.result_heads else schedule.lanes
+    blocks = min(schedule.jobs, multiprocessors)
+    sums = vectors = None
+    if program.sums and inputs.table is not None:
+        blocks = max(1, blocks // schedule.lanes) * schedule.lanes  # so that each stays with one lane
+        sums = Table._make(
+            jax.ShapeDtypeStruct((blocks, schedule.threads, *x.shape[1:]), "float32") for x in inputs.table
+        )
+    if program.vectors:
+        vectors = jax.ShapeDtypeStruct((batch, lanes, program.vectors, schedule.own_tiles * ROWS), jnp.float32)
+    matrices = [jax.ShapeDtypeStruct((batch, steps, lanes, head_dim), program.dtype)] * program.tiles
 
-    def whole(result: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-        batch, lanes = schedule.batch, schedule.result_lanes
-        if result.ndim == 1:
-            return jax.ShapeDtypeStruct((batch, lanes, schedule.own_tiles * tiling.own), result.dtype)
-        return jax.ShapeDtypeStruct((batch, count_steps(own.length, stride), lanes, result.shape[1]), result.dtype)
-
-    scratch = Scratch(
-        own=_buffers(own, computing, ROWS),
-        own_loaded=api.barriers(computing, arrivals=len(jax.tree.leaves(inputs.own))),
-        ring=_buffers(other, tiling.stages, tiling.other),
-        loaded=api.barriers(tiling.stages, arrivals=len(jax.tree.leaves(inputs.other))),
-        released=api.barriers(tiling.stages, arrivals=computing),
-        results=[
-            (api.plain_buffer if result.ndim == 1 else api.matrix_buffer)((computing, *result.shape), result.dtype)
-            for result in program.results
-        ],
+    # A ring needs two stages. If even those do not fit, the compiler says so.
+    scratch = next(
+        scratch
+        for stages in range(schedule.stages, 1, -1)
+        if _bytes(scratch := _scratch(program, schedule.threads, stages, inputs)) <= _SHARED_BYTES or stages == 2
     )
-    blocks = min(schedule.jobs, _BLOCKS_WHEN_INTERPRETED if settings.interpret else target_device().multiprocessors)
+    table_tiles = 0
+    if inputs.table is not None:
+        table_tiles = inputs.table.offsets.shape[1]
+        inputs = inputs._replace(table=Table._make(x.reshape(-1, *x.shape[2:]) for x in inputs.table))
 
-    def body(block: Array, thread: Array, inputs: Inputs, outputs: list[Ref], scratch: Scratch) -> None:
-        names = (sorted(own.vectors), sorted(other.vectors))
-        kernel = _Block(program, schedule, settings, names, block, blocks, inputs, outputs, scratch)
-        lax.cond(thread < computing, functools.partial(kernel.compute, thread), kernel.load)
+    def body(block: Array, thread: Array, inputs: Inputs, outputs: Outputs, scratch: Scratch) -> None:
+        kernel = _Block(program, schedule, interpret, table_tiles, block, blocks, inputs, outputs, scratch)
+        lax.cond(thread < schedule.threads, functools.partial(kernel.compute, thread), kernel.load)
 
     return api.run_kernel(
         body,
         inputs,
-        [whole(result) for result in program.results],
+        Outputs(matrices, vectors, sums),
         scratch,
         name=f"banded_attention_{program.name}",
         blocks=blocks,
-        threads=computing + 1,
-        interpret=settings.interpret,
+        threads=schedule.threads + 1,
+        interpret=interpret,
     )
 
 
@@ -106,152 +119,249 @@ def launch(
 class _Block:
     program: Program
     schedule: Schedule
-    settings: Settings
-    vector_names: tuple[list[str], list[str]]  # the own side's and the other's
+    interpret: bool
+    table_tiles: int  # for each lane
     number: Array
     blocks: int
     inputs: Inputs
-    outputs: list[Ref]
+    outputs: Outputs
     scratch: Scratch
 
     def load(self) -> None:
-        tiling, scratch = self.schedule.tiling, self.scratch
+        inputs, scratch = self.inputs, self.scratch
         self._set_registers(computing=False)
 
-        def load_tile(source: Lanes, row: Array, lane: Array, group: Array, tile: Array, slot: Array) -> Array:
+        def load_tile(job: Job, is_gathered: bool, tile: Array, slot: Array) -> Array:
             api.wait(scratch.released.at[slot])
-            rows = _rows(group + tile * (tiling.other // ROW_GROUP), tiling.other)
-            _start_loads(source, row, lane, rows, scratch.ring, scratch.loaded, slot)
-            return self._next(slot)
+            # A copy may overtake a plain read of shared memory, though not a wgmma that was awaited.
+            if scratch.ring.vectors or scratch.table is not None or self.interpret:
+                api.fence()
+            source, place = (inputs.other, (job.other_residue, self.schedule.stride))
+            if is_gathered and inputs.gathered is not None:
+                source, place = inputs.gathered, (jnp.int32(0), 1)
+            _start_loads(source, job, *place, tile, _slot(scratch.ring, slot), scratch.loaded.at[slot])
+            if inputs.table is not None and scratch.table is not None:
+                lane = (job.own_residue if self.program.owns_queries else job.other_residue) * len(self.schedule.heads)
+                tiles = pl.ds((lane + job.member) * self.table_tiles + self.first_of_table(job, tile), MARGIN + 2)
+                for array, buffer in zip(inputs.table, scratch.table, strict=True):
+                    api.start_load(array.at[tiles], buffer.at[slot], scratch.loaded.at[slot])
+            return self.following(slot)
 
         def load_job(turn: Array, slot: Array) -> Array:
             job = self._job(turn)
-            band = functools.partial(load_tile, self.inputs.other, job.row, job.other_lane, job.other_group)
-            slot = _loop(self.schedule.tiles(job, tiling.own).stop, band, slot)
-            if self.inputs.global_keys is None:
-                return slot
-            gathered = functools.partial(load_tile, self.inputs.global_keys, job.row, job.head, jnp.int32(0))
-            return _loop(self._global_tiles, gathered, slot)
+            if self.gathered_rows:
+                slot = _loop(0, -(-self.gathered_rows // ROWS), functools.partial(load_tile, job, True), slot)
+            return _loop(*job.tiles(0, self.schedule.threads), functools.partial(load_tile, job, False), slot)
 
-        _loop(self._turns, load_job, jnp.int32(0))
-        _loop(tiling.stages, lambda slot, _: api.wait(scratch.released.at[slot]), None)
+        _loop(0, self._turns, load_job, jnp.int32(0))
+        _loop(0, self.stages, lambda slot, _: api.wait(scratch.released.at[slot]), None)
 
     def compute(self, thread: Array) -> None:
         self._set_registers(computing=True)
-        _loop(self.schedule.tiling.stages, lambda slot, _: api.arrive(self.scratch.released.at[slot]), None)
-        self._load_own(self._job(jnp.int32(0)), thread)
+        _loop(0, self.stages, lambda slot, _: api.arrive(self.scratch.released.at[slot]), None)
+        self._load_own(job := self._job(jnp.int32(0)), thread)
+        sums = None if self.outputs.sums is None else Sums(self.outputs.sums.at(self.number, thread))
+        if sums is not None:
+            _loop(0, job.bounds.count + 1 + 2 * MARGIN, lambda tile, _: sums.clear(tile), None)
 
         def do_job(turn: Array, slot: Array) -> Array:
-            job = self._job(turn)
-            totals, slot = self._walk(job, thread, slot)
+            walk = Walk(self, self._job(turn), thread, slot, sums)
+            api.wait(self.scratch.own_loaded.at[thread])
+            results = self.program.run(self.program, walk)
+            self.note_reads(walk.own)
+            api.fence()
             pl.when(turn + 1 < self._turns)(lambda: self._load_own(self._job(turn + 1), thread))
-            self._store(self.program.finish(totals), job, thread)
+            walk.job = self._job(api.settled(turn))  # worked out again, so that it takes no registers meanwhile
+            slot = walk.let_the_rest_pass()
+            self._store(*results, walk.job, thread)
             return slot
 
-        _loop(self._turns, do_job, jnp.int32(0))
+        _loop(0, self._turns, do_job, jnp.int32(0))
         api.wait_for_stores(buffers_only=False)
 
-    def _walk(self, job: Job, thread: Array, slot: Array) -> tuple[list[Array], Array]:
-        """Takes each of the job's tiles from the ring, whether it meets this thread's band or not."""
-        schedule, scratch = self.schedule, self.scratch
-        band_tiles = schedule.tiles(job, schedule.tiling.own).stop
-        job = share_of(job, thread)
-        mine = schedule.tiles(job, ROWS)
-        api.wait(scratch.own_loaded.at[thread])
-        own_vectors = _slot(scratch.own, self.vector_names[0], thread)[1]
-        own_vectors = {name: api.read_vector(vector, 0) for name, vector in own_vectors.items()}
+    def first_of_table(self, job: Job, tile: Array) -> Array:
+        """The first of the table's tiles that any thread needs with this one. Keys walk the table backwards."""
+        steps = tile - job.own_tile - job.bounds.first
+        return steps if self.program.owns_queries else job.bounds.count - 1 + MARGIN - steps
 
-        def compute_tile(tile: Array, slot: Array, totals: list[Array]) -> list[Array]:
-            # The quotient is 0. If the slot looks constant, its addresses are all kept in registers, which spills.
-            own = _slot(scratch.own, [], thread + divide(slot, schedule.tiling.stages))[0]
-            other, other_vectors = _slot(scratch.ring, self.vector_names[1], slot)
-            step = job.origin + tile * schedule.tiling.other
-            crosses = ((tile < mine.inner_first) | (tile >= mine.inner_stop)) & (tile < band_tiles)
-            edge = Edge(crosses, -schedule.sides[0] - step, schedule.sides[1] - step, job.other_left - step)
-            pairs = Pairs(self.settings, self.program.owns_queries, own, other, own_vectors, other_vectors, edge)
-            totals = self.program.visit(pairs, totals)
-            self._finish_reading([*own, *other], has_vectors=bool(own_vectors or other_vectors))
-            return totals
+    def following(self, slot: Array) -> Array:
+        return lax.select(slot == self.stages - 1, jnp.int32(0), slot + 1)
 
-        def take(tile: Array, carry: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
-            totals, slot = carry
-            api.wait(scratch.loaded.at[slot])
-            wanted = ((tile >= mine.first) & (tile < mine.stop)) | (tile >= band_tiles)
-            totals = lax.cond(wanted, functools.partial(compute_tile, tile, slot), lambda totals: totals, totals)
-            api.arrive(scratch.released.at[slot])
-            return totals, self._next(slot)
-
-        return _loop(band_tiles + self._global_tiles, take, (self.program.start(), slot))
-
-    def _finish_reading(self, matrices: list[Ref], *, has_vectors: bool) -> None:
-        """A copy may overtake a plain read of shared memory, though not a wgmma that was awaited."""
-        if self.settings.interpret:
-            for matrix in matrices:
+    def note_reads(self, tile: Lanes) -> None:
+        if self.interpret:
+            for matrix in tile.matrices:
                 matrix[...]  # the race detector does not see what wgmma reads
-        if has_vectors or self.settings.interpret:
-            api.fence()
+
+    @property
+    def stages(self) -> int:
+        return self.scratch.ring.matrices[0].shape[0]
+
+    @property
+    def gathered_rows(self) -> int:
+        return 0 if self.inputs.gathered is None else self.inputs.gathered.matrices[0].shape[1]
 
     def _load_own(self, job: Job, thread: Array) -> None:
-        scratch = self.scratch
-        if self.inputs.own.vectors is not None:
-            api.fence()
-        rows = self._own_rows(job, thread)
-        _start_loads(self.inputs.own, job.row, job.own_lane, rows, scratch.own, scratch.own_loaded, thread)
+        tile = jnp.minimum(job.own_tile + thread, self.schedule.own_tiles - 1)
+        into = _slot(self.scratch.own, thread), self.scratch.own_loaded.at[thread]
+        _start_loads(self.inputs.own, job, job.own_residue, self.schedule.stride, tile, *into)
 
-    def _store(self, results: list[Array], job: Job, thread: Array) -> None:
+    def _store(self, tiles: list[Array], vectors: list[Array], job: Job, thread: Array) -> None:
+        staged, lane = self.scratch.results, self.schedule.result_lane(job)
         api.wait_for_stores(buffers_only=True)
-        buffers = [buffer.at[thread] for buffer in self.scratch.results]
-        for buffer, result in zip(buffers, results, strict=True):
-            buffer[...] = result.astype(buffer.dtype)
+        for buffer, tile in zip(staged.matrices, tiles, strict=True):
+            buffer[thread] = tile.astype(buffer.dtype)
+        for number, vector in enumerate(vectors):
+            staged.vectors[thread, number] = vector
         api.fence()
-        rows = self._own_rows(job, thread)
-        for buffer, output in zip(buffers, self.outputs, strict=True):
-            place = (job.result_lane, rows) if len(buffer.shape) == 1 else (rows, job.result_lane)
-            api.start_store(buffer, output.at[job.row, *place])
 
-    def _own_rows(self, job: Job, thread: Array) -> Any:
-        return _rows(job.own_tile * (self.schedule.tiling.own // ROW_GROUP) + thread * (ROWS // ROW_GROUP), ROWS)
+        @pl.when(job.own_tile + thread < self.schedule.own_tiles)
+        def _() -> None:
+            rows = pl.ds((job.own_tile + thread) * ROWS, ROWS)
+            for buffer, output in zip(staged.matrices, self.outputs.matrices, strict=True):
+                api.start_store(buffer.at[thread], output.at[job.row, rows, lane])
+            if vectors:
+                api.start_store(staged.vectors.at[thread], self.outputs.vectors.at[job.row, lane, :, rows])
 
     def _set_registers(self, *, computing: bool) -> None:
-        if shares := REGISTERS.get(self.schedule.tiling.own // ROWS):
+        if shares := REGISTERS.get(self.schedule.threads):
             api.set_registers(shares[0 if computing else 1], more=computing)
 
     def _job(self, turn: Array) -> Job:
-        return self.schedule.job(self.number + turn * self.blocks)
-
-    def _next(self, slot: Array) -> Array:
-        return lax.select(slot == self.schedule.tiling.stages - 1, jnp.int32(0), slot + 1)
+        return self.schedule.job(self.number + turn * self.blocks, self.inputs.bounds)
 
     @property
     def _turns(self) -> Array:
         return divide(self.schedule.jobs + self.blocks - 1 - self.number, self.blocks)
 
+
+@dataclasses.dataclass
+class Walk:
+    """One computing thread's way through a job. It takes each tile from the ring, whether it needs it or not."""
+
+    block: _Block
+    job: Job
+    thread: Array
+    slot: Array
+    sums: Sums | None
+
     @property
-    def _global_tiles(self) -> int:
-        gathered = self.inputs.global_keys
-        return 0 if gathered is None else gathered.matrices[0].shape[1] // self.schedule.tiling.other
+    def own(self) -> Lanes:
+        return _slot(self.block.scratch.own, self.thread)
+
+    def visit_all(self, visit: Callable[[Pairs, Any], Any], totals: Any) -> Any:
+        """Calls `totals = visit(pairs, totals)` for each tile. The band's edges are peeled off the loop."""
+        schedule, job, rows = self.block.schedule, self.job, self.block.gathered_rows
+        take = functools.partial(self._take, visit)
+        carry = (totals, self.slot)
+        if rows > ROWS:
+            carry = _loop(0, -(-rows // ROWS), functools.partial(take, is_global=True), carry)
+        elif rows:
+            carry = take(None, carry, is_global=True, is_opening=True, columns=rows)
+        first, _, start, stop = self._tiles()
+        carry = (carry[0], _loop(first, start, self._let_pass, carry[1]))
+
+        def take_edge(tile: Array, edge: Edge, carry: Any, is_opening: bool = False) -> Any:
+            own = functools.partial(take, tile, edge=edge, carry=job.carry, is_opening=is_opening)
+            return lax.cond((start <= tile) & (tile < stop), own, lambda carry: carry, carry)
+
+        origin = job.own_tile + self.thread + job.bounds.first
+        last_edges = origin + job.bounds.count - len(schedule.trailing)
+        for n, edge in enumerate(schedule.leading):
+            carry = take_edge(origin + n, edge, carry, is_opening=n == 0 and not rows)
+        inner = jnp.maximum(start, origin + len(schedule.leading)), jnp.minimum(stop, last_edges)
+        carry = _loop(*inner, functools.partial(take, is_global=schedule.parts is not None), carry)
+        for n, edge in enumerate(schedule.trailing):
+            carry = take_edge(last_edges + n, edge, carry)
+        totals, self.slot = carry
+        return totals
+
+    def let_the_rest_pass(self) -> Array:
+        _, last, _, stop = self._tiles()
+        return _loop(stop, last, self._let_pass, self.slot)
+
+    def _tiles(self) -> tuple[Array, Array, Array, Array]:
+        """The start and stop of the tiles that are loaded, and then of this thread's among them."""
+        first, last = self.job.tiles(0, self.block.schedule.threads)
+        start, stop = (jnp.minimum(jnp.maximum(end, first), last) for end in self.job.tiles(self.thread, 1))
+        return first, last, start, stop
+
+    def _take(self, visit: Callable[..., Any], tile: Array | None, state: Any, /, **kind: Any) -> Any:
+        block, (totals, slot) = self.block, state
+        api.wait(block.scratch.loaded.at[slot])
+        # The quotient is 0. If the own slot looks constant, its addresses are all kept in registers, which spills.
+        thread = self.thread + divide(slot, block.stages)
+        pairs = Pairs(
+            block.program.owns_queries, _slot(block.scratch.own, thread), _slot(block.scratch.ring, slot), **kind
+        )
+        if block.scratch.table is not None and tile is not None:
+            ahead = MARGIN - self.thread if pairs.owns_queries else self.thread
+            tiles = (block.scratch.table.at(slot, ahead), block.scratch.table.at(slot, ahead + 1))
+            number, buffer = block.first_of_table(self.job, tile) + ahead, block.scratch.shifts.at[thread]
+            totals = visit(pairs._replace(window=Window(tiles, number, buffer, pairs.owns_queries)), totals)
+        elif "segments" in pairs.own.vectors and not pairs.is_global:
+            totals = lax.cond(pairs.are_all_hidden(), lambda totals: totals, functools.partial(visit, pairs), totals)
+        else:
+            totals = visit(pairs, totals)
+        block.note_reads(pairs.other)
+        api.arrive(block.scratch.released.at[slot])
+        return totals, block.following(slot)
+
+    def _let_pass(self, _: Array, slot: Array) -> Array:
+        api.wait(self.block.scratch.loaded.at[slot])
+        api.arrive(self.block.scratch.released.at[slot])
+        return self.block.following(slot)
 
 
-def _buffers(side: Side, slots: int, rows: int) -> Lanes:
-    matrices = [api.matrix_buffer((slots, rows, matrix.shape[3]), matrix.dtype) for matrix in side.matrices]
-    return Lanes(matrices, api.plain_buffer((slots, len(side.vectors), rows), jnp.int32) if side.vectors else None)
+def _scratch(program: Program, threads: int, stages: int, inputs: Inputs) -> Scratch:
+    head_dim = inputs.own.matrices[0].shape[3]
+
+    def buffers(side: Lanes, slots: int) -> Lanes:
+        return Lanes(
+            [api.matrix_buffer((slots, ROWS, head_dim), matrix.dtype) for matrix in side.matrices],
+            {name: api.plain_buffer((slots, x.shape[2], ROWS), x.dtype) for name, x in side.vectors.items()},
+        )
+
+    table = inputs.table and Table(
+        api.matrix_buffer((stages, MARGIN + 2, ROWS, head_dim), inputs.table.distances.dtype),
+        api.plain_buffer((stages, MARGIN + 2, ROWS), jnp.float32),
+    )
+    return Scratch(
+        own=buffers(inputs.own, threads),
+        results=Outputs(
+            [api.matrix_buffer((threads, ROWS, head_dim), program.dtype) for _ in range(program.tiles)],
+            api.plain_buffer((threads, program.vectors, ROWS), jnp.float32) if program.vectors else None,
+            None,
+        ),
+        shifts=table and api.plain_buffer((threads, ROWS, PITCH), jnp.float32),
+        ring=buffers(inputs.other, stages),
+        table=table,
+        own_loaded=api.barriers(threads, arrivals=len(jax.tree.leaves(inputs.own))),
+        loaded=api.barriers(stages, arrivals=len(jax.tree.leaves((inputs.other, inputs.table)))),
+        released=api.barriers(stages, arrivals=threads),
+    )
 
 
-def _slot(buffers: Lanes, names: list[str], slot: Array) -> tuple[list[Ref], dict[str, Any]]:
-    vectors = {name: buffers.vectors.at[slot, number] for number, name in enumerate(names)}
-    return [matrix.at[slot] for matrix in buffers.matrices], vectors
+def _bytes(scratch: Scratch) -> int:
+    sizes = (math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in jax.tree.leaves(scratch[:5]))
+    return sum(-(-size // _BUFFER_ALIGNMENT) * _BUFFER_ALIGNMENT for size in sizes)
 
 
-def _start_loads(source: Lanes, row: Array, lane: Array, rows: Any, buffers: Lanes, barriers: Ref, slot: Array) -> None:
-    for matrix, buffer in zip(source.matrices, buffers.matrices, strict=True):
-        api.start_load(matrix.at[row, rows, lane], buffer.at[slot], barriers.at[slot])
-    if source.vectors is not None:
-        api.start_load(source.vectors.at[row, lane, :, rows], buffers.vectors.at[slot], barriers.at[slot])
+def _slot(buffers: Lanes, slot: Array) -> Lanes:
+    return Lanes([x.at[slot] for x in buffers.matrices], {name: x.at[slot] for name, x in buffers.vectors.items()})
 
 
-def _rows(first_group: Array, count: int) -> Any:
-    return pl.ds(first_group * ROW_GROUP, count)
+def _start_loads(source: Lanes, job: Job, residue: Array, stride: int, tile: Array, into: Lanes, barrier: Ref) -> None:
+    rows = pl.ds(tile * ROWS, ROWS)
+
+    def lane(lanes: int) -> Array:
+        return residue if lanes == stride else residue * (lanes // stride) + job.head
+
+    for matrix, buffer in zip(source.matrices, into.matrices, strict=True):
+        api.start_load(matrix.at[job.row, rows, lane(matrix.shape[2])], buffer, barrier)
+    for name, vector in source.vectors.items():
+        row = job.row if vector.shape[0] > 1 else jnp.int32(0)
+        api.start_load(vector.at[row, lane(vector.shape[1]), :, rows], into.vectors[name], barrier)
 
 
-def _loop(count: Array | int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
-    return lax.fori_loop(jnp.int32(0), jnp.int32(count), body, carry)
+def _loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+    return lax.fori_loop(jnp.int32(start), jnp.maximum(jnp.int32(start), jnp.int32(stop)), body, carry)

@@ -1,4 +1,8 @@
-"""Cuts a kernel's work into jobs: one own tile of one lane, against a run of the other side's tiles."""
+"""Cuts a kernel's work into jobs: a few own tiles of one lane, against a run of the other side's tiles.
+
+Both sides are cut into tiles of 64 steps along a lane, from its start. How far the band reaches and where the padding
+begins are read at run time, so that layers with different windows share one compiled kernel.
+"""
 
 import dataclasses
 from typing import NamedTuple
@@ -7,128 +11,124 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from longformer_jax.attention.mosaic.api import ROW_GROUP, ROWS
-from longformer_jax.attention.tiles import (
-    QUERIES_PER_GLOBAL_PROGRAM,
-    TileRange,
-    Tiling,
-    ceil_div,
-    divide,
-    tiles_in_band,
-)
+from longformer_jax.attention.mosaic.api import ROWS, Ref
+from longformer_jax.attention.tiles import QUERIES_PER_GLOBAL_PROGRAM, divide
+
+TILES_IN_A_PART = QUERIES_PER_GLOBAL_PROGRAM // ROWS
+
+
+class Edge(NamedTuple):
+    """A tile that the band crosses: row r sees the columns from `r + low` to `r + high`. None is no limit."""
+
+    low: int | None
+    high: int | None
+
+
+class Reach(NamedTuple):
+    """Own tile t meets `count` tiles of the other side, from `t + first` on."""
+
+    first: int
+    count: int
+    leading: tuple[Edge, ...]  # the first of them
+    trailing: tuple[Edge, ...]  # and the last
+
+    @classmethod
+    def of(cls, sides: tuple[int, int], shift: int, stride: int) -> "Reach":
+        """The band spans `sides` steps before and after own token t, which is token `t + shift` on the other side."""
+        whole_steps, leftover = divmod(shift, stride)
+        low, high, carry = whole_steps - sides[0], whole_steps + sides[1], int(leftover > 0)
+        first, last = low // ROWS, (high + carry + ROWS - 1) // ROWS
+        edges = [
+            Edge(low - at if low + carry - at > 1 - ROWS else None, high - at if high - at < ROWS - 1 else None)
+            for at in range(first * ROWS, (last + 1) * ROWS, ROWS)
+        ]
+        leading = tuple(edge for edge in edges if edge.low is not None)
+        return cls(first, len(edges), leading, tuple(e for e in edges[len(leading) :] if e.high is not None))
+
+
+class Bounds(NamedTuple):
+    """What is read at run time, for each row of the batch. Outside the two ranges of tiles there is only padding."""
+
+    first: Array
+    count: Array  # type: ignore[assignment]
+    own_start: Array
+    own_stop: Array
+    other_start: Array
+    other_stop: Array
 
 
 class Job(NamedTuple):
     row: Array
     head: Array
-    own_lane: Array
-    other_lane: Array
-    result_lane: Array
-    own_tile: Array
-    other_group: Array  # the group of 8 rows where the other side's first tile starts
-    # Steps from the own tile's first row to the other side's first tile, and to the end of each side.
-    origin: Array
-    own_left: Array
-    other_left: Array
+    member: Array  # the head's number among the launch's
+    residue: Array  # or the part, for the global tokens
+    own_residue: Array
+    other_residue: Array
+    carry: Array | None  # 1 where this lane's band lies one step later than the edges say
+    own_tile: Array  # the first thread's
+    bounds: Bounds
+
+    def tiles(self, thread: Array | int, threads: int) -> tuple[Array, Array]:
+        """The start and stop of the other side's tiles that these threads need."""
+        first, count, own_start, own_stop, other_start, other_stop = self.bounds
+        own = jnp.maximum(self.own_tile + thread, own_start), jnp.minimum(self.own_tile + thread + threads, own_stop)
+        start, stop = jnp.maximum(own[0] + first, other_start), jnp.minimum(own[1] - 1 + first + count, other_stop)
+        return start, lax.select(own[0] < own[1], jnp.maximum(start, stop), start)
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The jobs along the band, for the heads that share one dilation."""
+    """The jobs of the heads that share one dilation."""
 
-    tiling: Tiling
+    threads: int  # that compute
+    stages: int
     batch: int
-    all_heads: int
     heads: tuple[int, ...]
-    stride: int
-    lengths: tuple[int, int]  # the own side's and the other's
-    sides: tuple[int, int]  # the band's steps before and after an own row
-    shift: int  # own token t is token `t + shift` on the other side
+    own_tiles: int
+    stride: int = 1
+    leftover: int = 0  # of the shift between the two sides, after whole steps
+    leading: tuple[Edge, ...] = ()
+    trailing: tuple[Edge, ...] = ()
+    # For gathered global tokens, which meet all of the other side: a job takes one of this many parts of it.
+    parts: int | None = None
+    result_heads: int | None = None  # all the op's heads, to leave room in the results for other launches' heads
 
     @property
-    def own_tiles(self) -> int:
-        return -(-self.lengths[0] // (self.stride * self.tiling.own))
+    def lanes(self) -> int:
+        return (self.parts or self.stride) * len(self.heads)
 
     @property
-    def result_lanes(self) -> int:
-        return self.stride * len(self.heads)
+    def spans(self) -> int:
+        return -(-self.own_tiles // self.threads)
 
     @property
     def jobs(self) -> int:
-        return self.batch * self.result_lanes * self.own_tiles
+        return self.batch * self.spans * self.lanes
 
-    def job(self, number: Array) -> Job:
-        row, result_lane, own_tile = self._unravel(number)
-        residue, member = _divide_with_remainder(result_lane, len(self.heads))
+    def job(self, number: Array, bounds_by_row: Ref) -> Job:
+        # Heads vary fastest, so that neighbouring blocks read the same rows of memory.
+        rest, lane = _divide_with_remainder(number, self.lanes)
+        row, span = _divide_with_remainder(rest, self.spans)
+        residue, member = _divide_with_remainder(lane, len(self.heads))
         head = member + self.heads[0]
         for n in range(1, len(self.heads)):
             if gap := self.heads[n] - self.heads[n - 1] - 1:
                 head += lax.select(member >= n, jnp.int32(gap), jnp.int32(0))
-
-        own_step = own_tile * self.tiling.own
-        whole_steps, leftover = divmod(self.shift, self.stride)
-        carried, other_residue = _divide_with_remainder(residue + leftover, self.stride)
-        other_step = own_step + whole_steps + carried
-        other_group = divide(jnp.maximum(other_step - self.sides[0], 0), ROW_GROUP)
-        return Job(
-            row,
-            head,
-            own_lane=residue * self.all_heads + head,
-            other_lane=other_residue * self.all_heads + head,
-            result_lane=result_lane,
-            own_tile=own_tile,
-            other_group=other_group,
-            origin=other_group * ROW_GROUP - other_step,
-            own_left=ceil_div(self.lengths[0] - residue, self.stride) - own_step,
-            other_left=ceil_div(self.lengths[1] - other_residue, self.stride) - other_step,
+        bounds = Bounds._make(bounds_by_row[row, jnp.int32(n)] for n in range(len(Bounds._fields)))
+        own_tile, zero = span * self.threads, jnp.int32(0)
+        if self.parts:
+            bounds = bounds._replace(first=residue * TILES_IN_A_PART - own_tile)
+            return Job(row, head, member, residue, zero, zero, None, own_tile, bounds)
+        residue = residue if self.stride > 1 else zero
+        carry, other = (
+            _divide_with_remainder(residue + self.leftover, self.stride) if self.leftover else (None, residue)
         )
+        return Job(row, head, member, residue, residue, other, carry, own_tile, bounds)
 
-    def tiles(self, job: Job, own: int) -> TileRange:
-        """For the first `own` rows of the job."""
-        ends = {"own_left": job.own_left, "other_left": job.other_left}
-        return tiles_in_band(job.origin, own, self.tiling.other, sides=self.sides, **ends)
-
-    def _unravel(self, number: Array) -> tuple[Array, Array, Array]:
-        # Neighbouring tiles run at the same time, so the rows that they share come from the L2 cache.
-        lane, own_tile = _divide_with_remainder(number, self.own_tiles)
-        return (*_divide_with_remainder(lane, self.result_lanes), own_tile)
-
-
-class GlobalKeySchedule(Schedule):
-    """The gathered global keys against all queries. Lane `part * heads + head` of the result has one part's sum."""
-
-    @classmethod
-    def of(cls, tiling: Tiling, batch: int, heads: int, lengths: tuple[int, int]) -> "GlobalKeySchedule":
-        everything = (tiling.own, QUERIES_PER_GLOBAL_PROGRAM)
-        return cls(tiling, batch, heads, tuple(range(heads)), 1, lengths, everything, 0)
-
-    @property
-    def result_lanes(self) -> int:
-        return -(-self.lengths[1] // QUERIES_PER_GLOBAL_PROGRAM) * self.all_heads
-
-    def job(self, number: Array) -> Job:
-        row, result_lane, own_tile = self._unravel(number)
-        part, head = _divide_with_remainder(result_lane, self.all_heads)
-        return Job(
-            row,
-            head,
-            own_lane=head,
-            other_lane=head,
-            result_lane=result_lane,
-            own_tile=own_tile,
-            other_group=part * (QUERIES_PER_GLOBAL_PROGRAM // ROW_GROUP),
-            origin=jnp.int32(0),
-            own_left=self.lengths[0] - own_tile * self.tiling.own,
-            other_left=jnp.minimum(self.lengths[1] - part * QUERIES_PER_GLOBAL_PROGRAM, QUERIES_PER_GLOBAL_PROGRAM),
-        )
-
-
-def share_of(job: Job, thread: Array) -> Job:
-    """The job as one thread sees it, with the steps counted from that thread's first row."""
-    skipped = thread * ROWS
-    return job._replace(
-        origin=job.origin - skipped, own_left=job.own_left - skipped, other_left=job.other_left - skipped
-    )
+    def result_lane(self, job: Job) -> Array:
+        if self.result_heads:
+            return job.residue * self.result_heads + job.head
+        return job.residue * len(self.heads) + job.member
 
 
 def _divide_with_remainder(number: Array, divisor: int) -> tuple[Array, Array]:

@@ -6,7 +6,7 @@ is that the query kernel and the key kernel each recompute the weights.
 
 import dataclasses
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,23 +32,25 @@ from longformer_jax.attention.triton.memory import (
 )
 from longformer_jax.attention.triton.pairs import Pairs, matmul, walk_keys
 from longformer_jax.attention.triton.tiling import choose_tilings, padded_size
-from longformer_jax.attention.triton.walk import count_tiles, iota, own_tile, walk_band
+from longformer_jax.attention.triton.walk import OwnTile, band_tiles, count_tiles, iota, own_tile, walk_band
 
 
 def backward(
     settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
 ) -> Operands:
-    query, key, _, bias = operands
+    query, key, bias = operands.query, operands.key, operands.bias
     batch, queries, heads, _ = query.shape
     tilings = choose_tilings(settings, operands)
     inputs = input_views(operands, tokens) | {
         "d_out": view(upstream.d_out, head_axis=2),
         "shift": view(upstream.normalizer.shift, head_axis=1),
         "log_total": view(upstream.normalizer.log_total, head_axis=1),
-        "delta": view(upstream.delta, head_axis=1),
+        "delta": view(upstream.delta(), head_axis=1),
     }
-    # Slots that fall outside the sequence are never visited, so this gradient starts as zeros.
-    d_bias = jnp.zeros((batch, heads, queries, settings.band.slots), jnp.float32) if learned_bias else None
+    d_bias: Any = None
+    if learned_bias and bias is not None:
+        whole = (batch, heads, queries, bias.shape[3])
+        d_bias = jax.ShapeDtypeStruct(whole, bias.dtype if bias.shape == whole else jnp.float32)  # else it is summed
     by_query = launch(
         functools.partial(_query_kernel, settings, tilings.queries),
         inputs,
@@ -73,7 +75,8 @@ def backward(
     if tokens.global_indices is not None:
         by_key = _with_global_keys(by_key, settings, tilings.keys, inputs, query.shape, tokens.global_indices)
     if learned_bias and bias is not None:
-        d_bias = by_query["d_bias"].sum([axis for axis in range(3) if bias.shape[axis] == 1], keepdims=True)
+        shared = [axis for axis in range(3) if bias.shape[axis] < d_bias.shape[axis]]
+        d_bias = by_query["d_bias"].sum(shared, keepdims=True) if shared else by_query["d_bias"]
     return Operands(by_query["d_query"], by_key["d_key"], by_key["d_value"], d_bias)
 
 
@@ -116,14 +119,38 @@ def _query_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> N
         key, value = load_rows(refs["key"], pairs.j), load_rows(refs["value"], pairs.j)
         _, d_scores = _recompute(pairs, query_side, key, value)
         if "d_bias" in refs and pairs.stride is not None:
-            columns = pairs.bias_columns()
-            if settings.interpret:  # which wraps a negative index onto an element that this same store may write
-                columns = jnp.where(columns < 0, settings.band.slots, columns)
-            store(refs["d_bias"], d_scores, own.rows[:, None], columns)
+            _store_d_bias(pairs, d_scores)
         return d_query + matmul(settings, d_scores, key)
 
     d_query = walk_keys(visit, jnp.zeros(query_side.query.shape, jnp.float32), settings, refs, own, tiling)
     store_rows(refs["d_query"], d_query * settings.scale, own.rows)
+    if "d_bias" in refs:
+        _zero_unvisited_slots(settings, tiling, refs, own)
+
+
+def _store_d_bias(pairs: Pairs, values: Array) -> None:
+    d_bias, columns = pairs.refs["d_bias"], pairs.bias_columns()
+    if pairs.settings.interpret:  # which wraps a negative index onto an element that this same store may write
+        columns = jnp.where(columns < 0, d_bias.shape[1], columns)
+    store(d_bias, values, pairs.i[:, None], columns)
+
+
+def _zero_unvisited_slots(settings: Settings, tiling: Tiling, refs: dict[str, Ref], own: OwnTile) -> None:
+    """Those past the sequence's ends, and a bias's spare columns. Filling the whole array first would cost a pass."""
+    band, size, (queries, width) = settings.band, tiling.other, refs["d_bias"].shape
+    lengths = (queries, refs["key"].shape[0])
+    start, _, visited = band_tiles(own, tiling, (band.left, band.right), lengths, settings.query_start)
+    before = ceil_div(start + band.left, size)
+    after = ceil_div(tiling.own - 1 + width - band.left - start, size) - visited.stop
+
+    def zero(count: Array, _: None) -> None:
+        # Steps are counted from the own tile's first row, as in the walk, so each slot is written once.
+        tile = jnp.where(count < before, count - before, count - before + visited.stop)
+        columns = (start + band.left + tile * size + iota(size))[None, :] - iota(tiling.own)[:, None]
+        columns = jnp.where(columns < 0, width, columns)
+        store(refs["d_bias"], jnp.zeros(columns.shape, jnp.float32), own.rows[:, None], columns)
+
+    lax.fori_loop(jnp.int32(0), before + jnp.maximum(after, 0), zero, None)
 
 
 def _key_kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:

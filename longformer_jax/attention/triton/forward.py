@@ -21,9 +21,10 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
     batch, queries, heads, _ = query.shape
     tiling = choose_tilings(settings, operands).forward
     per_query = view(jax.ShapeDtypeStruct((batch, heads, queries), jnp.float32), head_axis=1)
+    validity = None if tokens.validity is None else tokens.validity[:, None]
     results = launch(
         functools.partial(_kernel, settings, tiling),
-        input_views(operands, tokens),
+        input_views(operands, tokens) | {"validity": view(validity, head_axis=None)},
         {
             "out": view(jax.ShapeDtypeStruct(query.shape, query.dtype), head_axis=2),
             "shift": per_query,
@@ -58,6 +59,8 @@ def _kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
     out, highest, total = walk_keys(visit, empty, settings, refs, own, tiling)
     no_key = total == 0
     factor = jnp.where(no_key, 0, 1 / (total * (1 - settings.dropout_rate)))
+    if "validity" in refs:
+        factor *= refs["validity"][0]
     store_rows(refs["out"], out * factor[:, None], own.rows)
     if "log_total" in refs:
         store(refs["log_total"], jnp.where(no_key, 0, jnp.log2(total)), own.rows)

@@ -71,14 +71,9 @@ def launch(
     tiling: Tiling,
     settings: Settings,
 ) -> dict[str, Array]:
-    """Runs `kernel` on the references by name. An output given as an array, not a shape, starts with its values."""
+    """Runs `kernel` on the references by name."""
     ins = {label: item for label, item in inputs.items() if item is not None}
     outs = {label: item for label, item in outputs.items() if item is not None}
-    aliases = {}
-    for number, (label, item) in enumerate(outs.items()):
-        if not isinstance(item.array, jax.ShapeDtypeStruct):
-            aliases[len(ins)] = number
-            ins[f"initial_{label}"] = item
 
     def body(*refs: Ref) -> None:
         kernel(dict(zip([*ins, *outs], refs, strict=True)))
@@ -91,7 +86,6 @@ def launch(
         in_specs=[item.spec for item in ins.values()],
         out_specs=[item.spec for item in outs.values()],
         out_shape=[jax.ShapeDtypeStruct(item.array.shape, item.array.dtype) for item in outs.values()],
-        input_output_aliases=aliases,
         compiler_params=pltriton.CompilerParams(num_warps=tiling.warps, num_stages=tiling.stages),
         interpret=settings.interpret,
     )(*(item.array for item in ins.values()))

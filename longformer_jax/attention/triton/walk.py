@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.tiles import Tiling, ceil_div, divide, tiles_in_band
+from longformer_jax.attention.tiles import TileRange, Tiling, ceil_div, divide, tiles_in_band
 
 Carry = TypeVar("Carry")
 
@@ -39,6 +39,17 @@ def own_tile(band: Band, tile: int) -> OwnTile:
     return OwnTile(first, stride, first + stride * iota(tile))
 
 
+def band_tiles(
+    own: OwnTile, tiling: Tiling, sides: tuple[int, int], lengths: tuple[int, int], shift: int
+) -> tuple[Array, Array, TileRange]:
+    """The strides from the own tile's first row to the other side's first tile and to its end, and those tiles."""
+    anchor = own.first + shift
+    own_left, past_end = ceil_div(lengths[0] - own.first, own.stride), ceil_div(lengths[1] - anchor, own.stride)
+    start = jnp.maximum(-sides[0], ceil_div(-anchor, own.stride))
+    tiles = tiles_in_band(start, tiling.own, tiling.other, sides=sides, own_left=own_left, other_left=past_end)
+    return start, past_end, tiles
+
+
 def walk_band(
     visit: Callable[[Array, Array | None, Carry], Carry],
     carry: Carry,
@@ -56,16 +67,8 @@ def walk_band(
     None inside the band, where no mask is needed.
     """
     before, after = sides
-    own_length, other_length = lengths
-    size, stride = tiling.other, own.stride
-
-    # Everything here counts strides from the own tile's first row.
-    anchor = own.first + shift
-    own_left, past_end = ceil_div(own_length - own.first, stride), ceil_div(other_length - anchor, stride)
-    start = jnp.maximum(-before, ceil_div(-anchor, stride))
-    _, inner_start, inner_stop, tiles = tiles_in_band(
-        start, tiling.own, size, sides=sides, own_left=own_left, other_left=past_end
-    )
+    size, stride, anchor = tiling.other, own.stride, own.first + shift
+    start, past_end, (_, inner_start, inner_stop, tiles) = band_tiles(own, tiling, sides, lengths, shift)
     inner_tiles = inner_stop - inner_start
 
     def inner(tile: Array, carry: Carry) -> Carry:

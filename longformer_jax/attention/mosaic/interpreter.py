@@ -1,0 +1,55 @@
+"""Runs a kernel in Pallas's interpreter from inside any program. It reaches into JAX's private modules."""
+
+import functools
+import importlib
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+from jaxlib import xla_client
+from jaxtyping import Array
+
+from longformer_jax.errors import UsageError
+
+_WORKERS = 8  # more than a kernel has threads
+_one_at_a_time = threading.Lock()  # the interpreter's state is global
+
+
+def interpreted(kernel: Callable[..., Any], shapes: Sequence[Any], arrays: Sequence[Array]) -> Any:
+    """The interpreter has side effects, which `checkpoint`, `vmap` and `shard_map` refuse. A callback hides them."""
+    # It runs programs from inside this one, and XLA may have no more threads than devices.
+    if jax.sharding.get_abstract_mesh().size >= max(2, jax.local_device_count()):
+        raise UsageError("Interpreting the Mosaic kernels can hang on a mesh of all devices. Leave one device out.")
+    private: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call")
+    compiled = jax.jit(kernel)
+
+    def on_the_host(*arrays: Any) -> list[np.ndarray]:
+        run_thread = functools.partial(_run_thread, threading.Lock())
+        with _one_at_a_time, jax.no_tracing(False), mock.patch.object(private.thread_map, "_run_jaxpr", run_thread):
+            private.reset_gpu_interpret_mode_state()  # an earlier kernel may have failed
+            results = [np.asarray(result) for result in compiled(*map(np.asarray, arrays))]
+            jax.effects_barrier()
+            return results
+
+    return jax.pure_callback(on_the_host, shapes, *arrays, vmap_method="sequential")
+
+
+def _run_thread(compiling: Any, jaxpr: Any, *arguments: Any) -> None:
+    """A thread that waits at a barrier holds one of XLA's workers, and the usual client has only one for each core."""
+    arguments = jax.tree.map(np.asarray, arguments)
+    with compiling, jax.default_device(_spare_device()):
+        program = _evaluate.lower(jaxpr, *arguments).compile()
+    program(*arguments)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(jaxpr: Any, constants: Any, *arguments: Any) -> None:
+    jax.core.eval_jaxpr(jaxpr, constants, *arguments)
+
+
+@functools.cache
+def _spare_device() -> Any:
+    return xla_client.make_cpu_client(num_devices=_WORKERS).devices()[0]
