@@ -62,7 +62,7 @@ def ours(work: str, folder: Path) -> Workload:
     model = lf.LongformerForMaskedLM.from_pretrained(folder, implementation="reference" if "dense" in work else None)
     if work == "training":
         program, batch = mlm_program(arrange(jax.local_devices()[:1]), rows=1)
-        step, state = program.compile(batch, 1), program.first_state(named_arrays(model))
+        step, state = program.compile(program.trace(batch, 1)), program.first_state(named_arrays(model))
 
         def train() -> np.ndarray:
             nonlocal state

@@ -60,7 +60,7 @@ def run_small(sequence: int) -> bool:
         jax.device_get(named_arrays(program.new_model())),
     )
 
-    step, state, history = program.compile(batch, 1), program.first_state(weights), []
+    step, state, history = program.compile(program.trace(batch, 1)), program.first_state(weights), []
     print(f"{sum(x.size for x in weights.values()):,} parameters, {LENGTH:,} tokens, sequence {sequence}")
     for number in (1, 2, 3):
         start = time.perf_counter()

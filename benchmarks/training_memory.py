@@ -26,7 +26,8 @@ def fit_stage(config: ConfigDict, number: int, mesh: Mesh, device_bytes: int) ->
     config.data.dataset = "pydoc"  # only the batches' shapes matter
     task, stage = task_class(config.task)(config), split_stages(config)[number - 1]
     program = StageProgram(task, stage, mesh)
-    return program, fit_step(program, task.batch(stage, stage.first_step), device_bytes)
+    step = fit_step(program, task.batch(stage, stage.first_step), device_bytes)
+    return step.program, step
 
 
 def main() -> None:
@@ -42,12 +43,12 @@ def main() -> None:
         mesh, device_bytes = card_mesh(arguments.card), int(JAX_SHARE_OF_A_CARD * arguments.gigabytes * 1e9)
 
     print(f"jax {jax.__version__}, {mesh.devices.flat[0].device_kind}, {device_bytes / 1e9:.1f} GB for JAX")
-    print("stage  length  batch  micro-batch     GB  dtype")
+    print("stage  length  batch  micro-batch     GB  remat  dtype")
     config = lf.load_config(arguments.config)
     for number in arguments.stages or range(1, len(split_stages(config)) + 1):
         program, step = fit_stage(config, number, mesh, device_bytes)
         sizes = f"{program.stage.length:8,}{program.stage.batch_size:7}{step.rows_per_device:13}"
-        print(f"{number:5}{sizes}{step.memory / 1e9:7.1f}  {program.dtype}", flush=True)
+        print(f"{number:5}{sizes}{step.memory / 1e9:7.1f}  {program.remat!s:7}{program.dtype}", flush=True)
 
 
 if __name__ == "__main__":

@@ -57,7 +57,7 @@ def get_config(variant: str = "small") -> ConfigDict:
     }
     # Ours: the paper ran attention in float32 because float16 overflowed. bfloat16 has float32's range.
     config.dtype = "auto"
-    config.remat = True
+    config.remat = "auto"
     config.log_every = 10
     config.eval_every = 5_000
     config.checkpoint_every = 1_000

@@ -69,7 +69,7 @@ def no_network(tmp_path_factory):
 def no_kernel_check():
     """On a card, each of the many small runs would start child processes first."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longformer_jax.training.kernel_check._may_have_gpu", lambda: False)
+        patch.setattr("longformer_jax.training.kernel_check._has_gpu", lambda: False)
         yield
 
 

@@ -31,11 +31,11 @@ def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, An
         if not equals:
             if remaining and not remaining[0].startswith("--"):
                 text = remaining.pop(0)
-            elif isinstance(values[key], bool):
+            elif isinstance(values[key], bool) or key == "remat":
                 text = "true"
             else:
                 raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-        is_text = key in _TEXT_KEYS or isinstance(values[key], str)
+        is_text = key in _TEXT_KEYS or (isinstance(values[key], str) and key != "remat")
         values[key] = text if is_text and text != "None" else _parse(text)
     return nest(values)
 

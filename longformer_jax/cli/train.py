@@ -48,8 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     if asks_for_cluster(arguments):
         join_cluster(arguments)
         arguments.has_peers = True
-        # Asked only when there is something to log: the answer starts the devices, which the kernels' check precedes.
         for handler in logging.getLogger("longformer_jax").handlers:
-            handler.addFilter(lambda record: record.name.endswith("kernel_check") or is_first())
+            handler.addFilter(lambda _: is_first())
     path, variant = locate(arguments.config)
     train(config, arguments.workdir or Path("runs", f"{path.stem}-{variant}" if variant else path.stem))

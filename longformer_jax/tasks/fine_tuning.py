@@ -29,7 +29,14 @@ from longformer_jax.models.loading import read_checkpoint, read_config, weights_
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
-from longformer_jax.tasks.starting_model import MODEL_KEYS, RECORD, long_enough, model_overrides, read_record
+from longformer_jax.tasks.starting_model import (
+    MODEL_KEYS,
+    RECORD,
+    long_enough,
+    model_overrides,
+    read_record,
+    residual_dtype,
+)
 from longformer_jax.tasks.task import MODEL_FILES, Metric, Task
 from longformer_jax.weights import names
 from longformer_jax.weights.source import Source
@@ -60,6 +67,7 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
     columns = {f"{role}_column": None for role in kind.COLUMNS}
     return {
         "model": MODEL_KEYS,
+        "residual_dtype": None,
         "data": reading | columns | {"validation_share": 0.1, "buckets": 6} | data,
         "stages": {"epochs": None, "warmup_share": None, "warmup_steps": None},
         "eval": {"metric": None},
@@ -68,6 +76,7 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
 
 class FineTuningTask(Task):
     PREDICTOR: ClassVar[type[Predictor]]
+    free_keys: ClassVar[tuple[str, ...]] = ("residual_dtype",)
     inferred_stage_keys = ("steps", "length", "warmup_steps")
 
     def __init__(self, config: ConfigDict) -> None:
@@ -167,6 +176,7 @@ class FineTuningTask(Task):
 
     def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> Any:
         options = {"dtype": dtype, "implementation": implementation, "remat": remat}
+        options["residual_dtype"] = residual_dtype(self.config, dtype)
         return self.PREDICTOR.MODEL(self.predictor.config, rngs=rngs, **options)
 
     def load_weights(self, model: Any, source: str) -> Any:
@@ -174,14 +184,20 @@ class FineTuningTask(Task):
         return with_arrays(model, arrays if self._keeps_head else self.new_head(arrays))
 
     def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
-        course = self._course(stage.length)
-        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
-        members = self._epoch(stage.length, stage.batch_size, stage.first_step, epoch)[number]
+        course, members = self._course(stage.length), self._members(stage, step)
         rows = min(stage.batch_size, len(course.lessons))
         lessons = [course.lessons[member] for member in np.resize(members, rows)]  # repeats keep the shape
         length, random = int(course.buckets[members].max()), np.random.default_rng([self.config.seed, step, 0, 1])
         batch = self.collate(lessons, length, min(course.slots, length), random)
         return batch | {"is_new": np.arange(rows) < len(members)}
+
+    def steps_to_compile(self, stage: Any, step: int) -> list[int]:
+        """Every epoch has batches of the same lengths, so the rest of this one and the next show them all."""
+        buckets = self._course(stage.length).buckets
+        first_steps: dict[int, int] = {}
+        for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):
+            first_steps.setdefault(int(buckets[self._members(stage, later)].max()), later)
+        return list(first_steps.values())
 
     def loss(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
         losses, counts = self.lesson_losses(model, batch, dropout_key)
@@ -256,6 +272,10 @@ class FineTuningTask(Task):
         )
         logger.info("An epoch's rows, by padded length: %s.", shapes)
         return Course(lessons, buckets, -(-slots // _SLOT_STEP) * _SLOT_STEP if self.PREDICTOR.PAIR else slots)
+
+    def _members(self, stage: Any, step: int) -> np.ndarray:
+        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
+        return self._epoch(stage.length, stage.batch_size, stage.first_step, epoch)[number]
 
     def _draw_epoch(self, length: int, batch_size: int, first_step: int, epoch: int) -> list[np.ndarray]:
         return epoch_batches(self._course(length).buckets, batch_size, (self.config.seed, first_step, epoch))

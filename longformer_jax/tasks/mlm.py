@@ -23,7 +23,14 @@ from longformer_jax.models.loading import missing_head, read_checkpoint, weights
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 from longformer_jax.models.state import named_arrays, with_arrays
 from longformer_jax.tasks.mlm_scoring import predict_masked, score
-from longformer_jax.tasks.starting_model import MODEL_KEYS, RECORD, long_enough, model_overrides, read_record
+from longformer_jax.tasks.starting_model import (
+    MODEL_KEYS,
+    RECORD,
+    long_enough,
+    model_overrides,
+    read_record,
+    residual_dtype,
+)
 from longformer_jax.tasks.task import MODEL_FILES, Task
 from longformer_jax.weights.lengthen import POSITION_METHODS
 from longformer_jax.weights.source import Source
@@ -40,6 +47,7 @@ class MaskedLMTask(Task):
         "model": MODEL_KEYS,
         "convert": {"max_length": None, "positions": "copy"},
         "positions_only": False,
+        "residual_dtype": None,
         "data": {
             "text_column": "text",
             "document_separator": None,
@@ -52,7 +60,7 @@ class MaskedLMTask(Task):
         },
         "eval": {"max_tokens": None},
     }
-    free_keys = ("eval.max_tokens",)
+    free_keys = ("eval.max_tokens", "residual_dtype")
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -101,8 +109,9 @@ class MaskedLMTask(Task):
     def build_model(
         self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool
     ) -> LongformerForMaskedLM:
+        options = {"dtype": dtype, "implementation": implementation, "remat": remat}
         return LongformerForMaskedLM(
-            self.model_config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat
+            self.model_config, rngs=rngs, residual_dtype=residual_dtype(self.config, dtype), **options
         )
 
     def load_weights(self, model: LongformerForMaskedLM, source: str) -> LongformerForMaskedLM:

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from jax import lax
 from tqdm.auto import tqdm
 
+from longformer_jax.attention import compiler
 from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED, over_mesh, sequence_parts
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.data.documents import Corpus
@@ -26,6 +26,9 @@ from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
 
 _EVALUATION_TOKENS = 4096  # in one call
 _RUNS_PER_STRETCH = 4  # a device computes about one run more than its share
+
+# Apart, so that training does not search the logits for a maximum that it never reads.
+Scores = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def score_folder(
@@ -64,32 +67,36 @@ def score(model: LongformerForMaskedLM, masker: Masker, ids: np.ndarray, length:
     return {"bits_per_masked_token": nats / count / math.log(2), "accuracy": right / count, "masked_tokens": int(count)}
 
 
-@jax.jit
+@compiler.jit
 def predict_masked(
     model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array | None
-) -> jax.Array:
+) -> Scores:
     """For each row: its summed loss, at how many slots the likeliest token is right, and how many are scored."""
     masks: dict[str, Any] = {name: batch[name] for name in ("attention_mask", "segment_ids") if name in batch}
     hidden = model.longformer(batch["input_ids"], dropout_key=dropout_key, **masks).last_hidden_state
     slots, head = (batch["positions"], batch["labels"]), (model.lm_head, model.longformer.embeddings.word[...])
     if sequence_parts(hidden) == 1:
-        return _score_slots(head, hidden, *slots).T
-    return over_mesh(_score_own_slots, (hidden, slots, head), (BY_TOKEN, BY_ROW, SHARED), BY_ROW).T
+        return _score_slots(head, hidden, *slots)
+    return over_mesh(_score_own_slots, (hidden, slots, head), (BY_TOKEN, BY_ROW, SHARED), BY_ROW)
 
 
-def _score_slots(
-    head: tuple[LMHead, jax.Array], hidden: jax.Array, positions: jax.Array, labels: jax.Array
-) -> jax.Array:
+def _score_slots(head: tuple[LMHead, jax.Array], hidden: jax.Array, positions: jax.Array, labels: jax.Array) -> Scores:
     logits, scored = head[0](jax.vmap(look_up)(hidden, positions), head[1]), labels != UNSCORED
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0))
-    return (jnp.stack([losses, logits.argmax(-1) == labels, scored], axis=-1) * scored[..., None]).sum(axis=1)
+    # A gather's gradient would be one more array of the logits' size.
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
+    return _summed(jnp.where(scored, losses, 0)), _summed(logits.argmax(-1) == labels), _summed(scored)
 
 
-def _score_own_slots(stretch: Stretch, hidden: jax.Array, slots: tuple[jax.Array, jax.Array], head: Any) -> jax.Array:
+def _summed(per_slot: jax.Array) -> jax.Array:
+    return per_slot.sum(axis=1, dtype=jnp.float32)
+
+
+def _score_own_slots(stretch: Stretch, hidden: jax.Array, slots: tuple[jax.Array, jax.Array], head: Any) -> Scores:
     """No hidden state leaves its device. The slots are in order, so each device can skip most runs of them."""
     runs, (positions, labels) = _RUNS_PER_STRETCH * stretch.parts, slots
     is_own = (positions >= stretch.start) & (positions < stretch.start + stretch.size)
-    zeros = jnp.zeros((len(hidden), 3), jnp.float32)
+    zeros = (jnp.zeros(len(hidden), jnp.float32),) * 3
 
     def in_runs(array: jax.Array, filler: int) -> jax.Array:
         padded = jnp.pad(
@@ -98,7 +105,8 @@ def _score_own_slots(stretch: Stretch, hidden: jax.Array, slots: tuple[jax.Array
         return padded.reshape(len(array), runs, -1).swapaxes(0, 1)
 
     @jax.checkpoint
-    def score_run(run: tuple[jax.Array, jax.Array]) -> jax.Array:
+    def score_run(run: tuple[jax.Array, jax.Array]) -> Scores:
         return lax.cond((run[1] != UNSCORED).any(), lambda: _score_slots(head, hidden, *run), lambda: zeros)
 
-    return stretch.sum(lax.map(score_run, (in_runs(positions - stretch.start, 0), in_runs(labels, UNSCORED))).sum(0))
+    by_run = lax.map(score_run, (in_runs(positions - stretch.start, 0), in_runs(labels, UNSCORED)))
+    return jax.tree.map(lambda scores: stretch.sum(scores.sum(axis=0)), by_run)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from longformer_jax.attention import compiler
 from longformer_jax.attention.device import target_device
 from longformer_jax.data.buckets import padded_length
 from longformer_jax.data.columns import Columns
@@ -56,7 +57,7 @@ class Predictor(abc.ABC):
     def __init__(self, config: Any, tokenizer: Any, settings: Mapping[str, Any]) -> None:
         self.config, self.settings, self.tally = config, settings, Tally()
         self.layout = Layout(tokenizer, self.PAIR, self.global_tokens(), getattr(config, "type_vocab_size", 1))
-        self._outputs = jax.jit(self.outputs)
+        self._outputs = compiler.jit(self.outputs)
 
     @classmethod
     def check_settings(cls, settings: Mapping[str, Any]) -> None:

@@ -29,6 +29,11 @@ def model_overrides(config: ConfigDict) -> dict[str, Any]:
     return {name: value for name, value in config.model.items() if value is not None}
 
 
+def residual_dtype(config: ConfigDict, dtype: Any) -> Any:
+    """Unless the config says otherwise, that of the matmuls."""
+    return config.residual_dtype or dtype
+
+
 @contextlib.contextmanager
 def long_enough(
     name: str, kind: Any, config: ConfigDict, length: int | None, *, exactly: bool = False, positions: str = "copy"

@@ -112,6 +112,7 @@ class SummarizationTask(FineTuningTask):
     predictor: Summarizer
     defaults = task_defaults(Summarizer, max_summary_tokens=None) | {
         "model": LAYER_KEYS | dict.fromkeys(("dropout", "attention_dropout", "activation_dropout")),
+        "residual_dtype": "float32",  # what bfloat16 costs was measured on RoBERTa, not on BART
         "generation": _DECODING,
     }
 

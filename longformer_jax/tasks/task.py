@@ -1,7 +1,7 @@
 """What the training loop asks of a task."""
 
 import abc
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -77,6 +77,10 @@ class Task(abc.ABC):
         An added `epoch_steps` is the interval that None stands for in `eval_every` and `checkpoint_every`.
         """
         return stage
+
+    def steps_to_compile(self, stage: Any, step: int) -> Iterable[int]:
+        """From `step` on, the steps of this stage whose batches may have a new shape, to be compiled ahead."""
+        return (step,)
 
     def deciding_metric(self) -> tuple[str, bool] | None:
         """A name from `evaluate`, and whether higher is better. The run's model is then its best, not its last."""

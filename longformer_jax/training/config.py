@@ -178,7 +178,8 @@ def _check(values: dict[str, Any]) -> None:
         if values[key] is not None and not (isinstance(values[key], str) and values[key]):
             raise UsageError(f"{key} must be a path or None, not {values[key]!r}.")
     one_of("dtype", values["dtype"], ("auto", "float32", "bfloat16"))
-    one_of("remat", values["remat"], (True, False))
+    one_of("remat", values["remat"], (True, False, "auto"))
+    one_of("residual_dtype", values.get("residual_dtype"), (None, "float32", "bfloat16"))
     one_of("implementation", values["implementation"], (None, *IMPLEMENTATIONS))
     for key in ("optimizer.b1", "optimizer.b2"):
         real_number(key, values[key], 0, below=1)

@@ -50,11 +50,11 @@ def evaluating(run_mesh: Mesh, own_mesh: Mesh) -> Iterator[None]:
         ) from error
 
 
-def memory_cures(config: ConfigDict, rows_per_device: int | None = None) -> str:
+def memory_cures(config: ConfigDict, rows_per_device: int | None = None, remat: bool = False) -> str:
     """The settings that are left, those that keep the run's results first."""
     cures = {
         "a smaller --config.micro_batch_size": (rows_per_device or config.micro_batch_size) != 1,
-        "--config.remat=True": not config.remat,
+        "--config.remat=True": not (remat or config.remat is True),
         "--config.dtype=bfloat16": config.dtype == "float32",
         "more devices in --config.mesh.sequence (for long inputs) or --config.mesh.fsdp (for large models)": True,
     }

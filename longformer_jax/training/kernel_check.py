@@ -1,110 +1,108 @@
-"""Which attention back end a run on a GPU uses: the fastest that proves right on this card, and takes its calls."""
+"""Tries the kernels that a step will run, on the kinds of call that it makes, while that step compiles."""
 
+import contextlib
 import hashlib
-import importlib.util
 import json
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
-from longformer_jax.attention.backends import KERNELS, UnsupportedCallError
-from longformer_jax.errors import UsageError
-from longformer_jax.files import read_json, write_json
-from longformer_jax.training import processes, trials
-from longformer_jax.training.progress import say
-from longformer_jax.training.trials import ChildError, Trial
+from longformer_jax.attention.backends import KERNELS
+from longformer_jax.attention.kinds import CallKind, kinds_in
+from longformer_jax.errors import first_line
+from longformer_jax.files import cache_folder
+from longformer_jax.selfcheck import children, trial
+from longformer_jax.selfcheck.children import Child, Trial
 
-logger = logging.getLogger(__name__)
-
-# By environment. A notebook may train many times, and holds the card's memory after the first.
-_seen_by_this_process: dict[str, dict[str, Trial]] = {}
+_DRIVER = Path("/proc/driver/nvidia/version")
 
 
-class KernelCheck(NamedTuple):
-    environment: dict[str, Any]  # the versions and devices that the trials hold for
-    trials: dict[str, Trial]
-    named: str | None  # the config's own choice
+class KernelCheck:
+    """What has passed is remembered for the machine. A failure is not, as its cause may be gone by the next run."""
 
-    def choose(self, trace: Callable[[str], object]) -> str:
-        """`trace` traces the model on a back end."""
-        if self.named:
-            return self.named
-        passed = processes.everyones(trials.fastest_first(self.trials))
-        for name in (name for name in passed[0] if all(name in own for own in passed)):
-            try:
-                trace(name)
-            except UnsupportedCallError as error:
-                say(f"This model cannot use the {name} back end: {error.reason}.")
-            else:
-                say(f"Attention uses the {name} back end, the fastest that passed its check and suits this model.")
-                return name
-        say("Attention uses the chunked back end, which needs no kernel.")
-        return "chunked"
+    def __init__(self) -> None:
+        self.trials: dict[str, Trial] = {}  # by back end
+        self._passed: set[CallKind] = set()
+        self._running: dict[str, tuple[list[CallKind], Child]] = {}
+        self._unchecked: set[CallKind] = set()
+        self.environment = _environment() if _has_gpu() else None
 
-    def record(self, file: Path, implementation: str | None) -> None:
-        results = {name: trial._asdict() for name, trial in self.trials.items()}
-        write_json(file, {"implementation": implementation, "environment": self.environment, "trials": results})
+    def begin(self, traced: jax.stages.Traced) -> None:
+        """Starts a child process for each kernel that has something to prove."""
+        if self.environment is None:
+            return
+        kinds = _worth_trying({kind for kind in kinds_in(traced.jaxpr.jaxpr) if kind.backend in KERNELS})
+        self._unchecked = {kind for kind in kinds - self._passed if not self._mark(kind).exists()}
+        for name in {kind.backend for kind in kinds - self._unchecked}:
+            self.trials.setdefault(name, Trial("passed", "on this machine before"))
+        for name in {kind.backend for kind in self._unchecked} - self._running.keys():
+            own = sorted(kind for kind in self._unchecked if kind.backend == name)
+            if not self._has_failed(name):
+                self._running[name] = own, Child([kind.name for kind in own])
+
+    def failures(self, say: Callable[[str], None]) -> dict[str, Trial]:
+        """Waits for the children, and gives the failed kernels among those of the step last begun."""
+        for name, (kinds, child) in list(self._running.items()):
+            if child.is_running:
+                say(f"Waiting for the check of the {name} attention kernels, which is made once on each machine.")
+            result = child.trial()
+            del self._running[name]
+            self.trials[name] = _try_here(kinds) if result.status == "unreachable" else result
+            if not self.trials[name].failed:
+                self._remember(kinds)
+        return {kind.backend: self.trials[kind.backend] for kind in self._unchecked if self._has_failed(kind.backend)}
+
+    def close(self) -> None:
+        for _, child in self._running.values():
+            child.close()
+
+    def _has_failed(self, name: str) -> bool:
+        return name in self.trials and self.trials[name].failed
+
+    def _remember(self, kinds: Collection[CallKind]) -> None:
+        self._passed.update(kinds)
+        with contextlib.suppress(OSError):  # a run must work without the cache
+            for mark in map(self._mark, kinds):
+                mark.parent.mkdir(parents=True, exist_ok=True)
+                mark.touch()
+
+    def _mark(self, kind: CallKind) -> Path:
+        machine = hashlib.sha256(json.dumps(self.environment).encode()).hexdigest()[:16]
+        return cache_folder() / "checked" / machine / kind.name
 
 
-def check_kernels(named: str | None, record: Path) -> KernelCheck | None:
-    """None if there is nothing to check. Call it before this process touches a device."""
-    if named not in (None, *KERNELS) or not _may_have_gpu():
-        return None
+def _worth_trying(kinds: set[CallKind]) -> set[CallKind]:
+    """With their forms in evaluation, and without those that a dilated one covers: its other heads are not dilated."""
+
+    def changed(kind: CallKind, add: set[str], remove: set[str]) -> CallKind:
+        return kind._replace(features=tuple(sorted({*kind.features, *add} - remove)))
+
+    kinds = {kind for kind in kinds if "dilation" in kind.features or changed(kind, {"dilation"}, set()) not in kinds}
+    return kinds | {changed(kind, {"forward", "padding"}, {"dropout"}) for kind in kinds}
+
+
+def _try_here(kinds: list[CallKind]) -> Trial:
+    """For a card that takes one process only, or has no room for a second."""
     try:
-        devices = trials.describe_devices()
-    except ChildError as error:
-        logger.warning("The attention kernels cannot be checked, as a second process cannot use JAX (%s).", error)
-        return KernelCheck({}, {}, named)
-    if devices["platform"] != "gpu":
-        return None
-
-    environment = {"versions": trials.versions(), "source": _source_hash(), "devices": devices}
-    has_kernel = not all(devices["obstacles"][name] for name in KERNELS)
-    names = [named] if named else ["chunked", *KERNELS] if has_kernel else list(KERNELS)
-    known = _seen_by_this_process.setdefault(json.dumps(environment), {})
-    results = {name: trial for name, trial in (known | _recorded(record, environment)).items() if not trial.failed}
-    for name in names:
-        if name not in results:
-            if not devices["obstacles"][name]:
-                say(f"Checking the {name} attention back end on {devices['kinds'][0]}.")
-            results[name] = trials.try_backend(name, devices)
-        _report(name, results[name], named)
-    known.update(results)
-    return KernelCheck(environment, results, named)
+        return Trial(**trial.try_calls(kinds))
+    except jax.errors.JaxRuntimeError as error:
+        return Trial("crashed", first_line(error))
 
 
-def _may_have_gpu() -> bool:
-    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
-    return importlib.util.find_spec("jax_plugins") is not None and (platforms or "").split(",")[0] not in ("cpu", "tpu")
+def _has_gpu() -> bool:
+    return jax.default_backend() == "gpu"
 
 
-def _source_hash() -> str:
-    """An editable install changes its kernels and keeps its version."""
-    files = sorted((Path(__file__).parents[1] / "attention").rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16]
-
-
-def _recorded(record: Path, environment: dict[str, Any]) -> dict[str, Trial]:
-    """So that a run which resumes on the same machine starts at once, and chooses as it did."""
-    try:
-        stored = read_json(record)
-        found = {name: Trial(**trial) for name, trial in stored["trials"].items()}
-        same = stored["environment"] == environment
-    except (OSError, UsageError, KeyError, TypeError, AttributeError):
-        return {}
-    return found if same else {}
-
-
-def _report(name: str, trial: Trial, named: str | None) -> None:
-    if not trial.failed:
-        return
-    failure = f"The {name} attention back end failed its check ({trial.status}: {trial.detail})."
-    # Memory that another process holds says nothing about a kernel.
-    if name == named and "RESOURCE_EXHAUSTED" not in trial.detail:
-        raise UsageError(f"{failure} Leave implementation unset to use one that passes.")
-    if name == "chunked" and trial.status == "wrong":
-        raise UsageError(f"{failure} It is plain XLA, so try another version of JAX or of the driver.")
-    logger.warning(failure)
+def _environment() -> dict[str, Any]:
+    """All that a result depends on. An editable install changes its kernels and keeps its version."""
+    package, device = Path(__file__).parents[1], jax.local_devices()[0]
+    files = sorted(file for folder in ("attention", "selfcheck") for file in (package / folder).rglob("*.py"))
+    return {
+        "versions": children.versions(),
+        "source": hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:16],
+        "device": device.device_kind,
+        "runtime": " ".join(device.client.platform_version.split()),
+        "driver": _DRIVER.read_text().partition("\n")[0] if _DRIVER.exists() else None,
+    }

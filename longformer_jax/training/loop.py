@@ -17,16 +17,14 @@ from longformer_jax.models.state import with_arrays
 from longformer_jax.tasks.task import Task
 from longformer_jax.training import checkpoints, faults, processes
 from longformer_jax.training.best import BestCheckpoint
+from longformer_jax.training.compilation import StepCompiler
 from longformer_jax.training.config import resolve, task_class
-from longformer_jax.training.kernel_check import check_kernels
 from longformer_jax.training.mesh import evaluation_mesh, local_copy, run_mesh
 from longformer_jax.training.metrics import MetricsFiles, MetricsLog
-from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
 from longformer_jax.training.progress import Progress, printable
 from longformer_jax.training.run_model import with_copies
 from longformer_jax.training.stages import last_step, stage_values
 from longformer_jax.training.start import Start, start_run
-from longformer_jax.training.step import Batch
 from longformer_jax.training.stop_request import StopRequest, end_as_asked
 from longformer_jax.training.workdir import Workdir
 
@@ -50,12 +48,12 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     config = resolve(config)
     stage_values(config, task_class(config.task).inferred_stage_keys)  # a mistake there should not wait for the data
     folder = Workdir(Path(workdir).expanduser())
-    check = check_kernels(config.implementation, folder.kernel_check)  # first, as a task may take GPU memory
     with faults.explained(config, folder), folder.claimed(), contextlib.ExitStack() as cleanup:
         mesh = run_mesh(config.mesh)
         with processes.together():
+            folder.keep_residual_dtype(config)
             task = task_class(config.task)(config)
-        return Run(task, folder, start_run(task, folder, mesh, check), cleanup).finish()
+        return Run(task, folder, start_run(task, folder, mesh), cleanup).finish()
 
 
 class PendingStep(NamedTuple):
@@ -85,6 +83,8 @@ class Run:
         cleanup.callback(self.writer.close)
         self.progress = Progress([program.stage for program in self.programs], self.step, self.stop, quiet=not is_first)
         cleanup.callback(self.progress.close)
+        self.compiler = StepCompiler(self.programs, self.stop, workdir.kernel_check, self.progress.say)
+        cleanup.callback(self.compiler.close)
 
         parameters = sum(array.size for array in self.state.params.values())
         axes = ", ".join(f"{name} {size}" for name, size in program.mesh.shape.items() if size > 1)
@@ -97,29 +97,32 @@ class Run:
         with self.request.listening():
             # A run may have died between a checkpoint and that step's evaluation.
             if self.step and self._is_due(self.step, self.config.eval_every):
+                if self.compiler.checks_kernels and not self.log.evaluation(self.step):
+                    last = self.step - 1
+                    self.program = self.compiler.wait_for(self.program, self.program.batch(last), last).program
                 self._evaluate()
-            for number, program in enumerate(self.programs, 1):
+            for program in self.programs:
                 if self.step < min(self.stop, last_step(program.stage)):
                     self.program = program
-                    self._train_stage(number)
+                    self._train_stage()
             self.writer.wait()
             self._stop_if_asked(max(processes.everyones(self.request.signal)))
         self.progress.close()
         return self._export()
 
-    def _train_stage(self, number: int) -> None:
+    def _train_stage(self) -> None:
         program, config = self.program, self.config
-        compiled: dict[tuple[Any, ...], FittedStep] = {}
         self.progress.start_stage()
         pending = None
         while self.step < min(self.stop, last_step(program.stage)):
             batch = program.batch(self.step)
-            shapes = tuple((array.shape, array.dtype) for array in batch.values())
-            if shapes not in compiled:
+            if (step := self.compiler.in_use(program, batch)) is None:
                 self._record(pending)  # or its time would be left out with the compiler's
                 pending = None
-                compiled[shapes] = self._compile(number, batch)
-            step, read_signal = compiled[shapes], processes.start_maximum(program.mesh, self.request.signal)
+                step = self.compiler.wait_for(program, batch, self.step)
+                self.program = step.program  # which may be on another back end
+                self.progress.restart_clock()
+            read_signal = processes.start_maximum(program.mesh, self.request.signal)
             self.state, metrics = step.run(self.state, *program.step_arguments(batch, step.rows_per_device))
             self.step += 1
 
@@ -165,16 +168,6 @@ class Run:
         if processes.is_first() and (sample := self.task.sample(model)):
             say(f"A sample:\n{printable(sample)}")
         return model
-
-    def _compile(self, number: int, batch: Batch) -> FittedStep:
-        rows, *rest = next(iter(batch.values())).shape
-        step = fit_step(self.program, batch, device_memory(self.program.mesh.local_devices[0]))
-        self.progress.say(
-            f"Stage {number} of {len(self.programs)}: batches of {' x '.join(f'{n:,}' for n in (rows, *rest[:1]))}, "
-            f"{step.rows_per_device} at a time on each device, in {step.memory / 1e9:.2f} GB."
-        )
-        self.progress.restart_clock()
-        return step
 
     def _is_due(self, step: int, interval: int | None) -> bool:
         stage = self.program.stage

@@ -10,7 +10,6 @@ from longformer_jax.errors import UsageError
 from longformer_jax.models.state import named_arrays
 from longformer_jax.tasks.task import Task
 from longformer_jax.training import checkpoints, processes
-from longformer_jax.training.kernel_check import KernelCheck
 from longformer_jax.training.run_model import model_folder
 from longformer_jax.training.stages import split_stages
 from longformer_jax.training.step import StageProgram, TrainState
@@ -23,31 +22,29 @@ class Start(NamedTuple):
     state: TrainState
 
 
-def start_run(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None) -> Start:
+def start_run(task: Task, workdir: Workdir, mesh: Mesh) -> Start:
     """It writes nothing until all is known to be in order."""
     with processes.together():
         resumes = workdir.can_resume(task)
-    start = (_resume if processes.everyones(resumes)[0] else _begin)(task, workdir, mesh, check)
+    start = (_resume if processes.everyones(resumes)[0] else _begin)(task, workdir, mesh)
     task.deciding_metric()  # raises on a mistake in eval.metric
     workdir.set_aside(workdir.checkpoints, after=start.step)
     with processes.together():
         if processes.is_first():
             workdir.remove_drafts()
             workdir.record_config(task)
-            if check is not None:
-                check.record(workdir.kernel_check, start.programs[0].implementation)
             if not resumes:
                 workdir.record_assets(task)
                 shutil.rmtree(workdir.best, ignore_errors=True)  # of a start that died before its first checkpoint
     return start
 
 
-def _begin(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None) -> Start:
+def _begin(task: Task, workdir: Workdir, mesh: Mesh) -> Start:
     with contextlib.ExitStack() as sources:
         with processes.together():
             source = task.config.init_from and sources.enter_context(model_folder(task.config.init_from))
             task.start(source)
-        programs = _build_programs(task, mesh, check)
+        programs = _build_programs(task, mesh)
         model = programs[0].draw_model()
         if source is not None:
             model = task.load_weights(model, source)
@@ -55,11 +52,11 @@ def _begin(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None) 
     return Start(programs, 0, programs[0].first_state(named_arrays(model)))
 
 
-def _resume(task: Task, workdir: Workdir, mesh: Mesh, check: KernelCheck | None) -> Start:
+def _resume(task: Task, workdir: Workdir, mesh: Mesh) -> Start:
     with processes.together():
         task.resume(workdir.assets)
         workdir.check_data(task)
-    programs = _build_programs(task, mesh, check)
+    programs = _build_programs(task, mesh)
     found = checkpoints.load_newest(workdir.checkpoints, lambda _: programs[0].abstract_state().items())
     if found is None:
         raise UsageError(
@@ -76,16 +73,9 @@ def _check_same_weights(weights: dict[str, Any]) -> None:
             raise UsageError("The processes read different weights from init_from. Give all one finished model.")
 
 
-def _build_programs(task: Task, mesh: Mesh, check: KernelCheck | None) -> list[StageProgram]:
+def _build_programs(task: Task, mesh: Mesh) -> list[StageProgram]:
     """For every stage now, so that a mistake in the last one does not wait days to show."""
     first, *others = processes.everyones(what_processes_share(task))
     if differences := sorted({key for other in others for key in first | other if first.get(key) != other.get(key)}):
         raise UsageError(f"The processes differ in {', '.join(differences)}. Give all the same command and data.")
-    stages = split_stages(task.config, task)
-
-    def trace(name: str) -> None:
-        program = StageProgram(task, stages[0], mesh, name)
-        program.trace_loss(program.batch(0))
-
-    implementation = None if check is None else check.choose(trace)
-    return [StageProgram(task, stage, mesh, implementation) for stage in stages]
+    return [StageProgram(task, stage, mesh) for stage in split_stages(task.config, task)]

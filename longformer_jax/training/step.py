@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from longformer_jax.attention.compiler import COMPILER_OPTIONS
 from longformer_jax.attention.device import target_device
 from longformer_jax.attention.sharding import FSDP, ROW_AXES
 from longformer_jax.errors import UsageError
@@ -41,8 +42,12 @@ class TrainState(NamedTuple):
 class StageProgram:
     """A stage's model and step function on a mesh, whose devices need not be present."""
 
-    def __init__(self, task: Task, stage: Stage, mesh: Mesh, implementation: str | None = None) -> None:
+    def __init__(
+        self, task: Task, stage: Stage, mesh: Mesh, implementation: str | None = None, remat: bool = False
+    ) -> None:
+        """The last two take the place of the config's, when a kernel has failed or memory is short."""
         self.task, self.stage, self.mesh = task, stage, mesh
+        self.remat = remat or (task.config.remat != "auto" and bool(task.config.remat))
         self.implementation = implementation or task.config.implementation
         self.row_parts = math.prod(mesh.shape[name] for name in ROW_AXES)
         # Token ids are small, so every stretch's device gets the whole row, and the model splits it.
@@ -57,7 +62,7 @@ class StageProgram:
         config = self.task.config
         rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(config.seed), _INITIAL_WEIGHTS))
         return self.task.build_model(
-            self.stage, rngs=rngs, dtype=self.dtype, implementation=self.implementation, remat=config.remat
+            self.stage, rngs=rngs, dtype=self.dtype, implementation=self.implementation, remat=self.remat
         )
 
     def draw_model(self) -> Any:
@@ -84,22 +89,21 @@ class StageProgram:
         """Each process sends its devices their own rows, and no others."""
         return jax.tree.map(lambda array: place(array, self._by_row), self._split_batch(batch, rows_per_device))
 
-    def trace_loss(self, batch: Batch) -> None:
-        """Raises what the model would raise on this batch, and computes nothing."""
-        keys = jax.eval_shape(lambda: jax.random.split(jax.random.key(0), len(next(iter(batch.values())))))
-        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            jax.eval_shape(self.task.loss, self.model, dict(batch), keys)
-
-    def compile(self, batch: Batch, rows_per_device: int) -> jax.stages.Compiled:
+    def trace(self, batch: Batch, rows_per_device: int) -> jax.stages.Traced:
         """The step as a function of (state, *step_arguments(...)), giving the next state and the step's metrics."""
         state, replicated = self.abstract_state(), NamedSharding(self.mesh, PartitionSpec())
         step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings(state), replicated))
         rows = jax.tree.map(lambda x: _abstract(x, self._by_row), self._split_batch(batch, rows_per_device))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
-            lowered = step.lower(state, *rows)
+            return step.trace(state, *rows)
+
+    def compile(self, traced: jax.stages.Traced) -> jax.stages.Compiled:
+        with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
+            lowered = traced.lower()
         # Older JAX's default order on a CPU recomputes many layers at once, which undoes most of what remat saves.
-        reorder = self.device.is_cpu and self.task.config.remat and jax.__version_info__ < (0, 12)
-        return lowered.compile({"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else None)
+        reorder = self.device.is_cpu and self.remat and jax.__version_info__ < (0, 12)
+        order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else {}
+        return lowered.compile(COMPILER_OPTIONS | order)
 
     def _new_optimizer(self) -> Any:
         shapes = {name: x for name, x in named_arrays(self.model).items() if self.task.is_trainable(name)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+from ml_collections import ConfigDict
 
 from longformer_jax.errors import UsageError
 from longformer_jax.files import check_format_version, read_json, remove_drafts, replacing, replacing_folder, write_json
@@ -74,6 +75,11 @@ class Workdir:
                 f"choose another --workdir and pass --config.init_from={self.model}."
             )
         return False
+
+    def keep_residual_dtype(self, config: ConfigDict) -> None:
+        """Unless it is set, a resumed run keeps its own. One that was stored without that key had float32."""
+        if config.get("residual_dtype", "") is None and checkpoints.numbers(self.checkpoints):
+            config.residual_dtype = (self.stored_config() or {}).get("residual_dtype", "float32")
 
     def check_data(self, task: Task) -> None:
         """For a resumed run, once the task has read its data. The same data may move."""

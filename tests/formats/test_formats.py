@@ -43,3 +43,13 @@ def test_runs_resume(name, expected, capsys, caplog):
     assert "Resuming at step 2" in capsys.readouterr().err
     assert "damaged" not in caplog.text
     assert [line["loss"] for line in results(Path(name))] == pytest.approx(run["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("expected", [1], indirect=True)
+def test_a_run_stored_without_residual_dtype_keeps_float32_and_a_new_one_takes_the_matmuls(expected):
+    config = expected["runs"]["classification"]["config"] | {"dtype": "bfloat16", "max_steps": 2}
+    for _ in range(2):  # the first rewrites config.json
+        assert lf.train(config, "classification").longformer.layers[0].output_norm.dtype == "float32"
+    new = config | {"init_from": "classification/model", "max_steps": 1}
+    for _ in range(2):
+        assert lf.train(new, "new").longformer.layers[0].output_norm.dtype == "bfloat16"

@@ -11,12 +11,10 @@ from longformer_jax.data.corpora import load_corpus
 from longformer_jax.models.state import named_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training.config import resolve
-from longformer_jax.training.micro_batch import fit_step
 from longformer_jax.training.stages import split_stages
-from longformer_jax.training.step import StageProgram
 from tests.needs import DATA, needs
 from tests.training.commands import train
-from tests.training.runs import char_lm_config, one_device, read_metrics, results
+from tests.training.runs import char_lm_config, read_metrics, results
 
 
 def losses(workdir):
@@ -105,19 +103,6 @@ def test_eval_path_leaves_the_whole_file_for_training(tmp_path):
     (tmp_path / "dev").write_bytes(b"b" * 5)
     task = CharLMTask(resolve(char_lm_config(data={"path": tmp_path / "train", "eval_path": tmp_path / "dev"})))
     assert {name: part.tobytes() for name, part in task.splits.items()} == {"train": b"a" * 33, "dev": b"b" * 5}
-
-
-@needs("slow")
-def test_the_micro_batch_shrinks_to_fit():
-    task = CharLMTask(resolve(char_lm_config(stages={"steps": 1, "length": 256, "batch_size": 6, "learning_rate": 0})))
-    program = StageProgram(task, split_stages(task.config)[0], one_device())
-    batch = task.batch(program.stage, 0)
-    whole = fit_step(program, batch, 10**10)
-    fitted = fit_step(program, batch, int(0.8 * whole.memory))
-    assert (whole.rows_per_device, fitted.rows_per_device) == (6, 3)
-    assert fitted.memory < 0.8 * whole.memory
-    with pytest.raises(ValueError, match=r"One sequence of 256 tokens needs.*remat"):
-        fit_step(program, batch, 1000)
 
 
 @needs("slow")

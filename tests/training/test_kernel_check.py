@@ -1,183 +1,118 @@
-"""`doctor`, and the check before training. A script stands in for the child process where a card would be needed."""
+"""The check before training. A script stands in for the child process, and a named scope for a kernel's call."""
 
 import json
-import subprocess
-import sys
 
 import jax
-import jax.numpy as jnp
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.attention import chunked, trial
-from longformer_jax.cli import main
-from longformer_jax.training import kernel_check, trials
-from tests.needs import ROOT, needs
-from tests.training.runs import Regression, regression_config
-
-CHILD = """
-import json, os, signal, sys, time
-answers, log, *name = sys.argv[1:]
-open(log, "a").write(f"{name[0] if name else 'devices'} ")
-answer = json.loads(answers)[name[0] if name else "devices"]
-print("a library's chatter")
-if answer == "hang":
-    time.sleep(60)
-if answer == "kill":
-    os.kill(os.getpid(), signal.SIGKILL)
-if answer == "raise":
-    raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS\\nand some context")
-print(json.dumps(answer))
-"""
-WRONG = {"status": "wrong", "detail": "the output is off by 0.5"}
+from longformer_jax.attention.kinds import CallKind
+from longformer_jax.training import kernel_check
+from tests.selfcheck.children import WRONG, stand_in
+from tests.training.runs import Regression, regression_config, results
 
 
-def passed(milliseconds):
-    return {"status": "passed", "detail": "close", "milliseconds": milliseconds}
+class Attending(Regression):
+    """Its loss shows which back end the step was traced with."""
+
+    def build_model(self, stage, *, implementation, **options):
+        model = super().build_model(stage, implementation=implementation, **options)
+        model.back_end = self.config.get("insists_on") or implementation or "mosaic"
+        return model
+
+    def loss(self, model, batch, dropout_key):
+        with jax.named_scope(CallKind(model.back_end, "bfloat16", 64, self.config.get("features", ("dropout",))).name):
+            losses, counts = super().loss(model, batch, dropout_key)
+        return 0 * losses + counts * len(model.back_end), counts
+
+    def evaluate(self, model, final):
+        return {"letters": len(model.back_end)}
 
 
 @pytest.fixture
 def card(monkeypatch, tmp_path):
-    """Sets what each child answers, and gives a function that lists the children started since."""
-
-    def install(kind="NVIDIA H100", obstacles=None, **answers):
-        obstacles = {"chunked": None, "triton": None, "mosaic": None} | (obstacles or {})
-        devices = {"platform": "gpu", "runtime": "cuda 13", "kinds": [kind] * 2, "obstacles": obstacles}
-        answers = {"devices": devices, "chunked": passed(9), "triton": passed(2), "mosaic": passed(1)} | answers
-        log = tmp_path / "children"
-        log.write_text("")
-        monkeypatch.setattr(trials, "_COMMAND", (sys.executable, "-c", CHILD, json.dumps(answers), str(log)))
-        monkeypatch.setattr(kernel_check, "_may_have_gpu", lambda: True)
-        monkeypatch.setattr(kernel_check, "_seen_by_this_process", {})
-        return lambda: log.read_text().split()
-
-    return install
-
-
-class Recording(Regression):
-    """Notes the back end of the step that runs, and has a call that Mosaic refuses if the config says so."""
-
-    def build_model(self, stage, *, implementation, **options):
-        Recording.implementation = implementation
-        return super().build_model(stage, implementation=implementation, **options)
-
-    def loss(self, model, batch, dropout_key):
-        if self.config.get("float32_attention") and Recording.implementation == "mosaic":
-            lf.banded_attention(*jnp.zeros((3, 1, 8, 1, 64)), window=2, implementation="mosaic")
-        return super().loss(model, batch, dropout_key)
+    monkeypatch.setattr(kernel_check, "_has_gpu", lambda: True)
+    monkeypatch.setenv("LONGFORMER_JAX_CACHE", str(tmp_path / "cache"))
+    return lambda **answers: stand_in(monkeypatch, tmp_path, **answers)
 
 
 def train(workdir, **changes):
-    lf.train(regression_config(task=Recording, max_steps=1) | changes, workdir)
-    record = json.loads((workdir / "attention.json").read_text())
-    assert record["implementation"] == Recording.implementation
-    return record
+    lf.train(regression_config(task=Attending, max_steps=1) | changes, workdir)
+    return json.loads((workdir / "attention.json").read_text())
 
 
-def test_training_takes_the_fastest_that_passed_and_does_not_check_again_on_resuming(card, tmp_path, capsys):
-    card(mosaic=passed(3))
-    assert train(tmp_path / "run")["implementation"] == "triton"
-    assert "uses the triton back end" in capsys.readouterr().err
-    started = card(mosaic=passed(1))
-    assert train(tmp_path / "run", max_steps=2)["implementation"] == "triton"
-    assert started() == ["devices"]
-    card("NVIDIA H200")
-    assert train(tmp_path / "run", max_steps=3)["implementation"] == "mosaic"
-
-
-def test_a_second_run_in_one_process_repeats_only_the_trials_that_failed(card, tmp_path):
-    started = card(mosaic="kill")
-    for name in ("first", "second"):
-        kernel_check.check_kernels(None, tmp_path / name)
-    assert started() == ["devices", "chunked", "triton", "mosaic", "devices", "mosaic"]
-
-
-def test_training_warns_about_failed_kernels_and_records_them(card, tmp_path, caplog):
-    card(mosaic=WRONG, triton="raise")
-    record = train(tmp_path / "run")
-    assert record["implementation"] == "chunked"
-    assert [result["status"] for result in record["trials"].values()] == ["passed", "crashed", "wrong"]
-    assert "mosaic attention back end failed its check (wrong: the output is off by 0.5)" in caplog.text
-    assert "(crashed: exit status 1, RuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS)" in caplog.text
-
-
-def test_a_model_that_the_fastest_cannot_take_gets_the_next(card, tmp_path, capsys):
-    card()
-    assert train(tmp_path / "run", float32_attention=True)["implementation"] == "triton"
-    assert "cannot use the mosaic back end" in capsys.readouterr().err
-
-
-def test_a_t4_gets_the_chunked_path_without_a_trial(card, tmp_path, caplog):
-    started = card("Tesla T4", {"triton": "too old", "mosaic": "too old"})
-    assert train(tmp_path / "run")["implementation"] == "chunked"
-    assert started() == ["devices"]
-    assert not caplog.text
-
-
-def test_no_unchecked_kernel_runs_when_a_child_cannot_reach_the_card(card, tmp_path, caplog):
-    card(devices="kill")
-    assert train(tmp_path / "run")["implementation"] == "chunked"
-    assert "cannot be checked" in caplog.text
-
-
-@pytest.mark.parametrize("answer", [WRONG, "kill"])
-def test_a_named_kernel_is_checked_alone_and_refused_if_it_fails(answer, card, tmp_path):
-    started = card(triton=answer)
-    with pytest.raises(ValueError, match="triton attention back end failed its check"):
-        train(tmp_path / "run", implementation="triton")
-    assert not (tmp_path / "run").exists()
-    assert started() == ["devices", "triton"]
-
-
-@pytest.mark.parametrize("contents", ["{", "[]", '{"trials": {"triton": 3}}'])
-def test_a_damaged_record_means_checking_again(contents, card, tmp_path):
+def test_only_the_steps_own_calls_are_tried_and_only_once_on_a_machine(card, tmp_path, monkeypatch):
     started = card()
-    (tmp_path / "record").write_text(contents)
-    kernel_check.check_kernels(None, tmp_path / "record")
-    assert started() == ["devices", "chunked", "triton", "mosaic"]
+    record = train(tmp_path / "first", max_steps=7)
+    assert started() == [["attend-mosaic-bfloat16-64-dropout", "attend-mosaic-bfloat16-64-forward-padding"]]
+    assert (record["implementation"], record["trials"]["mosaic"]["status"]) == (None, "passed")
+
+    started = card()
+    train(tmp_path / "second")
+    assert started() == []
+    train(tmp_path / "third", features=("dropout", "globals", "padding"))
+    assert [len(kinds) for kinds in started()] == [2]
+
+    started = card()
+    monkeypatch.setattr(kernel_check, "_DRIVER", tmp_path / "driver")
+    (tmp_path / "driver").write_text("NVRM version: 999")
+    train(tmp_path / "fourth")
+    assert len(started()) == 1
 
 
-def test_the_command_starts_no_device_before_the_check(tmp_path):
-    script = f"""
-import sys
-from jax._src import xla_bridge
-from longformer_jax.cli import main
-from longformer_jax.training import kernel_check, trials
-kernel_check._may_have_gpu = lambda: True
-trials.describe_devices = lambda: sys.exit(f"started: {{xla_bridge.backends_are_initialized()}}")
-main(["train", "--config", "quickstart", "--workdir", {str(tmp_path)!r}])
-"""
-    assert (
-        "started: False"
-        in subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True).stderr.decode()
-    )
+def test_a_dilated_call_covers_its_plain_twin():
+    plain, dilated = (CallKind("mosaic", "bfloat16", 64, x) for x in (("relative",), ("dilation", "relative")))
+    assert {x.features for x in kernel_check._worth_trying({plain, dilated})} == {
+        ("dilation", "relative"),
+        ("dilation", "forward", "padding", "relative"),
+    }
 
 
-def test_doctor_outlives_a_hang_and_a_crash(card, capsys):
-    card(triton="hang", mosaic="kill")
-    assert main(["doctor", "--timeout", "4"]) == 1
-    report = " ".join(capsys.readouterr().out.split())
-    for expected in ("2 x NVIDIA H100", "triton timed out", "mosaic crashed signal 9", "passed is chunked"):
-        assert expected in report
+@pytest.mark.parametrize(("triton", "used"), [({}, "triton"), ({"triton": "raise"}, "chunked")])
+def test_a_run_falls_back_and_says_so_and_no_step_runs_on_a_failed_kernel(triton, used, card, tmp_path, capsys):
+    started = card(mosaic=WRONG, **triton)
+    record = train(tmp_path / "run", max_steps=7)
+    assert record["implementation"] == used
+    assert {line.get("loss") or line["eval/letters"] for line in results(tmp_path / "run")} == {len(used)}
+    said = capsys.readouterr().err
+    assert "mosaic attention back end failed its check (wrong: the output is off by 0.5)" in said
+    assert f"uses the slower {used} back end" in said
+    assert len(started()) == 2
+
+    started = card()
+    assert train(tmp_path / "run", max_steps=8)["implementation"] is None  # a failure is not remembered
+    assert len(started()) == 1
 
 
-@needs("slow")
-def test_doctor_on_this_machine(capsys, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
-    assert main(["doctor"]) == 0
-    report = " ".join(capsys.readouterr().out.split())
-    assert f"jax {jax.__version__}" in report
-    assert "chunked passed" in report
+def test_an_evaluation_that_a_resumed_run_owes_waits_for_the_check(card, tmp_path):
+    card(mosaic=WRONG)
+    train(tmp_path / "run")
+    log = tmp_path / "run" / "metrics.jsonl"
+    log.write_text(log.read_text().splitlines()[0] + "\n")
+    train(tmp_path / "run")
+    assert results(tmp_path / "run")[-1]["eval/letters"] == len("triton")
 
 
-@pytest.mark.parametrize("fault", [1.05, float("nan")])
-def test_a_trial_catches_one_wrong_gradient(fault, monkeypatch):
-    def backward(*arguments):
-        gradients = chunked.backward(*arguments)
-        return gradients._replace(key=gradients.key.at[0, 9:20].multiply(fault))
+@pytest.mark.parametrize(
+    ("changes", "cure"),
+    [({"implementation": "triton"}, "Leave implementation unset"), ({"insists_on": "triton"}, "on to every")],
+)
+def test_a_failed_kernel_that_cannot_be_avoided_stops_the_run(changes, cure, card, tmp_path):
+    card(triton="kill")
+    with pytest.raises(ValueError, match=f"triton attention back end failed its check.*{cure}"):
+        train(tmp_path / "run", **changes)
+    assert not results(tmp_path / "run")
 
-    monkeypatch.setattr(chunked, "PASSES", chunked.PASSES._replace(backward=backward))
-    # A length of its own keeps the faulty program out of other tests' caches.
-    monkeypatch.setattr(trial, "CHECKED", [trial.Call("float32", 8, 43 if fault > 1 else 47, 8, heads=1)])
-    result = trial.try_backend("chunked")
-    assert (result["status"], result["detail"].split(" has ")[0]) == ("wrong", "the key's gradient")
+
+@pytest.mark.parametrize("answer", ["no device", "no memory"])
+def test_where_a_second_process_cannot_use_the_card_the_check_runs_in_this_one(answer, card, tmp_path, monkeypatch):
+    card(mosaic=answer)
+    monkeypatch.setattr(kernel_check.trial, "try_calls", lambda kinds: WRONG)
+    record = train(tmp_path / "run")
+    assert (record["implementation"], record["trials"]["mosaic"]["status"]) == ("triton", "wrong")
+
+
+def test_the_chunked_path_is_not_tried(card, tmp_path):
+    started = card()
+    assert train(tmp_path / "run", implementation="chunked")["trials"] == {}
+    assert started() == []

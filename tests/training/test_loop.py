@@ -192,7 +192,8 @@ def test_a_signal_saves_the_step_and_cuts_an_evaluation_short(during, unbroken, 
     def signalling(task, *arguments, **options):
         if during == "evaluate" or arguments[1] == 3:
             signal.raise_signal(signal.SIGTERM)
-        calls.append(during)
+        if during == "evaluate" or arguments[1] < 5:  # the next stage's first batch is asked for early, for its shape
+            calls.append(during)
         return own(task, *arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):  # noqa: PT012

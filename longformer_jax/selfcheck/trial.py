@@ -1,0 +1,263 @@
+"""Tries a back end on the real device, as a program of its own: a faulty kernel can hang or crash its process.
+
+`python -m longformer_jax.selfcheck.trial SECONDS` describes the devices. Given also the names of some kinds of call, it
+tries those, and given a back end's name, calls that cover every feature. Its last line is JSON.
+"""
+
+import contextlib
+import faulthandler
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from longformer_jax.attention import backends
+from longformer_jax.attention.band import Band
+from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
+from longformer_jax.attention.compiler import COMPILER_OPTIONS
+from longformer_jax.attention.device import target_device
+from longformer_jax.attention.kinds import CallKind
+from longformer_jax.attention.op import attend, attend_rows_in_kernel
+from longformer_jax.attention.rows import read_rows
+from longformer_jax.attention.stretch import Stretch
+from longformer_jax.selfcheck import formula
+
+# For each token's relative error. A card multiplies float32 as TF32, which keeps 10 bits and cuts off the rest.
+TOLERANCE = {"float32": 1e-2, "float16": 5e-3, "bfloat16": 4e-2}
+REACHED_THE_DEVICE = "The device answers."
+
+EVERY_FEATURE = (
+    ("bfloat16", 64, ()),
+    ("bfloat16", 64, ("padding", "short", "uneven")),  # shorter than any tile, as in decoding
+    ("bfloat16", 64, ("causal", "dilation", "dropout", "globals", "padding", "uneven")),
+    ("float16", 128, ("dropout", "global_keys", "padding")),
+    ("bfloat16", 64, ("dropout", "padding", "projected_rows")),
+    ("bfloat16", 64, ("causal", "dilation", "relative")),
+    ("bfloat16", 64, ("bias", "causal", "dilation", "dropout", "uneven")),
+    ("float32", 32, ("bias", "globals", "padding", "uneven")),
+)
+
+_REPEATS = 3  # a race need not show the first time
+_DROPOUT_RATE = 0.1
+
+
+class Call(NamedTuple):
+    kind: CallKind
+    batch: int
+    length: int
+    heads: int
+    window: int
+
+    @classmethod
+    def of(cls, kind: CallKind) -> "Call":
+        """On a card, it has enough rows and heads that a kernel's blocks take several jobs each."""
+        batch, heads = (1, 2) if target_device().is_cpu else (8, 10)
+        length, window = (1001, 300) if "uneven" in kind.features else (1024, 256)
+        return cls(kind, batch, 5 if "short" in kind.features else length, heads, window)
+
+    @property
+    def band(self) -> Band:
+        dilated = 3 if "dilation" in self.kind.features else 1
+        dilation = (*(1,) * (self.heads - 1), dilated)
+        return Band.parse(self.window, dilation, "causal" in self.kind.features, self.heads)
+
+
+def describe_devices() -> dict[str, Any]:
+    device = jax.local_devices()[0]
+    request = backends.Request(target_device(), "bfloat16", 64)
+    return {
+        "platform": device.platform,
+        "runtime": " ".join(device.client.platform_version.split()),
+        "kinds": [device.device_kind for device in jax.local_devices()],
+        "obstacles": {name: backends.obstacle(name, request) for name in ("chunked", *backends.KERNELS)},
+    }
+
+
+def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> dict[str, Any]:
+    """Compares outputs and gradients with the formula. A run on the device that takes `seconds` ends the process."""
+    worst = 0.0
+    for kind in kinds:
+        part, error = max(relative_errors(Call.of(kind), seconds).items(), key=lambda item: item[1])
+        if error > TOLERANCE[kind.dtype]:
+            name = "the output" if part == "output" else f"the {part}'s gradient"
+            return {"status": "wrong", "detail": f"{name} has a relative error of {error:.2g} ({kind})"}
+        worst = max(worst, error)
+    return {"status": "passed", "detail": f"largest relative error {worst:.1e}"}
+
+
+def every_feature(name: str) -> list[CallKind]:
+    """The calls of `EVERY_FEATURE` that this back end takes."""
+    device = target_device()
+    return [
+        CallKind(name, _native(dtype), head_dim, features)
+        for dtype, head_dim, features in EVERY_FEATURE
+        if not backends.obstacle(name, backends.Request(device, dtype, head_dim, has_bias="bias" in features))
+    ]
+
+
+def try_backend(name: str, seconds: float | None = None) -> dict[str, Any]:
+    """If it is right, both passes are timed."""
+    result, kind = (
+        try_calls(every_feature(name), seconds),
+        CallKind(name, _native("bfloat16"), 64, ("dropout", "padding")),
+    )
+    timed = Call(kind, 1 if target_device().is_cpu else 8, 4096, 12, 512)
+    return result | ({"milliseconds": _milliseconds(timed, seconds)} if result["status"] == "passed" else {})
+
+
+def relative_errors(call: Call, seconds: float | None = None) -> dict[str, float]:
+    """The worst token's, for the output and each gradient, on the first and the last head of every row."""
+    arrays, tokens = _inputs(call)
+    run = _compiled(call, arrays, tokens)
+    with _time_limit(seconds):
+        results = [jax.device_get(run()) for _ in range(_REPEATS)]
+    errors: dict[str, float] = {}
+    for head in {0, call.heads - 1}:
+        rows = [_expected(call, arrays, tokens, row, head) for row in range(call.batch)]
+        for part in results[0]:
+            want = np.stack([row[part] for row in rows])
+            want = want.sum(axis=0) if part in Relative._fields else want
+            found = (_worst_token(_of_head(part, result[part], head), want) for result in results)
+            errors[part] = max(errors.get(part, 0.0), *found)
+    return errors
+
+
+def _native(dtype: str) -> str:
+    return "float32" if dtype == "bfloat16" and not target_device().has_bfloat16 else dtype
+
+
+def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: int, head: int) -> dict[str, Any]:
+    own = {name: _of_head(name, x, head) for name, x in arrays.items()}
+    own = {name: (x if name in Relative._fields else x[row]).astype(np.float32) for name, x in own.items()}
+    segments = np.zeros(call.length, int)
+    if "segment_ids" in tokens:
+        segments = np.where(tokens["attention_mask"][row], tokens["segment_ids"][row], -1)
+    is_global = np.isin(np.arange(call.length), tokens["global_indices"][row] if "global_indices" in tokens else [])
+    seeds = tokens["dropout_seeds"][row, head] if "dropout_seeds" in tokens else None
+    inputs: Any = (*(own.get(name) for name in formula.Head._fields[:7]), segments, is_global, seeds)
+    options: Any = {"dropout_rate": _DROPOUT_RATE, "global_rows": "global_keys" not in call.kind.features}
+    return formula.attention(formula.Head(*inputs), call.band, call.band.dilation[head], **options)
+
+
+def _of_head(name: str, array: np.ndarray, head: int) -> np.ndarray:
+    return array.take(head, axis=0 if name in Relative._fields else 1 if name == "bias" else 2)
+
+
+def _worst_token(got: np.ndarray, want: np.ndarray) -> float:
+    errors, sizes = (np.square(x).sum(-1) for x in (got.astype(np.float32) - want, want))
+    # The mean is a floor for the tokens whose true value is about zero.
+    return float(np.sqrt(errors / np.maximum(sizes, sizes.mean())).max()) if np.isfinite(errors).all() else np.inf
+
+
+def _milliseconds(call: Call, seconds: float | None) -> float:
+    run = _compiled(call, *_inputs(call))
+
+    def once() -> float:
+        start = time.perf_counter()
+        with _time_limit(seconds):
+            jax.block_until_ready(run())
+        return 1000 * (time.perf_counter() - start)
+
+    once()
+    deadline = time.perf_counter() + 1
+    times = [once()]
+    while time.perf_counter() < deadline:
+        times.append(once())
+    return round(statistics.median(times), 3)
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float | None) -> Iterator[None]:
+    """Only around the device's work, which takes milliseconds unless it hangs. Compiling has no limit."""
+    if seconds is None:
+        yield
+        return
+    faulthandler.dump_traceback_later(seconds, exit=True)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
+    random, features, head_dim = np.random.default_rng(0), call.kind.features, call.kind.head_dim
+    shapes = dict.fromkeys(("query", "key", "value", "d_out"), (call.batch, call.length, call.heads, head_dim))
+    if "bias" in features:
+        shapes["bias"] = (call.batch, call.heads, call.length, call.band.slots)
+    if "relative" in features:
+        shapes |= {"distances": (call.heads, call.band.slots, head_dim), "shift": (call.heads, head_dim)}
+    arrays = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for name in arrays.keys() & Relative._fields:
+        arrays[name] /= 2  # so that the scores spread about as without them
+    arrays = {name: x if name == "shift" else x.astype(jnp.dtype(call.kind.dtype)) for name, x in arrays.items()}
+
+    tokens, positions, rows = {}, np.arange(call.length), np.arange(call.batch)[:, None]
+    if "padding" in features:
+        tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
+        tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)
+    if {"globals", "global_keys", "projected_rows"}.intersection(features):
+        tokens["global_indices"] = np.hstack([0 * rows, call.length // 3 + rows, 0 * rows - 1]).astype(np.int32)
+    if "dropout" in features:
+        tokens["dropout_seeds"] = random.integers(2**32, size=(call.batch, call.heads, 2), dtype=np.uint32)
+    return arrays, tokens
+
+
+def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+    options: dict[str, Any] = {
+        "scale": call.kind.head_dim**-0.5,
+        "dropout_rate": _DROPOUT_RATE if "dropout_seeds" in tokens else 0.0,
+        "global_rows": "global_keys" not in call.kind.features,
+        "implementation": call.kind.backend,
+    }
+
+    def run(arrays: dict[str, Any], tokens: dict[str, Any]) -> dict[str, Any]:
+        def op(x: dict[str, Any]) -> jax.Array:
+            relative = Relative(x["distances"], x["shift"]) if "distances" in x else None
+            operands = Operands(x["query"], x["key"], x["value"], x.get("bias"), relative)
+            if "projected_rows" in call.kind.features:
+                operands = operands._replace(global_out=_projected_rows(call, operands, tokens))
+            return attend(operands, call.band, **tokens, **options)
+
+        inputs = {name: x for name, x in arrays.items() if name != "d_out"}
+        if "forward" in call.kind.features:
+            return {"output": op(inputs)}
+        out, pullback = jax.vjp(op, inputs)
+        return {"output": out} | pullback(arrays["d_out"])[0]
+
+    arguments = jax.device_put((arrays, tokens))
+    compiled = jax.jit(run).lower(*arguments).compile(COMPILER_OPTIONS)
+    return lambda: compiled(*arguments)
+
+
+def _projected_rows(call: Call, operands: Operands, tokens: dict[str, Any]) -> jax.Array | None:
+    """From the band's own projections, so that the formula holds as it is."""
+    arrays = TokenArrays._make([*(tokens.get(name) for name in TokenArrays._fields[:-1]), jnp.int32(0)])
+    described: Any = describe_tokens(Stretch(call.length), call.batch, arrays)
+    settings, rows = (
+        Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE),
+        read_rows(operands.query, described.global_indices),
+    )
+    return attend_rows_in_kernel(settings, rows, operands.key, operands.value, described, call.kind.backend)
+
+
+def _main(seconds: str, *names: str) -> dict[str, Any]:
+    with _time_limit(float(seconds)):
+        jax.device_put(np.zeros(1)).block_until_ready()
+    print(REACHED_THE_DEVICE, flush=True)
+    if not names:
+        return describe_devices()
+    if names[0] in backends.IMPLEMENTATIONS:
+        return try_backend(names[0], float(seconds))
+    return try_calls([CallKind.parse(name) for name in names], float(seconds))
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_cuda_visible_devices", os.environ.get("LONGFORMER_JAX_TRIAL_CARDS", "all"))
+    print(json.dumps(_main(*sys.argv[1:])))
