@@ -12,6 +12,9 @@ from benchmarks.attention.__main__ import main
 from benchmarks.attention.targets import crossover_length, targets
 from benchmarks.attention.timing import Entry, Result, Timer
 from benchmarks.attention.workload import Workload
+from benchmarks.gpu import jobs
+from benchmarks.gpu.__main__ import main as gpu_main
+from benchmarks.gpu.targets import targets as gpu_targets
 from tests.attention.cases import Case
 from tests.needs import needs
 
@@ -99,3 +102,40 @@ def test_the_benchmark_writes_every_section(tmp_path):
     assert {result["name"] for result in timed} >= {"chunked", "reference", "loop", "jax.nn XLA", "dense"}
     assert np.isfinite([result["matmul_share"] for result in timed]).all()
     assert {path.stem for path in tmp_path.glob("*.png")} == {"peers", "lengths", "features", "crossover"}
+
+
+def test_every_gpu_target_is_met_by_figures_at_its_bound_and_missed_without_any():
+    def call(forward, both, **peers):
+        def results(number, ms):
+            times = {"mosaic": ms} | {name: x[number] for name, x in peers.items()}
+            return {name: {"name": name, "milliseconds": ms, "wrong": None} for name, ms in times.items()}
+
+        return {"forward": results(0, forward), "both passes": results(1, both)}
+
+    figures = {name: call(0.16, 0.56) for name in jobs.FULL_SIZE.calls} | {
+        "plain": call(0.153, 0.54, tokamax=(0.19, 4.0)),
+        "causal, window 4,096": call(0.9, 3.4, **{"jax.nn cuDNN": (0.97, 3.43)}),
+        **{f"check of {name}": {"status": "passed"} for name in ("mosaic", "triton")},
+        **{name: {"milliseconds": 58, "hours": 4} for name in jobs.FULL_SIZE.steps},
+        **{f"first step of {name}": {"cold": 60, "warm": 15} for name in jobs.FULL_SIZE.commands},
+    }
+    assert all(target.met for target in gpu_targets(figures))
+    assert not any(target.met for target in gpu_targets({}))
+    slower = figures | {"padding mask": call(0.162, 0.56), "enwik8 stage 5": {"hours": 4.1}}
+    missed = [target.what for target in gpu_targets(slower) if not target.met]
+    assert missed == ["padding mask over plain, forward", "enwik8's whole recipe, hours"]
+
+
+@needs("slow")
+def test_the_gpu_benchmark_runs_its_workers_and_the_real_command(tmp_path):
+    plan = jobs.Plan(
+        calls={"plain": (SMALL.but(masked=True, document=50), ("chunked", "jax.nn cuDNN"))},
+        steps={"enwik8 stage 1": {"name": "enwik8:tiny", "rows": 1}, "broken": {"name": "none such"}},
+        commands=("quickstart",),
+    )
+    assert gpu_main(["--output", str(tmp_path), "--minutes", "30"], plan) == 1
+    figures = json.loads((tmp_path / "results.json").read_text())["figures"]
+    assert figures["plain"]["both passes"]["chunked"]["milliseconds"] > 0
+    assert figures["enwik8 stage 1"]["hours"] > 0
+    assert "There is no config" in figures["broken"]["skipped"]
+    assert all(figures["first step of quickstart"].values())

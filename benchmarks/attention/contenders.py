@@ -12,6 +12,7 @@ from jax import lax
 from benchmarks.attention.workload import Workload, dropout_key
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
+from longformer_jax.attention.compiler import COMPILER_OPTIONS
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.op import attend
 from longformer_jax.attention.tiles import Tilings
@@ -38,12 +39,13 @@ def on_gpu() -> bool:
 
 def ours(implementation: str, work: Workload, tilings: Tilings | None = None) -> Attention:
     def attention(*projections: jax.Array) -> jax.Array:
-        positions = jnp.tile(jnp.arange(work.global_tokens, dtype=jnp.int32), (work.batch, 1))
+        # The barrier keeps XLA from working out at compile time what a real call must at run time.
+        tokens = lax.optimization_barrier(jax.tree.map(jnp.asarray, work.token_arrays()))
         return attend(
-            Operands(*projections, None),  # type: ignore[call-arg, arg-type]
+            Operands(*projections),  # type: ignore[arg-type]
             Band.parse(work.sides, work.dilation, work.causal, work.heads),
             scale=work.head_dim**-0.5,
-            global_indices=positions if work.global_tokens else None,
+            **tokens,
             dropout_rate=work.dropout,
             dropout_seeds=draw_seeds(row_keys(dropout_key(), work.batch), work.heads),
             implementation=implementation,
@@ -115,7 +117,7 @@ def passes(attention: Attention, work: Workload) -> Callable[..., list[jax.Array
 
 def in_jax(make: Callable[[Workload], Attention], work: Workload) -> Runner:
     shape = jax.ShapeDtypeStruct(work.shape, work.dtype)
-    compiled = jax.jit(passes(make(work), work)).lower(*[shape] * 4).compile()
+    compiled = jax.jit(passes(make(work), work)).lower(*[shape] * 4).compile(COMPILER_OPTIONS)
     memory: Any = compiled.memory_analysis()
     total = memory.temp_size_in_bytes + memory.argument_size_in_bytes + memory.output_size_in_bytes
     # A CPU that runs out of memory kills the process, so this is decided beforehand.

@@ -20,7 +20,7 @@ from longformer_jax.attention.tiles import Tiling, Tilings
 OURS = ("mosaic", "triton", "chunked")
 
 _CANDIDATES = {
-    "mosaic": [Tiling(own, other, stages) for own in (128, 192) for other, stages in ((64, 4), (64, 8), (128, 3))],
+    "mosaic": [Tiling(own, 64, stages) for own in (128, 192, 256) for stages in (5, 10)],
     "triton": [Tiling(*sizes) for sizes in ((64, 32, 3), (64, 64, 2), (64, 64, 3), (64, 128, 2), (128, 64, 3, 8))],
 }
 _CHUNKED_BLOCKS = (32, 64, 128, 256, 512)
@@ -45,13 +45,14 @@ _BUILDERS = {
     **{name: _jax(contenders.ours, name) for name in (*OURS, "reference")},
     "transformers": _torch("huggingface"),
     "FlexAttention": _torch("flex"),
+    "FlashAttention-2": _torch("flash"),
     "tokamax": _jax(contenders.tokamax),
     "jax.nn XLA": _jax(contenders.jax_nn, "xla"),
     "jax.nn cuDNN": _jax(contenders.jax_nn, "cudnn"),
     "dense": _jax(contenders.dense),
     "loop": _jax(contenders.diagonal_loop),
 }
-PEERS = ("transformers", "FlexAttention", "tokamax", "jax.nn XLA", "jax.nn cuDNN", "dense")
+PEERS = ("transformers", "FlexAttention", "FlashAttention-2", "tokamax", "jax.nn XLA", "jax.nn cuDNN", "dense")
 
 
 def entry(name: str, work: Workload, note: str = "") -> Entry:

@@ -20,7 +20,7 @@ class Target(NamedTuple):
         return self.measured >= self.bound if self.relation == "at least" else self.measured <= self.bound
 
     def __str__(self) -> str:
-        figure = "not measured" if self.measured is None else f"{self.measured:.2f}"
+        figure = "not measured" if self.measured is None else f"{self.measured:.3g}"
         return f"  {self.what:58}{figure:>12}  {self.relation} {self.bound:g}: {'met' if self.met else 'MISSED'}"
 
 

@@ -65,9 +65,15 @@ class Timer:
         self._matmul_flops = 2 * matmul_size**3
 
     def compare(self, section: str, entries: list[Entry]) -> list[Result]:
-        """The entries take turns, so that a slow spell of the machine falls on all alike."""
+        return self.time(self.build(section, entries))
+
+    def build(self, section: str, entries: list[Entry]) -> list[tuple[Result, Runner | None]]:
         results = [Result(section, entry.name, entry.note, entry.work) for entry in entries]
-        built = [(result, self._checked(entry, result)) for entry, result in zip(entries, results, strict=True)]
+        return [(result, self._checked(entry, result)) for entry, result in zip(entries, results, strict=True)]
+
+    def time(self, built: list[tuple[Result, Runner | None]]) -> list[Result]:
+        """The entries take turns, so that a slow spell of the machine falls on all alike."""
+        results = [result for result, _ in built]
         running = [(result, runner) for result, runner in built if runner is not None]
         if running:
             matmul_seconds, *times = self._median_seconds([self._matmul, *(runner for _, runner in running)])

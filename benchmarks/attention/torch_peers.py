@@ -1,4 +1,4 @@
-"""transformers' Longformer attention and FlexAttention, without projections and each in the layout that it wants."""
+"""transformers' Longformer attention, FlexAttention and FlashAttention-2, without projections, each in its layout."""
 
 from collections.abc import Callable
 from typing import Any
@@ -52,6 +52,20 @@ def flex(work: Workload) -> Runner:
     mask = create_block_mask(in_band, None, None, work.length, work.length, device=_device())
     compiled: Any = torch.compile(flex_attention, dynamic=False)
     return _runner(lambda *projections: compiled(*projections, block_mask=mask), work, swapped=(1, 2))
+
+
+def flash(work: Workload) -> Runner:
+    """The FlashAttention-2 that torch is built with. Only its private op takes a window."""
+    if not on_gpu():
+        raise CannotRunError("it needs an NVIDIA card")
+    left, right = work.sides
+
+    def attention(*projections: torch.Tensor) -> torch.Tensor:
+        arguments = (None, None, work.length, work.length, 0.0, work.causal, False)
+        window = {"window_size_left": left, "window_size_right": right}
+        return torch.ops.aten._flash_attention_forward(*projections, *arguments, **window)[0]
+
+    return _runner(attention, work, swapped=(0, 0))
 
 
 def _runner(attention: Callable[..., torch.Tensor], work: Workload, swapped: tuple[int, int]) -> Runner:

@@ -32,6 +32,8 @@ class Workload:
     dilation: int = 1
     global_tokens: int = 0  # the first ones
     dropout: float = 0.0
+    masked: bool = False  # whether it has a padding mask, which is all true so that the work is the same
+    document: int | None = None  # the length of each packed document
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
@@ -47,7 +49,7 @@ class Workload:
 
     @property
     def useful_flops(self) -> float:
-        """4 x attended pairs x head size, and 3.5 times that with the backward pass."""
+        """4 x attended pairs x head size, and 3.5 times that with the backward pass. Packing is not counted."""
         # Pairs of two ordinary tokens, then those with a global one.
         ordinary = self.length - self.global_tokens
         distances = self.dilation * np.abs(np.arange(-self.sides[0], self.sides[1] + 1))
@@ -60,7 +62,17 @@ class Workload:
     def attends(self, i: np.ndarray, j: np.ndarray) -> np.ndarray:
         slot, remainder = np.divmod(j - i, self.dilation)
         in_band = (remainder == 0) & (-self.sides[0] <= slot) & (slot <= self.sides[1])
-        return (in_band | (np.minimum(i, j) < self.global_tokens)) & ((j <= i) | (not self.causal))
+        together = i // (self.document or self.length) == j // (self.document or self.length)
+        return (in_band | (np.minimum(i, j) < self.global_tokens)) & ((j <= i) | (not self.causal)) & together
+
+    def token_arrays(self) -> dict[str, np.ndarray]:
+        """As the op names them."""
+        positions = np.tile(np.arange(self.length, dtype=np.int32), (self.batch, 1))
+        return (
+            ({"attention_mask": positions >= 0} if self.masked else {})
+            | ({"segment_ids": positions // self.document} if self.document else {})
+            | ({"global_indices": positions[:, : self.global_tokens]} if self.global_tokens else {})
+        )
 
     def inputs(self) -> np.ndarray:
         """Query, key, value and the output's cotangent."""

@@ -6,8 +6,13 @@ import pytest
 
 import longformer_jax as lf
 from benchmarks.cards import card_mesh
+from benchmarks.encoder_workloads import mlm_program
+from benchmarks.hlo import launches
 from benchmarks.million_tokens import compile_step
+from benchmarks.steps import shipped_step
 from benchmarks.training_memory import fit_stage
+from longformer_jax.training.stages import split_stages
+from longformer_jax.training.step import StageProgram
 from tests.attention.test_gpu_compilation import KERNELS, kernels_in
 from tests.meshes import collectives
 from tests.needs import needs
@@ -28,24 +33,41 @@ def test_the_enwik8_step_contains_the_kernels(card, stage, cards):
     program, step = fit_stage(config, stage, card_mesh(card, cards), device_bytes=0)
     assert step.memory < 0.9 * 18e9  # JAX takes 18 GB of a 24 GB card
     text = step.run.as_text()
-    assert kernels_in(text) == KERNELS
+    assert kernels_in(text, "mosaic" if card == "h100" else "triton") == KERNELS
     assert program.dtype == "bfloat16"
     assert not re.search("all-gather|all-to-all", text)
     assert ("all-reduce" in text) == (cards > 1)
 
 
-@needs("exhaustive")
-def test_the_rotary_step_runs_on_mosaic_over_eight_cards_and_the_relative_one_cannot():
-    config = lf.load_config("enwik8")
-    config.update(micro_batch_size=2, implementation="mosaic")
-    config.model.update(num_hidden_layers=1, attention_dilation=1, attention_probs_dropout_prob=0.1)
-    config.stages.attention_window = 512
-    with pytest.raises(ValueError, match="take no bias"):
-        fit_stage(config, 2, card_mesh("h100", 8), device_bytes=0)
-    config.model.position_embedding_type = "rotary"
-    text = fit_stage(config, 2, card_mesh("h100", 8), device_bytes=0)[1].run.as_text()
-    assert kernels_in(text, "mosaic") == KERNELS
-    assert not re.search("all-gather|all-to-all", text)
+def compiled_launches(program, batch, rows):
+    return launches(program.compile(program.trace(batch, rows)).as_text())
+
+
+@pytest.mark.parametrize("stage", [*(pytest.param(n, marks=needs("exhaustive")) for n in (1, 2, 3, 4)), 5])
+def test_on_hopper_no_array_is_as_large_as_one_heads_band(stage):
+    """In the top layer, whose window is the widest. Its feed-forward part, as wide as early bands, is narrowed."""
+    program, batch = shipped_step("enwik8", card_mesh("h100"), stage)
+    config, window = program.task.config, program.stage.attention_window[-1]
+    config.model.update(
+        num_hidden_layers=1, attention_dilation=config.model.attention_dilation[-1:], intermediate_size=64
+    )
+    config.stages.attention_window = window
+    program, rows = (
+        StageProgram(program.task, split_stages(config)[stage - 1], program.mesh),
+        65_536 // program.stage.length,
+    )
+    found = compiled_launches(program, batch, rows)
+    assert {launch.source for launch in found if launch.kind == "kernel"} == KERNELS
+    assert max(shape.elements for launch in found for shape in launch.made) < rows * program.stage.length * (window + 1)
+    assert {launch.dtype for launch in found if launch.kind == "matmul"} == {"bf16"}
+
+
+def test_a_bfloat16_mlm_step_has_no_float32_matmul_and_its_flops_are_the_formulas():
+    program, batch = mlm_program(card_mesh("h100"), 2, model=lf.LongformerConfig(num_hidden_layers=1))
+    matmuls = [launch for launch in compiled_launches(program, batch, 1) if launch.kind == "matmul"]
+    assert {launch.dtype for launch in matmuls} == {"bf16"}
+    weights_by_tokens = 12 * 768**2 * 4096 + (768 + 50265) * 768 * 614
+    assert sum(x.runs * x.flops for x in matmuls) == pytest.approx(2 * 6 * weights_by_tokens, rel=0.01)
 
 
 @pytest.mark.parametrize("implementation", [pytest.param("triton", marks=needs("exhaustive")), "mosaic"])

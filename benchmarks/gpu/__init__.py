@@ -1,0 +1,1 @@
+"""Everything that is worth knowing about a new card, in one run."""

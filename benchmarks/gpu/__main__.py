@@ -1,0 +1,49 @@
+"""Checks and times the op beside its peers, whole training steps and the time to the first step, against their targets.
+
+    python -m benchmarks.gpu [--output DIR] [--minutes N]
+
+It is sized for 8 minutes on 16 cores and an 80 GB card, and downloads nothing. The targets are an H100's. The exit
+status is 1 if one of our back ends is wrong or a target is missed.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchmarks.gpu import first_step, jobs, targets, workers
+from longformer_jax.selfcheck.children import Child, ChildError, versions
+
+_SHARE_FOR_WORKERS = 0.7  # of the time; the rest is for the first steps
+
+
+def main(argv: Sequence[str] | None = None, plan: jobs.Plan = jobs.FULL_SIZE) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
+    parser.add_argument("--output", type=Path, default=Path("runs/gpu"), help="a folder (default: %(default)s)")
+    parser.add_argument("--minutes", type=float, default=8, help="give up what is left by then (default: %(default)s)")
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.output.mkdir(parents=True, exist_ok=True)
+        devices = Child([]).answer()  # this process stays off the card
+    except (OSError, ChildError) as error:
+        parser.error(str(error))
+    if devices["platform"] != "gpu" and plan is jobs.FULL_SIZE:
+        parser.error("JAX sees no card. Run `longformer-jax doctor`, or benchmarks.attention for a CPU")
+    start, seconds = time.monotonic(), 60 * arguments.minutes
+    print(f"{devices['kinds'][0]}, {os.cpu_count()} cores, {versions()}", flush=True)
+
+    figures = workers.run_all(jobs.of(plan), start + _SHARE_FOR_WORKERS * seconds)
+    figures |= first_step.measure(plan.commands, start + seconds)
+    goals = list(targets.targets(figures))
+    report = {"devices": devices, "versions": versions(), "seconds": round(time.monotonic() - start)}
+    report |= {"figures": figures, "targets": [goal._asdict() | {"met": goal.met} for goal in goals]}
+    (arguments.output / "results.json").write_text(json.dumps(report, indent=1) + "\n")
+    print("\ntargets", *goals, f"\nTook {report['seconds']} s. See {arguments.output}.", sep="\n")
+    return int(not all(goal.met for goal in goals))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
