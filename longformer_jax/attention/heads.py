@@ -24,7 +24,7 @@ def put_heads(array: Array, heads: tuple[int, ...], values: Array, axis: int) ->
 
 def by_dilation(band: Band, function: Callable[[int, tuple[int, ...]], Array], axis: int) -> Array:
     """Calls `function(dilation, heads)` on each group, and joins the results in the heads' order."""
-    runs = {}
+    runs: dict[int, Array] = {}
     for dilation, heads in band.heads_by_dilation().items():
         result = function(dilation, heads)
         runs |= {first: lax.slice_in_dim(result, at, at + count, axis=axis) for at, first, count in _runs(heads)}

@@ -188,7 +188,9 @@ def _time_limit(seconds: float | None) -> Iterator[None]:
 
 def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     random, features, head_dim = np.random.default_rng(0), call.kind.features, call.kind.head_dim
-    shapes = dict.fromkeys(("query", "key", "value", "d_out"), (call.batch, call.length, call.heads, head_dim))
+    shapes: dict[str, Any] = dict.fromkeys(
+        ("query", "key", "value", "d_out"), (call.batch, call.length, call.heads, head_dim)
+    )
     if "bias" in features:
         shapes["bias"] = (call.batch, call.heads, call.length, call.band.slots)
     if "relative" in features:
@@ -198,7 +200,8 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays[name] /= 2  # so that the scores spread about as without them
     arrays = {name: x if name == "shift" else x.astype(jnp.dtype(call.kind.dtype)) for name, x in arrays.items()}
 
-    tokens, positions, rows = {}, np.arange(call.length), np.arange(call.batch)[:, None]
+    tokens: dict[str, Any] = {}
+    positions, rows = np.arange(call.length), np.arange(call.batch)[:, None]
     if "padding" in features:
         tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
         tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)

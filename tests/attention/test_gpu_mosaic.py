@@ -4,12 +4,14 @@ import dataclasses
 import re
 
 import jax
+import numpy as np
 import pytest
 
 import longformer_jax as lf
 from benchmarks.cards import CARDS, compile_for
 from benchmarks.hlo import launches
 from benchmarks.kernel_resources import FEATURES, Call, measure
+from tests.attention import ptx
 from tests.attention.cases import Case
 from tests.attention.test_gpu_compilation import KERNELS, compiled_text, kernels_in
 from tests.needs import needs
@@ -83,3 +85,30 @@ def test_odd_sizes_and_mixed_dilation_compile_under_vmap():
 
     text = compile_for("h100", jax.vmap(forward), jax.ShapeDtypeStruct((2, 1, 5, 3, 64), "bfloat16")).as_text()
     assert kernels_in(text, "mosaic") == {"forward"}
+
+
+@pytest.mark.parametrize("owns_queries", [True, False])
+def test_the_compiled_shift_moves_each_number_where_it_should(owns_queries, tmp_path, monkeypatch):
+    """The interpreter runs a plain equivalent of these few lines of PTX, so here they are run themselves."""
+    from longformer_jax.attention.mosaic import api, relative
+
+    pitch = relative.PITCH
+
+    def body(block, thread, tile, outputs, buffer):
+        api.scatter(buffer, relative._places(*((pitch, 0, 1) if owns_queries else (1, 0, pitch))), api.read_tile(tile))
+        outputs[0] = api.read_tile(buffer.at[:, :64])
+        outputs[1] = api.gather(buffer, relative._places(pitch, 0, 1))
+        outputs[2] = api.gather(buffer, relative._places(0, pitch, 1))
+
+    tile, results = np.arange(64 * 64, dtype=np.float32).reshape(64, 64), np.zeros((3, 64, 64), np.float32)
+    shapes = jax.ShapeDtypeStruct(results.shape, np.float32), api.plain_buffer((64, pitch), np.float32)
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
+    compile_for(
+        "h100", lambda x: api.run_kernel(body, x, *shapes, name="shift", blocks=1, threads=1, interpret=False), tile
+    )
+    shifted, back, transposed = ptx.run(next(tmp_path.glob("*.ptx")).read_text(), [tile, results], 64 * pitch)[1]
+
+    by_key = np.stack([np.roll(row, number) for number, row in enumerate(tile)])
+    np.testing.assert_array_equal(shifted, by_key if owns_queries else by_key.T)
+    np.testing.assert_array_equal(back, np.stack([np.roll(row, -number) for number, row in enumerate(shifted)]))
+    np.testing.assert_array_equal(transposed, back.T)

@@ -139,13 +139,13 @@ def test_the_edges_hide_exactly_what_lies_outside_the_band(before, after, shift,
     from longformer_jax.attention.mosaic.schedule import Edge, Reach
 
     reach, row = Reach.of((before, after), shift, stride), np.arange(64)[:, None]
-    edges = [*reach.leading, *[Edge(None, None)] * (reach.count - len(reach.leading + reach.trailing)), *reach.trailing]
+    edges = [*reach.leading, *[Edge(None, None)] * (reach.tiles - len(reach.leading + reach.trailing)), *reach.trailing]
     for residue in range(stride):
         carry, lead = (residue + shift % stride) // stride, np.arange(64) - row
         visible = [
             (lead >= (-99 if low is None else low + carry)) & (lead <= (99 if high is None else high + carry))
             for low, high in edges
         ]
-        slot = 64 * reach.first + np.arange(64 * reach.count) - row - (residue + shift) // stride
+        slot = 64 * reach.first + np.arange(64 * reach.tiles) - row - (residue + shift) // stride
         np.testing.assert_array_equal(np.hstack(visible), (-before <= slot) & (slot <= after))
         assert np.hstack(visible).sum() == 64 * (before + after + 1)

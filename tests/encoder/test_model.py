@@ -128,7 +128,9 @@ def test_the_default_model_has_longformer_bases_parameter_counts():
 
 
 def test_a_bfloat16_residual_stream_stays_close_and_gives_float32():
-    config = lf.LongformerConfig(vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=2, attention_window=8)
+    config = lf.LongformerConfig(
+        vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=2, attention_window=8
+    )
     ids = np.random.default_rng(0).integers(3, 50, (1, 300))
 
     def encode(**options):

@@ -129,7 +129,8 @@ def multiply(*sums: Sum, on_first: Callable[[Array], Array] = lambda first: firs
                 accumulator[...] = start
             for left, right in factors:
                 plgpu.wgmma(accumulator, left, right)
-        results, running = [], sum(len(factors) for _, factors in sums)
+        results: list[Array] = []
+        running = sum(len(factors) for _, factors in sums)
         for accumulator, (start, factors) in zip(accumulators, sums, strict=True):
             running -= len(factors)
             result = settled(plgpu.wgmma_accumulator_load(accumulator, wait_n=running))
@@ -182,7 +183,7 @@ def gather(buffer: Ref, places: Places) -> Array:
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 2), return_type=result)
     def load(_: Any, buffer: Any, first: Any, wraps: Any) -> Any:
         f32 = ir.F32Type.get()
-        values = [
+        values: list[Any] = [
             llvm.inline_asm(
                 f32, [address], f"ld.shared.f32 $0, [$1+{offset}];", "=f,r,~{memory}", has_side_effects=True
             )

@@ -87,7 +87,7 @@ def _launch_group(
         # Padding copies, so it takes these heads only.
         own, other, gathered = own.only(heads), other.only(heads), gathered and gathered.only(heads)
         numbers = tuple(range(len(heads)))
-    bounds = _bounds(batch, reach.first, reach.count, *own.real_tiles(stride), *other.real_tiles(stride))
+    bounds = _bounds(batch, reach.first, reach.tiles, *own.real_tiles(stride), *other.real_tiles(stride))
     if other.length % (ROWS * stride):
         own, other = layout.with_segments(own), layout.with_segments(other)
     inputs = Inputs(

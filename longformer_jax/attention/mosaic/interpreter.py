@@ -52,4 +52,5 @@ def _evaluate(jaxpr: Any, constants: Any, *arguments: Any) -> None:
 
 @functools.cache
 def _spare_device() -> Any:
-    return xla_client.make_cpu_client(num_devices=_WORKERS).devices()[0]
+    client: Any = xla_client.make_cpu_client(num_devices=_WORKERS)
+    return client.devices()[0]

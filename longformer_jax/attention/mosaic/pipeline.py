@@ -162,7 +162,7 @@ class _Block:
         self._load_own(job := self._job(jnp.int32(0)), thread)
         sums = None if self.outputs.sums is None else Sums(self.outputs.sums.at(self.number, thread))
         if sums is not None:
-            _loop(0, job.bounds.count + 1 + 2 * MARGIN, lambda tile, _: sums.clear(tile), None)
+            _loop(0, job.bounds.tiles + 1 + 2 * MARGIN, lambda tile, _: sums.clear(tile), None)
 
         def do_job(turn: Array, slot: Array) -> Array:
             walk = Walk(self, self._job(turn), thread, slot, sums)
@@ -182,7 +182,7 @@ class _Block:
     def first_of_table(self, job: Job, tile: Array) -> Array:
         """The first of the table's tiles that any thread needs with this one. Keys walk the table backwards."""
         steps = tile - job.own_tile - job.bounds.first
-        return steps if self.program.owns_queries else job.bounds.count - 1 + MARGIN - steps
+        return steps if self.program.owns_queries else job.bounds.tiles - 1 + MARGIN - steps
 
     def following(self, slot: Array) -> Array:
         return lax.select(slot == self.stages - 1, jnp.int32(0), slot + 1)
@@ -265,7 +265,7 @@ class Walk:
             return lax.cond((start <= tile) & (tile < stop), own, lambda carry: carry, carry)
 
         origin = job.own_tile + self.thread + job.bounds.first
-        last_edges = origin + job.bounds.count - len(schedule.trailing)
+        last_edges = origin + job.bounds.tiles - len(schedule.trailing)
         for n, edge in enumerate(schedule.leading):
             carry = take_edge(origin + n, edge, carry, is_opening=n == 0 and not rows)
         inner = jnp.maximum(start, origin + len(schedule.leading)), jnp.minimum(stop, last_edges)

@@ -36,7 +36,7 @@ def build_table(relative: Relative, settings: Settings, stride: int) -> Table:
     band, start = settings.band, settings.query_start
     reach = Reach.of((band.left, band.right), start, stride)
     offsets = (relative.distances * relative.shift[:, None]).sum(axis=2, dtype=jnp.float32)
-    rows = (reach.count + 1 + 2 * MARGIN) * ROWS
+    rows = (reach.tiles + 1 + 2 * MARGIN) * ROWS
 
     def lined_up(array: Array, filler: float) -> Array:
         fronts = [

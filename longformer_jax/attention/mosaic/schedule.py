@@ -25,10 +25,10 @@ class Edge(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """Own tile t meets `count` tiles of the other side, from `t + first` on."""
+    """Own tile t meets that many `tiles` of the other side, from `t + first` on."""
 
     first: int
-    count: int
+    tiles: int
     leading: tuple[Edge, ...]  # the first of them
     trailing: tuple[Edge, ...]  # and the last
 
@@ -50,7 +50,7 @@ class Bounds(NamedTuple):
     """What is read at run time, for each row of the batch. Outside the two ranges of tiles there is only padding."""
 
     first: Array
-    count: Array  # type: ignore[assignment]
+    tiles: Array
     own_start: Array
     own_stop: Array
     other_start: Array
