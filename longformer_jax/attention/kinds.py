@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from jax.extend.core import jaxprs_in_params
 
 from longformer_jax.attention.call import Operands, Settings, TokenArrays
+from longformer_jax.attention.sharding import sequence_parts
 
 _MARK = "attend-"
 
@@ -19,16 +20,21 @@ class CallKind(NamedTuple):
 
     @classmethod
     def of(cls, backend: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> "CallKind":
-        band, has_globals = settings.band, arrays.global_indices is not None
+        band, is_split = settings.band, sequence_parts(operands.query) > 1
+        slots = 0 if arrays.global_indices is None else arrays.global_indices.shape[1]
+        has_rows = settings.global_rows and not is_split
         features = {
             "bias": operands.bias is not None,
             "causal": band.causal,
             "dilation": max(band.dilation) > 1,
             "dropout": arrays.dropout_seeds is not None,
-            "global_keys": has_globals and not settings.global_rows,
-            "globals": has_globals and settings.global_rows,
-            "padding": arrays.attention_mask is not None or arrays.segment_ids is not None,
+            "global_keys": slots > 0 and not has_rows,
+            "globals": slots > 0 and has_rows,
+            "many_slots": slots > 64,  # more than one tile of them
+            "offset": settings.query_start > 0 or is_split,  # the queries are not the first keys
+            "padding": arrays.attention_mask is not None or arrays.segment_ids is not None or is_split,
             "relative": operands.relative is not None,
+            "several_slots": 8 < slots <= 64,
             # Whether the band or the sequence ends inside a tile. A table of distances holds the band's ends.
             "uneven": any(
                 n % 64 for n in (operands.key.shape[1], *(() if operands.relative else (band.left, band.right)))

@@ -37,7 +37,7 @@ EVERY_FEATURE = (
     ("bfloat16", 64, ()),
     ("bfloat16", 64, ("padding", "short", "uneven")),  # shorter than any tile, as in decoding
     ("bfloat16", 64, ("causal", "dilation", "dropout", "globals", "padding", "uneven")),
-    ("float16", 128, ("dropout", "global_keys", "padding")),
+    ("float16", 128, ("dilation", "dropout", "global_keys", "many_slots", "offset", "padding")),
     ("bfloat16", 64, ("dropout", "padding", "projected_rows")),
     ("bfloat16", 64, ("causal", "dilation", "relative")),
     ("bfloat16", 64, ("bias", "causal", "dilation", "dropout", "uneven")),
@@ -61,6 +61,11 @@ class Call(NamedTuple):
         batch, heads = (1, 2) if target_device().is_cpu else (8, 10)
         length, window = (1001, 300) if "uneven" in kind.features else (1024, 256)
         return cls(kind, batch, 5 if "short" in kind.features else length, heads, window)
+
+    @property
+    def query_start(self) -> int:
+        """Between two steps of the dilated head."""
+        return self.length // 39 * 3 + 2 if "offset" in self.kind.features else 0
 
     @property
     def band(self) -> Band:
@@ -143,7 +148,9 @@ def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: i
     seeds = tokens["dropout_seeds"][row, head] if "dropout_seeds" in tokens else None
     inputs: Any = (*(own.get(name) for name in formula.Head._fields[:7]), segments, is_global, seeds)
     options: Any = {"dropout_rate": _DROPOUT_RATE, "global_rows": "global_keys" not in call.kind.features}
-    return formula.attention(formula.Head(*inputs), call.band, call.band.dilation[head], **options)
+    expected = formula.attention(formula.Head(*inputs), call.band, call.band.dilation[head], **options)
+    expected["output"][: call.query_start] = 0
+    return expected
 
 
 def _of_head(name: str, array: np.ndarray, head: int) -> np.ndarray:
@@ -200,13 +207,17 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
         arrays[name] /= 2  # so that the scores spread about as without them
     arrays = {name: x if name == "shift" else x.astype(jnp.dtype(call.kind.dtype)) for name, x in arrays.items()}
 
+    arrays["d_out"][:, : call.query_start] = 0
+
     tokens: dict[str, Any] = {}
     positions, rows = np.arange(call.length), np.arange(call.batch)[:, None]
     if "padding" in features:
         tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
         tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)
     if {"globals", "global_keys", "projected_rows"}.intersection(features):
-        tokens["global_indices"] = np.hstack([0 * rows, call.length // 3 + rows, 0 * rows - 1]).astype(np.int32)
+        others = 3 * np.arange(70 if "many_slots" in features else 30 if "several_slots" in features else 1)
+        indices = np.hstack([0 * rows, call.length // 3 + rows + others, 0 * rows - 1])
+        tokens["global_indices"] = indices.astype(np.int32)
     if "dropout" in features:
         tokens["dropout_seeds"] = random.integers(2**32, size=(call.batch, call.heads, 2), dtype=np.uint32)
     return arrays, tokens
@@ -223,10 +234,12 @@ def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Cal
     def run(arrays: dict[str, Any], tokens: dict[str, Any]) -> dict[str, Any]:
         def op(x: dict[str, Any]) -> jax.Array:
             relative = Relative(x["distances"], x["shift"]) if "distances" in x else None
-            operands = Operands(x["query"], x["key"], x["value"], x.get("bias"), relative)
+            start, bias = call.query_start, x["bias"][:, :, call.query_start :] if "bias" in x else None
+            operands = Operands(x["query"][:, start:], x["key"], x["value"], bias, relative)
             if "projected_rows" in call.kind.features:
                 operands = operands._replace(global_out=_projected_rows(call, operands, tokens))
-            return attend(operands, call.band, **tokens, **options)
+            out = attend(operands, call.band, **tokens, **options, query_start=start)
+            return jnp.pad(out, ((0, 0), (start, 0), (0, 0), (0, 0)))
 
         inputs = {name: x for name, x in arrays.items() if name != "d_out"}
         if "forward" in call.kind.features:

@@ -33,6 +33,12 @@ class StepCompiler:
     def checks_kernels(self) -> bool:
         return self._check.environment is not None
 
+    def as_checked(self, program: StageProgram) -> StageProgram:
+        """On the back end that the run has fallen back to, if it has."""
+        if self._fallback in ("", program.implementation):
+            return program
+        return StageProgram(program.task, program.stage, program.mesh, self._fallback)
+
     def in_use(self, program: StageProgram, batch: Batch) -> FittedStep | None:
         """The step for this batch, if `wait_for` has given it before."""
         return self._in_use.get(_key(program, batch))
@@ -84,22 +90,25 @@ class StepCompiler:
         memory = device_memory(program.mesh.local_devices[0])
         with self._one_at_a_time:
             while True:
-                if self._fallback:
-                    program = StageProgram(program.task, program.stage, program.mesh, self._fallback)
+                program = self.as_checked(program)
                 try:
                     step = fit_step(program, batch, memory, self._check.begin)
                 except UnsupportedCallError:
                     if self._fallback != "triton":
                         raise
                     self._fallback = "chunked"
-                    continue
-                own = {name: f"{x.status}: {x.detail}" for name, x in self._check.failures(say_waiting).items()}
-                failures = {name: why for found in processes.everyones(own) for name, why in found.items()}
-                if not failures:
-                    return step
-                self._fall_back(program, *max(failures.items()))
+                except Exception as error:  # a kernel that does not compile fails its check too
+                    if isinstance(error, UsageError) or not self._fell_back(program, say_waiting):
+                        raise
+                else:
+                    if not self._fell_back(program, say_waiting):
+                        return step
 
-    def _fall_back(self, program: StageProgram, name: str, why: str) -> None:
+    def _fell_back(self, program: StageProgram, say_waiting: Callable[[str], None]) -> bool:
+        own = {name: f"{x.status}: {x.detail}" for name, x in self._check.failures(say_waiting).items()}
+        if not (failures := [failure for found in processes.everyones(own) for failure in found.items()]):
+            return False
+        name, why = max(failures)
         failure = f"The {name} attention back end failed its check ({why})."
         if program.task.config.implementation:
             raise UsageError(f"{failure} Leave implementation unset to use one that passes.")
@@ -107,6 +116,7 @@ class StepCompiler:
             raise UsageError(f"{failure} Pass build_model's implementation on to every attention call of the model.")
         self._fallback = _FALLBACKS[name]
         self.say(f"{failure} Attention uses the slower {self._fallback} back end.")
+        return True
 
     def _record(self, step: FittedStep) -> None:
         if self.checks_kernels and processes.is_first():

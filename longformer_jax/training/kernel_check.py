@@ -11,7 +11,7 @@ import jax
 
 from longformer_jax.attention.backends import KERNELS
 from longformer_jax.attention.kinds import CallKind, kinds_in
-from longformer_jax.errors import first_line
+from longformer_jax.errors import first_line, is_out_of_memory
 from longformer_jax.files import cache_folder
 from longformer_jax.selfcheck import children, trial
 from longformer_jax.selfcheck.children import Child, Trial
@@ -37,26 +37,31 @@ class KernelCheck:
         self._unchecked = {kind for kind in kinds - self._passed if not self._mark(kind).exists()}
         for name in {kind.backend for kind in kinds - self._unchecked}:
             self.trials.setdefault(name, Trial("passed", "on this machine before"))
-        for name in {kind.backend for kind in self._unchecked} - self._running.keys():
-            own = sorted(kind for kind in self._unchecked if kind.backend == name)
-            if not self._has_failed(name):
-                self._running[name] = own, Child([kind.name for kind in own])
+        self._start_children()
 
     def failures(self, say: Callable[[str], None]) -> dict[str, Trial]:
         """Waits for the children, and gives the failed kernels among those of the step last begun."""
-        for name, (kinds, child) in list(self._running.items()):
+        while self._running:
+            name, (kinds, child) = self._running.popitem()
             if child.is_running:
                 say(f"Waiting for the check of the {name} attention kernels, which is made once on each machine.")
             result = child.trial()
-            del self._running[name]
             self.trials[name] = _try_here(kinds) if result.status == "unreachable" else result
             if not self.trials[name].failed:
                 self._remember(kinds)
+            self._start_children()  # that child may have been an earlier step's
         return {kind.backend: self.trials[kind.backend] for kind in self._unchecked if self._has_failed(kind.backend)}
 
     def close(self) -> None:
         for _, child in self._running.values():
             child.close()
+
+    def _start_children(self) -> None:
+        waiting = sorted(self._unchecked - self._passed)
+        for name in {kind.backend for kind in waiting} - self._running.keys():
+            if not self._has_failed(name):
+                own = [kind for kind in waiting if kind.backend == name]
+                self._running[name] = own, Child([kind.name for kind in own])
 
     def _has_failed(self, name: str) -> bool:
         return name in self.trials and self.trials[name].failed
@@ -80,7 +85,8 @@ def _worth_trying(kinds: set[CallKind]) -> set[CallKind]:
         return kind._replace(features=tuple(sorted({*kind.features, *add} - remove)))
 
     kinds = {kind for kind in kinds if "dilation" in kind.features or changed(kind, {"dilation"}, set()) not in kinds}
-    return kinds | {changed(kind, {"forward", "padding"}, {"dropout"}) for kind in kinds}
+    with_cache = {kind: {"offset"} if "causal" in kind.features else set() for kind in kinds}
+    return kinds | {changed(kind, {"forward", "padding", *with_cache[kind]}, {"dropout"}) for kind in kinds}
 
 
 def _try_here(kinds: list[CallKind]) -> Trial:
@@ -88,6 +94,8 @@ def _try_here(kinds: list[CallKind]) -> Trial:
     try:
         return Trial(**trial.try_calls(kinds))
     except jax.errors.JaxRuntimeError as error:
+        if is_out_of_memory(error):  # which says nothing about the kernel
+            raise
         return Trial("crashed", first_line(error))
 
 

@@ -98,8 +98,7 @@ class Run:
             # A run may have died between a checkpoint and that step's evaluation.
             if self.step and self._is_due(self.step, self.config.eval_every):
                 if self.compiler.checks_kernels and not self.log.evaluation(self.step):
-                    last = self.step - 1
-                    self.program = self.compiler.wait_for(self.program, self.program.batch(last), last).program
+                    self.compiler.wait_for(self.program, self.program.batch(self.step - 1), self.step - 1)
                 self._evaluate()
             for program in self.programs:
                 if self.step < min(self.stop, last_step(program.stage)):
@@ -120,7 +119,6 @@ class Run:
                 self._record(pending)  # or its time would be left out with the compiler's
                 pending = None
                 step = self.compiler.wait_for(program, batch, self.step)
-                self.program = step.program  # which may be on another back end
                 self.progress.restart_clock()
             read_signal = processes.start_maximum(program.mesh, self.request.signal)
             self.state, metrics = step.run(self.state, *program.step_arguments(batch, step.rows_per_device))
@@ -236,4 +234,5 @@ class Run:
 
     def _model(self, params: dict[str, Any], mesh: Mesh | None) -> Any:
         params = {name: local_copy(array, mesh) for name, array in params.items()}
-        return with_arrays(self.program.model, with_copies(params, self.task.copied_parameters()))
+        model = self.compiler.as_checked(self.program).model
+        return with_arrays(model, with_copies(params, self.task.copied_parameters()))

@@ -41,7 +41,12 @@ def test_the_formula_equals_the_float64_oracle(causal, global_rows):
 
 @pytest.mark.usefixtures("short_calls", "full_precision")
 @pytest.mark.parametrize(
-    "features", [("causal", "dilation", "relative"), ("dropout", "global_keys", "padding"), ("forward", "globals")]
+    "features",
+    [
+        ("causal", "dilation", "offset", "relative"),
+        ("dropout", "global_keys", "offset", "padding"),
+        ("forward", "globals"),
+    ],
 )
 def test_a_right_back_end_passes(features):
     errors = trial.relative_errors(trial.Call.of(CallKind("chunked", "float32", 8, features)))

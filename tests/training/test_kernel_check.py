@@ -1,5 +1,6 @@
 """The check before training. A script stands in for the child process, and a named scope for a kernel's call."""
 
+import contextlib
 import json
 
 import jax
@@ -8,7 +9,8 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.attention.kinds import CallKind
 from longformer_jax.training import kernel_check
-from tests.selfcheck.children import WRONG, stand_in
+from longformer_jax.training.step import StageProgram
+from tests.selfcheck.children import PASSED, WRONG, stand_in
 from tests.training.runs import Regression, regression_config, results
 
 
@@ -82,6 +84,30 @@ def test_a_run_falls_back_and_says_so_and_no_step_runs_on_a_failed_kernel(triton
     started = card()
     assert train(tmp_path / "run", max_steps=8)["implementation"] is None  # a failure is not remembered
     assert len(started()) == 1
+
+
+@pytest.mark.parametrize("answer", ["raise", PASSED])
+def test_an_error_in_compiling_is_the_kernels_if_its_check_fails_too(answer, card, tmp_path, monkeypatch):
+    def compile_unless_mosaic(program, traced, original=StageProgram.compile):
+        if program.implementation is None:
+            raise RuntimeError("ptxas is too old")
+        return original(program, traced)
+
+    card(mosaic=answer)
+    monkeypatch.setattr(StageProgram, "compile", compile_unless_mosaic)
+    with pytest.raises(RuntimeError, match="too old") if answer == PASSED else contextlib.nullcontext():
+        assert train(tmp_path / "run")["implementation"] == "triton"
+
+
+def test_a_step_is_checked_although_the_child_of_an_abandoned_one_is_still_there(card):
+    def traced(*features):
+        return jax.jit(jax.named_call(jax.numpy.sin, name=CallKind("mosaic", "bfloat16", 64, features).name)).trace(1.0)
+
+    started, check = card(), kernel_check.KernelCheck()
+    check.begin(traced())
+    check.begin(traced("uneven"))
+    assert check.failures(print) == {}
+    assert ["attend-mosaic-bfloat16-64-uneven" in names for names in started()] == [False, True]
 
 
 def test_an_evaluation_that_a_resumed_run_owes_waits_for_the_check(card, tmp_path):
