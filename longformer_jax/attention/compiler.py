@@ -6,8 +6,12 @@ from typing import Any
 
 import jax
 
-# cuBLAS was as fast on an H100, and tuning XLA's Triton matmuls took most of each compilation there.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
+COMPILER_OPTIONS: dict[str, Any] = {
+    # cuBLAS was as fast on an H100, and tuning XLA's Triton matmuls took most of each compilation there.
+    "xla_gpu_enable_triton_gemm": False,
+    # Joined, the projections' matmuls were no faster, and their results are then copied apart for the kernels.
+    "xla_gpu_dot_merger_threshold_mb": 1,
+}
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from longformer_jax.models import inputs
 from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.inputs import PerToken
-from longformer_jax.models.linear import Linear
+from longformer_jax.models.linear import HeadLinear, Linear
 from longformer_jax.models.pretrained import Pretrained
 
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
@@ -62,9 +62,8 @@ class EncoderWithHead(Pretrained):
         raise NotImplementedError
 
     def _linear(self, outputs: int, rngs: nnx.Rngs) -> Linear:
-        """In float32 whatever the model's dtype: a head is small, and bfloat16 logits would tie."""
         size, spread = self.config.hidden_size, self.config.initializer_range
-        return Linear(size, outputs, use_bias=True, spread=spread, dtype=jnp.float32, rngs=rngs)
+        return HeadLinear(size, outputs, use_bias=True, spread=spread, dtype=self.longformer.dtype, rngs=rngs)
 
     def _drop(self, features: Array, dropout_key: Array | None, site: int = 0) -> Array:
         noise = inputs.noise(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))

@@ -26,6 +26,14 @@ class Linear(nnx.Module):
         return out if self.bias is None else out + self.bias[...].astype(self.dtype)
 
 
+class HeadLinear(Linear):
+    """With a float32 result, since bfloat16 logits would tie."""
+
+    def __call__(self, x: Array) -> Array:
+        out = einsum_to_float32("...i,io->...o", x, gathered(self.kernel[...].astype(self.dtype)))
+        return out if self.bias is None else out + self.bias[...]
+
+
 def vocabulary_logits(
     hidden: Float[Array, "batch length hidden"], table: Float[Array, "vocabulary hidden"], bias: Array, dtype: Any
 ) -> Float[Array, "batch length vocabulary"]:
