@@ -63,5 +63,9 @@ def _draw_for_layers(keys: Array, first: int, count: int, sites: int, heads: int
     tables = lax.optimization_barrier(
         {size: jax.vmap(jax.vmap(functools.partial(draw_seeds, count=size)))(by_site) for size in {1, heads}}
     )
-    seeds = [[{size: table[n, site] for size, table in tables.items()} for site in range(sites)] for n in range(count)]
-    return list(by_layer), lax.optimization_barrier(seeds)
+
+    def of_site(number: int) -> dict[int, Array]:
+        index = lax.optimization_barrier(jnp.uint32(number))
+        return {size: lax.dynamic_index_in_dim(lax.collapse(x, 0, 2), index, 0, False) for size, x in tables.items()}
+
+    return list(by_layer), [[of_site(n * sites + site) for site in range(sites)] for n in range(count)]

@@ -18,6 +18,8 @@ from longformer_jax.models.positions import rotate
 
 Projections = tuple[Linear, Linear, Linear]
 
+_FEW_SLOTS = 4
+
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def projected_rows(
@@ -37,7 +39,12 @@ def projected_rows(
         attend = functools.partial(
             attend_from_globals, stretch, settings, kernel=in_kernel if stretch.parts == 1 else None
         )
-        return jax.checkpoint(attend)(own, hidden, describe_tokens(stretch, len(hidden), arrays), positions)[0]
+        assert arrays.global_indices is not None
+        # A few folded rows keep next to nothing for the backward pass, and recomputing them reads all tokens twice.
+        is_small = positions is None and arrays.global_indices.shape[1] <= _FEW_SLOTS
+        return (attend if is_small else jax.checkpoint(attend))(
+            own, hidden, describe_tokens(stretch, len(hidden), arrays), positions
+        )[0]
 
     positions = None if rotary_positions is None else jnp.atleast_2d(rotary_positions)
     layouts = (BY_TOKEN, BY_TOKEN, TokenArrays.layouts(), SHARED)

@@ -288,8 +288,9 @@ class Walk:
     def _take(self, visit: Callable[..., Any], tile: Array | None, state: Any, /, **kind: Any) -> Any:
         block, (totals, slot) = self.block, state
         api.wait(block.scratch.loaded.at[slot])
-        # The quotient is 0. If the own slot looks constant, its addresses are all kept in registers, which spills.
-        thread = self.thread + divide(slot, block.stages)
+        # This adds 0. If the own slot looks constant, its addresses are all kept in registers, and two kernels spill.
+        is_crowded = self.sums is not None or not block.program.owns_queries
+        thread = self.thread + (slot >> 8) if is_crowded else self.thread
         pairs = Pairs(
             block.program.owns_queries, _slot(block.scratch.own, thread), _slot(block.scratch.ring, slot), **kind
         )
