@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import socket
+from pathlib import Path
 from typing import Self
 
 import jax
@@ -99,6 +100,15 @@ def quicker_mosaic_interpreter(request, monkeypatch):
 
     if "mosaic" in request.node.nodeid and "unaided" not in request.node.name:
         monkeypatch.setattr("jax._src.callback.io_callback_impl", call)
+
+
+@pytest.fixture(autouse=True)
+def room_for_compiled_code():
+    """Linux allows a process 65,530 mappings. An interpreted kernel's programs take hundreds, and XLA then aborts."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

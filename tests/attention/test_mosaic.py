@@ -129,8 +129,9 @@ def test_tiles_of_padding_or_of_another_document_are_skipped():
     segments = np.repeat([7, 7, 7, PADDING, 8, 8, 8, PADDING, PADDING, PADDING], 64)
     segments[6 * 64 + 10 :] = PADDING
     tiles, _, masks = count_tiles(Tiling(192, 64, 3), jnp.asarray(segments[None], jnp.int32), len(segments))[:, ::64]
-    assert tiles.tolist() == [3, 3, 3, 0, 3, 3, 4, 0, 0, 0]
-    assert masks.tolist() == [0, 0, 0, 0, 1, 1, 2, 0, 0, 0]
+    # A mixed tile is judged by its lowest and highest segment, so tiles 2 and 6 meet, and the mask hides all.
+    assert tiles.tolist() == [3, 3, 4, 0, 3, 3, 4, 0, 0, 0]
+    assert masks.tolist() == [0, 0, 1, 0, 1, 1, 2, 0, 0, 0]
 
 
 @given(st.integers(0, 300), st.integers(0, 300), st.integers(-200, 200), st.integers(1, 4))

@@ -66,9 +66,9 @@ def test_no_probabilities_are_kept_for_the_backward_pass(implementation):
 def test_the_kernels_use_no_atomics_and_scatters_are_to_distinct_places(implementation):
     found = traced(FULL, implementation)
     assert not [eq for eq in found if "atomic" in eq.primitive.name]
-    sums = [eq for eq in found if eq.primitive.name == "scatter-add"]
-    assert sums
-    assert all(eq.params["unique_indices"] for eq in sums)
+    scatters = [eq for eq in found if eq.primitive.name.startswith("scatter")]
+    assert scatters
+    assert all(eq.params["unique_indices"] for eq in scatters)
 
 
 @pytest.mark.parametrize("implementation", BACKENDS_WITH_BIAS)
