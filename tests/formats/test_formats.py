@@ -12,6 +12,7 @@ from longformer_jax.models import config as model_config
 from longformer_jax.tasks import predictor
 from longformer_jax.training import workdir
 from tests.formats.write import logits, probabilities
+from tests.needs import needs
 from tests.training.runs import results
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -45,6 +46,7 @@ def test_runs_resume(name, expected, capsys, caplog):
     assert [line["loss"] for line in results(Path(name))] == pytest.approx(run["losses"], rel=1e-4)
 
 
+@needs("slow")
 @pytest.mark.parametrize("expected", [1], indirect=True)
 def test_a_run_stored_without_residual_dtype_keeps_float32_and_a_new_one_takes_the_matmuls(expected):
     config = expected["runs"]["classification"]["config"] | {"dtype": "bfloat16", "max_steps": 2}

@@ -66,7 +66,7 @@ def test_a_bfloat16_mlm_step_has_no_float32_matmul_and_its_flops_are_the_formula
     program, batch = mlm_program(card_mesh("h100"), 2, model=lf.LongformerConfig(num_hidden_layers=1))
     matmuls = [launch for launch in compiled_launches(program, batch, 1) if launch.kind == "matmul"]
     assert {launch.dtype for launch in matmuls} == {"bf16"}
-    assert len([launch for launch in matmuls if "self_attention.py" in launch.source]) == 9  # none is joined
+    assert len(matmuls) == 3 * (6 + 2)  # for the layer's weights and the head's, so none is joined to another
     weights_by_tokens = 12 * 768**2 * 4096 + (768 + 50265) * 768 * 614
     assert sum(x.runs * x.flops for x in matmuls) == pytest.approx(2 * 6 * weights_by_tokens, rel=0.01)
 

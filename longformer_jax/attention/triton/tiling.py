@@ -1,7 +1,7 @@
 """Tile sizes for each kind of card.
 
 Each is the largest of `python -m benchmarks.kernel_resources --candidates` that spills no register and leaves room for
-two blocks on a multiprocessor, with every other feature turned on. None has been timed.
+two blocks on a multiprocessor, with every other feature turned on. Only the H100's were timed.
 """
 
 import dataclasses
