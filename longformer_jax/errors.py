@@ -46,7 +46,11 @@ def is_disk_full(error: BaseException | None) -> bool:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """XLA raises several types for it."""
-    return "out of memory" in str(error).lower() or ("RESOURCE_EXHAUSTED" in str(error) and "allocat" in str(error))
+    return (
+        isinstance(error, MemoryError)
+        or "out of memory" in str(error).lower()
+        or ("RESOURCE_EXHAUSTED" in str(error) and "allocat" in str(error))
+    )
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

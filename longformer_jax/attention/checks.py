@@ -93,7 +93,7 @@ def _zeros_and_ones(name: str, array: ArrayLike, shape: tuple[int, int], cure: s
     values = concrete(array)
     if values is not None and (stray := values[(values != 0) & (values != 1)]).size:
         raise UsageError(f"{name} holds {stray[0]}. {cure}")
-    return mask
+    return mask if values is None else mask.astype(bool)  # a traced one is checked when it runs
 
 
 def _per_token(name: str, array: ArrayLike, shape: tuple[int, int]) -> Array:

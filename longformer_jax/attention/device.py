@@ -1,7 +1,7 @@
 """The device that a call is being compiled for, which need not be present."""
 
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -17,6 +17,7 @@ _H100_MULTIPROCESSORS = 132
 class Device(NamedTuple):
     kind: str  # such as "cpu" or "NVIDIA H100 80GB HBM3"
     multiprocessors: int = _H100_MULTIPROCESSORS  # only a kernel's speed depends on this being right
+    capability: tuple[int, int] | None = None  # CUDA's; an absent card is classed by its name
 
     @property
     def is_cpu(self) -> bool:
@@ -24,10 +25,14 @@ class Device(NamedTuple):
 
     @property
     def is_ampere_or_newer(self) -> bool:
+        if self.capability is not None:
+            return self.capability >= (8, 0)
         return "NVIDIA" in self.kind and not _BEFORE_AMPERE.search(self.kind)
 
     @property
     def is_hopper(self) -> bool:
+        if self.capability is not None:
+            return self.capability == (9, 0)
         return "NVIDIA" in self.kind and bool(_HOPPER.search(self.kind))
 
     @property
@@ -36,9 +41,15 @@ class Device(NamedTuple):
 
 
 def target_device() -> Device:
-    described = jax.sharding.get_abstract_mesh().abstract_device
-    if described is not None:
-        return Device(described.device_kind, described.num_cores or _H100_MULTIPROCESSORS)
     default = jax.config.jax_default_device  # type: ignore[attr-defined]
-    device = jax.devices(default)[0] if default is None or isinstance(default, str) else default
-    return Device(device.device_kind, getattr(device, "core_count", None) or _H100_MULTIPROCESSORS)
+    present = describe_device(jax.devices(default)[0] if default is None or isinstance(default, str) else default)
+    described = jax.sharding.get_abstract_mesh().abstract_device
+    if described is None or described.device_kind == present.kind:
+        return present
+    return Device(described.device_kind, described.num_cores or _H100_MULTIPROCESSORS)
+
+
+def describe_device(device: Any) -> Device:
+    numbers = re.fullmatch(r"(\d+)\.(\d+)a?", str(getattr(device, "compute_capability", "")))  # AMD's is a name
+    capability = numbers and (int(numbers[1]), int(numbers[2]))
+    return Device(device.device_kind, getattr(device, "core_count", None) or _H100_MULTIPROCESSORS, capability)

@@ -16,6 +16,7 @@ from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.halo import with_neighbours
 from longformer_jax.attention.kinds import CallKind
+from longformer_jax.attention.rows import has_stray_values, nan_in_rows
 from longformer_jax.attention.sharding import BY_TOKEN, over_mesh
 from longformer_jax.attention.stretch import Stretch
 from longformer_jax.attention.tiles import Tilings
@@ -58,7 +59,8 @@ def banded_attention(
             Or the pair `(left, right)`.
         dilation: The stride between keys, as one int or one per head. 1 is contiguous.
         causal: Whether to hide later tokens, global ones included.
-        attention_mask: `[batch, length]`, false at padding.
+        attention_mask: `[batch, length]`, false or 0 at padding and true or 1 elsewhere. Any other value is an
+            error, and under `jit` it makes that row NaN.
         segment_ids: `[batch, length]` integers. Tokens see only their own segment.
         global_indices: `[batch, slots]` positions of the global tokens; -1 marks an unused slot. A position out of
             range is an error, and under `jit` it makes that row NaN.
@@ -192,7 +194,10 @@ def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays)
             operands = operands._replace(global_out=dense_rows.global_rows(stretch, settings, operands, tokens))
             own = dataclasses.replace(settings, global_rows=False)
         call = (own, operands, tokens)
-        return backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
+        out = backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
+        if arrays.attention_mask is None or arrays.attention_mask.dtype == bool:
+            return out
+        return nan_in_rows(out, stretch.sum(has_stray_values(arrays.attention_mask).astype(jnp.int32)) > 0)
 
     return over_mesh(
         on_one_device, (operands, arrays), (Operands.layouts(), TokenArrays.layouts()), BY_TOKEN, whole=has_cache

@@ -4,9 +4,10 @@ The barriers keep what computes the rows, or their gradient, out of the scatter.
 longer on an H200 than the whole band.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 
 def read_rows(array: Array, indices: Int[Array, "batch globals"], axis: int = 1) -> Array:
@@ -27,6 +28,20 @@ def nan_if_out_of_range(indices: Int[Array, "batch globals"], length: int) -> Fl
 
 def times_validity(array: Array, validity: Float[Array, " batch"] | None) -> Array:
     return array if validity is None else array * validity.astype(array.dtype)[:, None, None, None]
+
+
+def has_stray_values(mask: Array) -> Bool[Array, " batch"]:
+    return ((mask != 0) & (mask != 1)).any(axis=1)
+
+
+@jax.custom_jvp
+def nan_in_rows(array: Array, chosen: Bool[Array, " batch"]) -> Array:
+    """Written in place, so the usual case of no such row moves no memory."""
+    rows = jnp.arange(len(array))
+    return array.at[jnp.where(chosen, rows, len(array) + rows)].set(jnp.nan, mode="drop", unique_indices=True)
+
+
+nan_in_rows.defjvp(lambda arguments, tangents: (nan_in_rows(*arguments), tangents[0]))
 
 
 def _places(array: Array, indices: Array, axis: int) -> tuple[Array | slice, ...]:

@@ -1,10 +1,13 @@
 """The commands. Each imports JAX only once its arguments are parsed."""
 
 import argparse
+import contextlib
 import logging
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from tqdm import tqdm
@@ -12,7 +15,7 @@ from tqdm import tqdm
 from longformer_jax.cli import convert, doctor, embed, evaluate, generate, predict, train
 from longformer_jax.cli.cluster import asks_for_cluster, leave_soon
 from longformer_jax.cli.compilation_cache import use_compilation_cache
-from longformer_jax.errors import UsageError, is_disk_full, is_out_of_memory
+from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory
 
 _COMMANDS = {
     "train": train,
@@ -54,7 +57,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only process 0 fills the cache, and the others would wait for its share of the tuning that it then skips.
         if arguments.command != "doctor" and not asks_for_cluster(arguments):
             use_compilation_cache()
-        return _COMMANDS[arguments.command].run(arguments) or 0
+        with _cleaning_up_when_killed():
+            return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141
     except (Exception, KeyboardInterrupt) as error:
@@ -67,6 +71,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return status
 
 
+@contextlib.contextmanager
+def _cleaning_up_when_killed() -> Iterator[None]:
+    """By default these signals end the process at once, and leave its temporary files."""
+    is_main = threading.current_thread() is threading.main_thread()
+    with contextlib.ExitStack() as restore:
+        for name in ("SIGTERM", "SIGHUP") if is_main else ():
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
+
+
 def _explain(error: BaseException) -> tuple[str | None, int]:
     """A message and the exit status. An error that is ours to mend gets no message, but its traceback."""
     if isinstance(error, KeyboardInterrupt):
@@ -77,6 +93,8 @@ def _explain(error: BaseException) -> tuple[str | None, int]:
         return f"error: {error}. Free some space, and run the command again.", 2
     if isinstance(error, UsageError | OSError):
         return f"error: {error}", 2
+    if isinstance(error, MemoryError):
+        return f"error: This machine ran out of memory ({first_line(error)}). Try a shorter length, or less data.", 2
     if is_out_of_memory(error):
         return "error: The device ran out of memory. Try a shorter --length, or --dtype bfloat16.", 2
     return None, 1

@@ -14,6 +14,11 @@ from tqdm import tqdm
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.files import replacing
 
+
+def _boolean(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 INPUT_ROLES = ("text", "question", "context", "choices", "tokens")
 ANSWER_ROLES = ("label", "answers", "tags", "summary")
 
@@ -28,11 +33,33 @@ TASK_SETTINGS: dict[str, Any] = {
     "max_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
     "length_penalty": {"type": float, "metavar": "X", "help": "a higher one favours longer summaries"},
     "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "no run of N tokens occurs twice in a summary"},
+    "min_new_tokens": {"type": int, "metavar": "N", "help": "min_length, without the start token"},
+    "max_new_tokens": {"type": int, "metavar": "N", "help": "max_length, without the start token"},
+    "early_stopping": {"type": _boolean, "metavar": "true|false|never"},
+    "repetition_penalty": {"type": float, "metavar": "X", "help": "above 1, it discourages repeats"},
+    "forced_bos_token_id": {"type": int, "metavar": "ID", "help": "a summary's first token"},
+    "forced_eos_token_id": {"type": int, "metavar": "ID", "help": "its last, at max_length"},
+    "do_sample": {"action": argparse.BooleanOptionalAction, "help": "whether a summary is drawn at random"},
+    "temperature": {"type": float, "metavar": "X", "help": "for sampling"},
+    "top_k": {"type": int, "metavar": "K", "help": "for sampling; 0 keeps every token"},
+    "top_p": {"type": float, "metavar": "P", "help": "for sampling"},
+    "seed": {"type": int, "metavar": "N", "help": "for sampling"},
 }
 ANSWER_SETTINGS: dict[str, Any] = {
     "label_separator": {"metavar": "TEXT", "help": "between a document's labels"},
     "max_summary_tokens": {"type": int, "metavar": "N", "help": "how much of a summary the loss covers"},
-    "label_kind": {"choices": ("text", "index", "letter"), "help": "how a label names the right choice"},
+    "label_kind": {"choices": ("text", "index", "number", "letter"), "help": "an index is from 0, a number from 1"},
+    "decimal_mark": {"choices": (".", ","), "metavar": ".|,", "help": "in labels that are amounts"},
+}
+READING: dict[str, Any] = {
+    "encoding": {"help": "(default: UTF-8, or what the file shows)"},
+    "subset": {
+        "metavar": "NAME",
+        "help": "of a hub dataset; or a workbook's sheet, or the key of a JSON file's records",
+    },
+    "format": {"choices": ("table", "text", "conll"), "help": "where a file's suffix does not tell"},
+    "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1"},
+    "quoting": {"type": _boolean, "metavar": "true|false", "help": "whether a cell may be in quotation marks"},
 }
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
@@ -45,8 +72,8 @@ def add_data_options(parser: argparse.ArgumentParser, roles: Iterable[str], spli
     parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
     reading = parser.add_argument_group("reading the data")
-    reading.add_argument("--encoding", help="(default: UTF-8, or what the file shows)")
-    reading.add_argument("--subset", metavar="NAME", help="of a hub dataset")
+    for name, options in READING.items():
+        reading.add_argument(f"--{name}", **options)
     reading.add_argument("--split", help=split)
     for role in roles:
         numbered = "; in a CoNLL file, its number from 1" if role in ("tokens", "tags") else ""
@@ -87,13 +114,12 @@ def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
     return columns | numbered | {key: vars(arguments).get(key) for key in ("length", *TASK_SETTINGS, *ANSWER_SETTINGS)}
 
 
-def table_from(arguments: argparse.Namespace, usual_split: str) -> Any:
+def split_from(arguments: argparse.Namespace, usual: str) -> str:
     from longformer_jax.data.locations import find_files
-    from longformer_jax.data.tables import Table
 
     if find_files(arguments.data) and arguments.split not in (None, "all"):
         raise UsageError(f"{arguments.data} is not a hub dataset, so it has no splits. Leave out --split.")
-    return Table(arguments.data, arguments.encoding, arguments.subset, arguments.split or usual_split)
+    return arguments.split or usual
 
 
 @contextlib.contextmanager
@@ -102,13 +128,13 @@ def naming_flags() -> Iterator[None]:
     try:
         yield
     except UsageError as error:
-        keys = "|".join([r"\w+_column", "encoding", "subset", "split", *TASK_SETTINGS, *ANSWER_SETTINGS])
+        keys = "|".join([r"\w+_column", "split", *READING, *TASK_SETTINGS, *ANSWER_SETTINGS])
         raise UsageError(re.sub(rf"(?<!\S)data\.({keys})\b", r"--\1", str(error))) from None
 
 
 def write_lines(records: Iterable[dict[str, Any]], output: Path | None) -> None:
     """One JSON object on each line. A file appears only once it is whole."""
-    lines = (json.dumps(record, default=_plain) for record in records)
+    lines = (json.dumps(record, default=_plain, allow_nan=False) for record in records)
     if output is None:
         for line in lines:
             tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)

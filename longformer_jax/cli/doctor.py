@@ -6,6 +6,11 @@ import shutil
 
 from longformer_jax.errors import real_number
 
+_EXTRAS = (
+    "The cuda extra needs driver 580 and a Turing card or newer (see nvidia-smi); with an older driver or card, "
+    "install the cuda12 extra instead."
+)
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run on the device (default: 300)")
@@ -20,12 +25,12 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         devices = children.Child([], timeout).answer()
     except children.ChildError as error:
-        print(f"JAX could not list its devices ({error}).")
+        print(f"JAX could not list its devices ({error}). {_EXTRAS}")
         return 1
     kinds = ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(devices["kinds"]).items())
     print(f"Devices: {kinds} ({devices['runtime']})")
     if devices["platform"] == "cpu" and shutil.which("nvidia-smi"):
-        print("An NVIDIA driver is installed, but JAX sees no card. Install the cuda extra, and unset JAX_PLATFORMS.")
+        print(f"An NVIDIA driver is installed, but JAX sees no card. {_EXTRAS} Unset JAX_PLATFORMS too.")
 
     print("\nOutputs and gradients against the formula, and the time of both passes at length 4,096:", flush=True)
     results = {}

@@ -13,10 +13,9 @@ from longformer_jax.files import write_json
 _ROLES = (*data_options.INPUT_ROLES, *data_options.ANSWER_ROLES)
 _FLAGS = {
     "character LM": ("protocol", "stride"),
-    "masked LM": ("text_column", "document_separator", "encoding", "subset", "within_documents"),
+    "masked LM": ("text_column", "document_separator", *data_options.READING, "within_documents"),
     "fine-tuned model": (
-        "encoding",
-        "subset",
+        *data_options.READING,
         *(f"{role}_column" for role in _ROLES),
         *data_options.TASK_SETTINGS,
         *data_options.ANSWER_SETTINGS,
@@ -65,17 +64,18 @@ def run(arguments: argparse.Namespace) -> None:
                     raise UsageError(f"--{name} is for a {other}. Leave it out.")
         results = score(folder, arguments)
     if arguments.output is None:
-        print(json.dumps(results, indent=2))
+        print(json.dumps(results, indent=2, allow_nan=False))
     else:
         write_json(arguments.output, results)
 
 
 def _score_task(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    from longformer_jax.data.locations import Dataset
     from longformer_jax.tasks.trained import TrainedModel
 
-    table = data_options.table_from(arguments, "validation")
+    data = Dataset.with_options(vars(arguments), arguments.data, data_options.split_from(arguments, "validation"))
     trained = TrainedModel(folder, data_options.settings_from(arguments), **load_options(arguments))
-    return trained.predictor.score(trained.on_table(table, arguments.max_examples, answers=True))
+    return trained.predictor.score(trained.on_data(data, arguments.max_examples, answers=True))
 
 
 def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -102,9 +102,7 @@ def _score_masked_tokens(folder: str, arguments: argparse.Namespace) -> dict[str
     from longformer_jax.data.documents import Corpus
     from longformer_jax.tasks.mlm_scoring import score_folder
 
-    reading = {name: getattr(arguments, name) for name in ("text_column", "document_separator", "encoding", "subset")}
-    given = {name: value for name, value in reading.items() if value is not None}
-    corpus = Corpus(arguments.data, split=data_options.table_from(arguments, "validation").split, **given)
+    corpus = Corpus.with_options(vars(arguments), arguments.data, data_options.split_from(arguments, "validation"))
     return score_folder(
         folder,
         corpus,

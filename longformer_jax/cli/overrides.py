@@ -14,7 +14,14 @@ from longformer_jax.errors import UsageError, suggestion
 from longformer_jax.training.config import PATH_KEYS, flatten, nest
 
 _PREFIX = "--config."
-_TEXT_KEYS = (*PATH_KEYS, "data.document_separator", "data.encoding", "data.subset", "data.label_separator")
+_TEXT_KEYS = (
+    *PATH_KEYS,
+    "data.document_separator",
+    "data.encoding",
+    "data.subset",
+    "data.label_separator",
+    "data.decimal_mark",
+)
 _WORDS = {"true": True, "false": False, "none": None}
 
 

@@ -17,12 +17,14 @@ def add_shared_arguments(parser: argparse.ArgumentParser, roles: tuple[str, ...]
 
 
 def run(arguments: argparse.Namespace, pooling: str | None = None) -> None:
+    from longformer_jax.data.locations import Dataset
     from longformer_jax.tasks.trained import TrainedModel
     from longformer_jax.training.run_model import model_folder
 
     data_options.check_data_options(arguments)
-    table = data_options.table_from(arguments, "test")
+    with data_options.naming_flags():
+        data = Dataset.with_options(vars(arguments), arguments.data, data_options.split_from(arguments, "test"))
     with model_folder(arguments.model) as folder, data_options.naming_flags():
         trained = TrainedModel(folder, data_options.settings_from(arguments), pooling, **load_options(arguments))
-        results = trained.on_table(table, arguments.max_examples)
+        results = trained.on_data(data, arguments.max_examples)
         data_options.write_lines(({"id": example.id, **fields} for example, fields in results), arguments.output)

@@ -1,4 +1,4 @@
-"""Finds a question's answers in its context, and scores an answer as SQuAD does."""
+"""Finds a question's answers in its context, and scores an answer as SQuAD or TriviaQA does."""
 
 import collections
 import itertools
@@ -7,12 +7,13 @@ import re
 import string
 from typing import Any, NamedTuple
 
-from longformer_jax.data.examples import Tally, text_in
+from longformer_jax.data.examples import Tally, is_missing, text_in
 from longformer_jax.errors import UsageError
 
 _MOST_SPANS = 64  # as in the authors' TriviaQA code
 _NEAR = 3  # characters by which an offset may be off, where the answer occurs elsewhere too
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+_PUNCTUATION_AS_SPACE = str.maketrans(dict.fromkeys(string.punctuation + "\u2018\u2019\u00b4", " "))
 
 
 class Answers(NamedTuple):
@@ -20,7 +21,8 @@ class Answers(NamedTuple):
     spans: tuple[tuple[int, int], ...]  # offsets in the context, with the end excluded
 
 
-def read_answers(value: Any, context: str, place: str, tally: Tally) -> Answers:
+def read_answers(value: Any, context: str, place: str, tally: Tally, cell: str | None = None) -> Answers:
+    """`cell` is the context as its file has it, where offsets may count a line break as two characters."""
     texts, spans = [], []
     for written, start in _texts_and_starts(value, place):
         if text := (written := text_in(written, place, "answers")).strip():
@@ -28,7 +30,10 @@ def read_answers(value: Any, context: str, place: str, tally: Tally) -> Answers:
             if start is None:
                 spans += _mentions(text, context)
             else:
-                found = _locate(text, start + len(written) - len(written.lstrip()), context, place, tally)
+                start += len(written) - len(written.lstrip())
+                if cell is not None and context.startswith(text, shifted := start - cell.count("\r\n", 0, start)):
+                    start = shifted
+                found = _locate(text, start, context, place, tally)
                 spans.append((found, found + len(text)))
     tally.add("questions whose answer is nowhere in the context, which cannot be trained on", bool(texts and not spans))
     return Answers(tuple(texts), tuple(dict.fromkeys(spans))[:_MOST_SPANS])
@@ -40,19 +45,28 @@ def score_answer(answer: str, answers: tuple[str, ...]) -> tuple[bool, float]:
     return words in truths, max(_f1(words, truth) for truth in truths)
 
 
+def score_against_aliases(answer: str, aliases: tuple[str, ...]) -> tuple[bool, float]:
+    """TriviaQA's script differs from SQuAD's: punctuation parts words, and an empty answer has no F1."""
+    words, truths = _words(answer, _PUNCTUATION_AS_SPACE), [_words(x, _PUNCTUATION_AS_SPACE) for x in aliases]
+    return words in truths, max(_f1(words, truth) for truth in truths) if words else 0.0
+
+
 def _texts_and_starts(value: Any, place: str) -> list[tuple[Any, int | None]]:
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # the hub's form: a list for each field
         starts = value.get("answer_start") or [None] * len(value["text"])
         if not isinstance(starts, list) or len(starts) != len(value["text"]):
             raise UsageError(f"{place} must have one answer_start for each answer's text, or none at all.")
         value = [{"text": text, "answer_start": start} for text, start in zip(value["text"], starts, strict=True)]
-    if value is None:
+    if is_missing(value):
         raise UsageError(f"{place} has no answers. Give them, or an empty list if the context holds none.")
     if isinstance(value, str) and re.match(r"""\s*(\[\s*(\]\s*$|["'{])|\{\s*["'])""", value):
         raise UsageError(f"{place} has its answers written as code inside a text. Save the table as JSON Lines.")
     pairs = []
     for answer in value if isinstance(value, list) else [value]:
         text, start = (answer.get("text"), answer.get("answer_start")) if isinstance(answer, dict) else (answer, None)
+        if text is None:
+            raise UsageError(f"{place} has an answer with no text. Give it under 'text', or set data.answers_column.")
+        start = None if is_missing(start) else start
         if isinstance(start, str | float) and re.fullmatch(r"-?\d{1,15}(\.0)?", str(start)):
             start = int(float(start))
         if start is not None and not isinstance(start, numbers.Integral):
@@ -84,8 +98,8 @@ def _mentions(text: str, context: str) -> list[tuple[int, int]]:
     return [match.span() for match in itertools.islice(re.finditer(pattern, context, re.IGNORECASE), _MOST_SPANS)]
 
 
-def _words(text: str) -> list[str]:
-    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(_NO_PUNCTUATION)).split()
+def _words(text: str, punctuation: dict[int, Any] = _NO_PUNCTUATION) -> list[str]:
+    return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(punctuation)).split()
 
 
 def _f1(words: list[str], truth: list[str]) -> float:

@@ -8,19 +8,21 @@ from pathlib import Path
 from typing import NamedTuple
 
 from longformer_jax.data import text_files
-from longformer_jax.data.entities import OUTSIDE, marks_entities
+from longformer_jax.data.columns import Names, find_columns, plain
+from longformer_jax.data.entities import marks_entities, usual_spellings
 from longformer_jax.data.examples import Tally
-from longformer_jax.data.locations import table_kind
-from longformer_jax.data.text_files import read_lines
-from longformer_jax.errors import UsageError
+from longformer_jax.data.locations import Dataset, table_kind
+from longformer_jax.data.text_files import BOM, read_lines
+from longformer_jax.errors import UsageError, whole_number
 
 _NEW_DOCUMENT = "-DOCSTART-"
 _DOCUMENT_COMMENTS = ("# newdoc", "#begin document")
 _LINES_SAMPLED = 5000
-_WORD_HEADS, _TAG_HEADS = (
-    {"token", "tokens", "word", "words", "text"},
-    {"tag", "tags", "label", "labels", "ner", "ner_tags"},
-)
+_HEADS = {
+    "tokens": ("token", "tokens", "word", "words", "form", "text"),
+    "tags": ("tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags"),
+}
+_OTHER_HEADS = {"id", "sentence", "sentence_id", "pos"}
 _PART_OF_A_WORD = re.compile(r"\d+[-.]\d+")  # CoNLL-U numbers a contraction's line and an empty node's so
 
 
@@ -44,55 +46,62 @@ class Line(NamedTuple):
     tabbed: bool = True
 
 
-def is_conll(path: Path, encoding: str | None) -> bool:
-    """A .tsv file is too, unless its header shows a table of texts."""
-    if table_kind(path) and ".tsv" not in map(str.lower, path.suffixes):
-        return False
-    lines = [line.split("\t") for line in itertools.islice(read_lines(path, encoding), _LINES_SAMPLED)]
-    header = [cell.strip().lower() for cell in next(iter(lines), [])]
-    if "text" not in header:
+def is_conll(path: Path, data: Dataset, must_be: bool) -> bool:
+    """If not, it is a table of texts or, unless it `must_be` one or the other, prose."""
+    if data.format or (table_kind(path) and ".tsv" not in map(str.lower, path.suffixes)):
+        return data.format == "conll"
+    sample = _sample(_raw_lines(path, data, Tally()))
+    if not (rows := _usual_rows(sample)):
         return True
-    texts = [cells[header.index("text")] for cells in lines[1:] if len(cells) == len(header)]
-    are_words = 2 * sum(" " in text.strip() for text in texts) <= len(texts)
-    return are_words and not {*_TAG_HEADS, OUTSIDE.lower()}.isdisjoint(header)
+    if not sample[-1].tabbed and 2 * sum(line.tabbed for line in sample) < len(sample):  # spaces, or one column
+        if any([plain(x.strip('"')) for x in line.cells] in (["text"], ["sentence"]) for line in sample[:1]):
+            return False
+        is_even = len(rows) >= 0.9 * len(sample) and (len(rows[0]) == 1 or len(rows) > 4)
+        return must_be or is_even or bool(len(rows) > 1 and _layers(rows[-4:], 2)) or bool(_header(path, data))
+    rows = _usual_rows([line for line in sample if line.tabbed and len(line.cells) > 1]) or rows
+    top = {plain(cell.strip('"')) for cell in rows[0]}
+    has_texts = any(2 * sum(" " in x for x in column) > len(column) for column in zip(*rows[1:], strict=True))
+    names_texts = top & {"text", "sentence"} and not top & {"o", *_HEADS["tags"]} and not _layers(rows, 2)
+    return bool(top & {"word", "token"}) or not (has_texts or names_texts)
 
 
-def has_document_marks(path: Path, encoding: str | None) -> bool:
-    return any(line.cells[:1] == [_NEW_DOCUMENT] for line in _lines(path, encoding, Tally()))
+def has_document_marks(path: Path, data: Dataset) -> bool:
+    return any(line.cells[:1] == [_NEW_DOCUMENT] for line in _raw_lines(path, data, Tally()))
 
 
 def find_format(
-    files: list[Path], encoding: str | None, words: int | None, tags: int | None, tagged: bool, tally: Tally
+    files: list[Path], data: Dataset, words: Names | int | None, tags: Names | int | None, tagged: bool
 ) -> Format:
-    """Works out the columns that are not given from the first lines."""
-    lines = (line for file in files for line in _lines(file, encoding, Tally()))
-    sample = list(itertools.islice((x for x in lines if x.cells and x.cells[0] != _NEW_DOCUMENT), _LINES_SAMPLED))
-    if not sample:
+    """Works out the columns that are not given from the header or the first lines."""
+    path, sample = files[0], _sample(line for file in files for line in _lines(file, data, Tally()))
+    header = _header(path, data)
+    for file in files[1:]:
+        if header and (other := _header(file, data)) and other.cells != header.cells:
+            raise UsageError(f"{path} and {file} have different headers. Give every file the same columns.")
+    if not (rows := _usual_rows(sample)):
         return Format(1, None, 1, False)
-    width = collections.Counter(len(line.cells) for line in sample).most_common(1)[0][0]
-    rows = [line.cells for line in sample if len(line.cells) == width]
+    words, tags = _column("tokens", words, header, path), _column("tags", tags, header, path) if tagged else None
+    width = len(rows[0])
     numbered = width > 1 + tagged and all(row[0].isdecimal() or _PART_OF_A_WORD.fullmatch(row[0]) for row in rows)
     rows = [row for row in rows if not (numbered and _PART_OF_A_WORD.fullmatch(row[0]))] or rows
-    first, found = words or 1 + numbered, f"{files[0]} has {width} columns, as in {[x[:20] for x in rows[0][:12]]}"
-    others = range(first + 1, width + 1)
-    layers = [column for column in others if all(marks_entities(row[column - 1]) for row in rows)]
-    if words is None and len(others) > 1 and not (layers or numbered or sample[0].tabbed):
-        raise UsageError(f"{found}. For CoNLL, set data.tokens_column. Plain text goes in a table, under 'text'.")
+    first, found = words or 1 + numbered, f"{path} has {width} columns, as in {[x[:20] for x in rows[0][:12]]}"
+    others, layers = width - first, _layers(rows, first + 1)
+    if words is None and width > 1 and _layers(rows, 1)[:1] == [first] and len({row[first - 1] for row in rows}) > 1:
+        raise UsageError(f"{found}, with tags where the words should be. Set data.tokens_column, from 1.")
+    if words is None and others > 1 and not (layers or numbered or sample[0].tabbed):
+        raise UsageError(f"{found}. For CoNLL, set data.tokens_column. For prose, set data.format to text.")
     if tagged and tags is None:
-        if len(others) > 1 and not layers:
+        if others > 1 and not layers:
             raise UsageError(f"{found}, and none holds entity tags. Set data.tags_column to the tags' number, from 1.")
         # CoNLL-2003 has its entities last, after its chunks. Of nested layers, the last is nearly empty.
-        tags = first + 1 if len(layers) in (0, len(others)) else layers[-1]
-        if len(others) > 1:
-            chosen = f"The words are read from column {first} and the tags from column {tags}"
-            tally.say(f"{found}. {chosen}; the setting tags_column changes that.")
-    return Format(first, tags if tagged else None, width, numbered)
+        tags = first + 1 if len(layers) in (0, others) else layers[-1]
+    return Format(first, tags, width, numbered)
 
 
-def read_sentences(path: Path, encoding: str | None, form: Format, tally: Tally) -> Iterator[Sentence]:
+def read_sentences(path: Path, data: Dataset, form: Format, tally: Tally) -> Iterator[Sentence]:
     held: list[Line] = []
     document, size = 0, 0
-    for line in itertools.chain(_lines(path, encoding, tally), [Line(0, [])]):
+    for line in itertools.chain(_lines(path, data, tally), [Line(0, [])]):
         if not line.cells or line.cells[0] == _NEW_DOCUMENT:
             if held:
                 words, tags = ([x.cells[at - 1] for x in held] if at else [] for at in (form.words, form.tags))
@@ -102,7 +111,8 @@ def read_sentences(path: Path, encoding: str | None, form: Format, tally: Tally)
             _check(line, form, path)
             held.append(line)
             if (size := size + len(line.cells[form.words - 1]) + 1) > text_files.LONGEST_RECORD:
-                raise UsageError(f"{text_files.too_long(held[0].number, path)} Put a blank line after each sentence.")
+                too_long = text_files.too_long(f"The record at line {held[0].number} of {path}")
+                raise UsageError(f"{too_long} Put a blank line after each sentence.")
 
 
 def _check(line: Line, form: Format, path: Path) -> None:
@@ -119,11 +129,65 @@ def _check(line: Line, form: Format, path: Path) -> None:
         )
 
 
-def _lines(path: Path, encoding: str | None, tally: Tally) -> Iterator[Line]:
-    with_tabs = any("\t" in line.strip() for line in itertools.islice(read_lines(path, encoding), _LINES_SAMPLED))
-    between, first = True, True
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        line = line.removesuffix("\n")
+def _column(role: str, given: Names | int | None, header: Line | None, path: Path) -> int | None:
+    if isinstance(given, int):
+        return whole_number(f"For a CoNLL file, data.{role}_column", given, 1)
+    names = given if isinstance(given, str) else (*(given or ()), *_HEADS[role])
+    places = find_columns(role, names, [cell.strip('"') for cell in header.cells] if header else [])
+    if isinstance(given, str) and not places:
+        raise UsageError(f"{path} is read as CoNLL, with no column {given!r}. Give its number, or data.format.")
+    return places[0] + 1 if len(places) == 1 or (places and role == "tokens") else None
+
+
+def _layers(rows: list[list[str]], first: int) -> list[int]:
+    """The columns that hold entity tags, from `first` on."""
+    columns = enumerate(map(set, zip(*rows, strict=True)), 1)
+    return [n for n, tags in columns if n >= first and all(map(marks_entities, usual_spellings(tags).values()))]
+
+
+def _sample(lines: Iterator[Line]) -> list[Line]:
+    return list(itertools.islice((x for x in lines if x.cells and x.cells[0] != _NEW_DOCUMENT), _LINES_SAMPLED))
+
+
+def _usual_rows(sample: list[Line]) -> list[list[str]]:
+    widths = collections.Counter(len(line.cells) for line in sample)
+    width = max(widths, key=lambda width: widths[width], default=0)
+    return [line.cells for line in sample if len(line.cells) == width]
+
+
+def _header(path: Path, data: Dataset) -> Line | None:
+    """It names the words' column and another. Any line above it is a title, so it has no entity tag."""
+    for line in itertools.islice(_sample(_raw_lines(path, data, Tally())), (data.header_line or 0) + 5):
+        names = {plain(cell.strip('"')) for cell in line.cells}
+        if data.header_line:
+            if line.number == data.header_line:
+                return line
+        elif names & {*_HEADS["tokens"]} and names & {*_HEADS["tags"], *_OTHER_HEADS}:
+            return line
+        elif len(line.cells) > 1 and (line.tabbed or any(map(marks_entities, line.cells[1:]))):
+            break
+    return None
+
+
+def _lines(path: Path, data: Dataset, tally: Tally) -> Iterator[Line]:
+    """Those under the header. If its names are in quotation marks, so are the words."""
+    header = _header(path, data) or Line(0, [""])
+    for line in _raw_lines(path, data, tally):
+        if line.cells == header.cells or (line.number < header.number and line.cells != [_NEW_DOCUMENT]):
+            yield Line(line.number, [])
+        elif any(cell.startswith('"') for cell in header.cells):
+            yield line._replace(
+                cells=[x[1:-1].replace('""', '"') if re.fullmatch('".+"', x) else x for x in line.cells]
+            )
+        else:
+            yield line
+
+
+def _raw_lines(path: Path, data: Dataset, tally: Tally) -> Iterator[Line]:
+    top = [line.strip() for line in itertools.islice(read_lines(path, data.encoding), _LINES_SAMPLED)]
+    with_tabs, between = any("\t" in line for line in top), True
+    for number, line in enumerate(read_lines(path, data.encoding), 1):
+        line = line.removeprefix(BOM).removesuffix("\n")
         if not line.strip():
             tally.add("sentence breaks that held a tab or a space", bool(line))
             between = True
@@ -132,11 +196,9 @@ def _lines(path: Path, encoding: str | None, tally: Tally) -> Iterator[Line]:
             yield Line(number, [_NEW_DOCUMENT])
         elif not (line.startswith("#end document") or (between and _is_comment(line, with_tabs))):
             tabbed = with_tabs and "\t" in line
-            cells = [cell.strip(" ") for cell in re.split("\t" if tabbed else " +", line.strip(" ").rstrip("\t "))]
-            if not (first and _WORD_HEADS & (heads := set(map(str.lower, cells))) and _TAG_HEADS & heads):
-                between = False
-                yield Line(number, cells, tabbed)
-            first = False
+            between = between and number == 1 and with_tabs  # comments may follow a header
+            cells = re.split("\t" if tabbed else " +", line.strip(" ").rstrip("\t "))
+            yield Line(number, [cell.strip(" ") for cell in cells], tabbed)
 
 
 def _is_comment(line: str, with_tabs: bool) -> bool:

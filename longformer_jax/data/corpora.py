@@ -1,21 +1,17 @@
 """The named corpora: enwik8 and text8, downloaded once, and Python's own documentation."""
 
 import hashlib
-import http.client
 import logging
 import os
-import queue
-import threading
-import urllib.request
 import zipfile
 from pathlib import Path
-from typing import Any
 
+import fsspec
 import numpy as np
-from tqdm.auto import tqdm
+from fsspec.callbacks import TqdmCallback
 
 from longformer_jax.data.byte_files import read_bytes
-from longformer_jax.errors import UsageError, is_disk_full
+from longformer_jax.errors import UsageError, first_line, is_disk_full
 from longformer_jax.files import cache_folder, filling_cache, replacing
 
 logger = logging.getLogger(__name__)
@@ -60,18 +56,21 @@ def _is_whole(name: str, path: Path) -> bool:
 
 
 def _download(name: str, path: Path) -> None:
+    import aiohttp
+
     url = f"{(os.environ.get('LONGFORMER_JAX_MIRROR') or SOURCE).rstrip('/')}/{name}.zip"
+    client = {"timeout": aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=_STALL_SECONDS), "trust_env": True}
+    bar = {"desc": f"Downloading {name}", "unit": "B", "unit_scale": True, "disable": None}
     with replacing(path) as draft:
         try:
-            with _connect(url) as response, draft.open("wb") as file:
-                size = int(response.headers.get("Content-Length", 0)) or None
-                with tqdm(total=size, desc=f"Downloading {name}", unit="B", unit_scale=True, disable=None) as bar:
-                    while block := response.read(2**16):
-                        bar.update(file.write(block))
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            files, remote = fsspec.core.url_to_fs(url, client_kwargs=client)
+            with TqdmCallback(bar) as progress:
+                files.get_file(remote, str(draft), callback=progress)
+        except (OSError, ValueError, aiohttp.ClientError) as error:
             if is_disk_full(error):
                 raise
-            raise UsageError(f"Could not download {url} ({error}). {_WAYS_OUT}") from None
+            cause = "no such file" if isinstance(error, FileNotFoundError) else first_line(error)
+            raise UsageError(f"Could not download {url} ({cause}). {_WAYS_OUT}") from None
         if not zipfile.is_zipfile(draft):
             raise UsageError(f"The download of {url} is not a whole zip file. {_WAYS_OUT}")
         try:
@@ -81,26 +80,6 @@ def _download(name: str, path: Path) -> None:
         if (found := _md5(contents)) != MD5[name]:
             raise UsageError(f"{url} unpacks to MD5 {found}, not {name}'s {MD5[name]}. {_WAYS_OUT}")
         draft.write_bytes(contents.data)
-
-
-def _connect(url: str) -> Any:
-    """Opens the URL in a thread, because a socket's time-out does not cover looking up the name."""
-    outcome: queue.Queue[Any] = queue.Queue()
-
-    def attempt() -> None:
-        try:
-            outcome.put(urllib.request.urlopen(url, timeout=_STALL_SECONDS))
-        except Exception as error:
-            outcome.put(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        response = outcome.get(timeout=_CONNECT_SECONDS)
-    except queue.Empty:
-        raise TimeoutError(f"no answer in {_CONNECT_SECONDS:g} seconds") from None
-    if isinstance(response, Exception):
-        raise response
-    return response
 
 
 def _md5(contents: np.ndarray) -> str:

@@ -1,12 +1,13 @@
 """Between a tag for each word and the entities that the tags mark."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 OUTSIDE = "O"
 
 _PREFIXED = re.compile(r"([BIESLU])(?:[-_](.+))?")
+_SPELLINGS = (r"(?P<mark>[bieslu])[-_](?P<label>.+)", r"(?P<label>.+)[-_](?P<mark>[bieslu])")
 
 
 class Entity(NamedTuple):
@@ -18,6 +19,20 @@ class Entity(NamedTuple):
 def marks_entities(tag: str) -> bool:
     """Whether it belongs to IOB, BIOES or BILOU."""
     return tag in (OUTSIDE, "B", "I") or bool(len(tag) > 1 and _PREFIXED.fullmatch(tag))
+
+
+def usual_spellings(tags: Collection[str]) -> dict[str, str]:
+    """For a whole tag set, since `b-per` or `PER-B` by itself may be a part of speech."""
+    for pattern in _SPELLINGS:
+        matches = {tag: re.fullmatch(f"{pattern}|(?P<alone>[bio])", tag, re.IGNORECASE) for tag in tags}
+        usual = {
+            tag: x["alone"].upper() if x["alone"] else f"{x['mark'].upper()}-{x['label']}"
+            for tag, x in matches.items()
+            if x
+        }
+        if len(usual) == len(matches):
+            return usual
+    return {tag: OUTSIDE if tag == OUTSIDE.lower() and OUTSIDE not in tags else tag for tag in tags}
 
 
 def find_entities(tags: Sequence[str]) -> list[Entity]:

@@ -2,8 +2,13 @@
 
 import collections
 import dataclasses
+import functools
 import hashlib
+import itertools
 import logging
+import math
+import numbers
+import re
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -23,20 +28,38 @@ class Example:
     question: str = ""
     choices: tuple[str, ...] = ()
     words: tuple[str, ...] | None = None  # if the document came in words
+    aliases: tuple[str, ...] = ()  # TriviaQA's right answers, whether or not the document has them
+    written: str | None = None  # the document as its file has it, if the line breaks there are not newlines
+
+    def as_written(self, start: int, end: int) -> tuple[int, int, str]:
+        """A span of the document: its offsets and its text in the user's own copy."""
+        if self.written is None:
+            return start, end, self.document[start:end]
+        start, end = (at + int(np.searchsorted(self._crlf_offsets, at)) for at in (start, end))
+        return start, end, self.written[start:end]
+
+    @functools.cached_property
+    def _crlf_offsets(self) -> np.ndarray:
+        return np.array([match.start() - n for n, match in enumerate(re.finditer("\r\n", self.written or ""))], int)
 
 
 class Tally:
     """Counts what was repaired or cut, to say it once."""
 
-    def __init__(self) -> None:
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
         self.counts: collections.Counter[str] = collections.Counter()
         self._said: set[str] = set()
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, level: int = logging.WARNING) -> None:
         """At once, but not again when the data is read a second time."""
-        if message not in self._said:
+        if message not in self._said and not self._quiet:
             self._said.add(message)
-            logger.warning("%s", message)
+            logger.log(level, "%s", message)
+
+    def tell_read(self, origin: str, form: str, count: str, first: Any) -> None:
+        start = first[:60] if isinstance(first, str) else str(first)[:60]
+        self.say(f"Read {origin} as {form}: {count}, starting with {start!r}.", logging.INFO)
 
     def add(self, what: str, count: int = 1) -> None:
         self.counts[what] += count
@@ -49,10 +72,30 @@ class Tally:
 
 
 def text_in(value: Any, place: str, role: str) -> str:
-    if not isinstance(value, str):
-        found = "nothing" if value is None else f"a {type(value).__name__}"
-        raise UsageError(f"{place} has {found} as its {role}, not text. Correct it, or set data.{role}_column.")
-    return well_formed(value)
+    """Null is an empty cell. A list of sentences is joined, and so is a list of those, as paragraphs."""
+    if is_missing(value):
+        return ""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return str(value).removesuffix(".0")
+    if isinstance(value, dict) and value.keys() == {"title", "sentences"}:  # HotpotQA, as the hub has it
+        value = list(zip(value["title"], value["sentences"], strict=False))
+    return well_formed(_joined(value, place, role))
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def _joined(value: Any, place: str, role: str) -> str:
+    if isinstance(value, str):
+        return value
+    if not isinstance(value, list | tuple | np.ndarray):
+        raise UsageError(f"{place} has {value!r:.40} in its {role}, not text. Correct it, or set data.{role}_column.")
+    parts = [text for part in value if part is not None and (text := _joined(part, place, role))]
+    if not all(part is None or isinstance(part, str) for part in value):
+        return "\n\n".join(parts)
+    spaced = (x if x[0].isspace() or before[-1].isspace() else f" {x}" for before, x in itertools.pairwise(parts))
+    return "".join([*parts[:1], *spaced])
 
 
 def well_formed(text: str) -> str:

@@ -2,15 +2,19 @@
 
 import ast
 import collections
+import contextlib
+import json
 import logging
-import math
 import re
-from collections.abc import Collection, Iterable, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from longformer_jax.data.examples import Example
+from longformer_jax.data.delimited import SEMICOLONS
+from longformer_jax.data.examples import Example, is_missing
+from longformer_jax.data.tables import Row
 from longformer_jax.errors import UsageError
 
 logger = logging.getLogger(__name__)
@@ -23,14 +27,16 @@ _WHOLE = re.compile(r"[+-]?\d+")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _WITH_COMMA = re.compile(r"[+-]?\d+,\d+")
 _LIKE_A_NUMBER = re.compile(r"\W*\d[\W\de]*", re.IGNORECASE)  # also with a currency, brackets or thousands marked
+_GROUPED = {".": r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?", ",": r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d+)?"}  # by decimal mark
+_MISSING = re.compile(r"n[./]?a\.?|nan|null|nil|<na>|\\n|#n/a|#[\w/]+[!?]|[-?.]+", re.IGNORECASE)
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _FEW_CLASSES = 20  # past this, labels that rarely repeat look like amounts
 _MOST_LISTED = 12
 
 
 def parse_label(value: Any, place: str, separator: str | None) -> Label:
     """One spelling for 1, 1.0 and "1", and a tuple for a list, whether it is real or written into a cell."""
-    if isinstance(value, str) and re.fullmatch(r"\s*\[.{0,10000}\]\s*", value, re.DOTALL):
-        value = _list_in(value)
+    value = list_in(value) if isinstance(value, str) and len(value) <= 10_000 else value
     if isinstance(value, str) and separator is not None:
         value = value.split(separator)
     if isinstance(value, list | tuple | np.ndarray):
@@ -39,7 +45,7 @@ def parse_label(value: Any, place: str, separator: str | None) -> Label:
 
 
 def label_name(value: Any, place: str) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
+    if is_missing(value):
         return ""
     if isinstance(value, dict | list | bytes):
         raise UsageError(f"{place} has a {type(value).__name__} as a label. Give a word or a number.")
@@ -89,11 +95,11 @@ def is_indicator_list(labels: Iterable[Label]) -> bool:
 
 
 def collect_names(written: Iterable[str]) -> tuple[str, ...]:
-    """In numeric or alphabetical order. Of names that differ only in letter case, the commonest stands for all."""
+    """In numeric or alphabetical order. Of one name's spellings, the commonest stands for all."""
     counts = collections.Counter(written)
     names: dict[str, str] = {}
     for name, count in counts.most_common():
-        if (usual := names.setdefault(name.casefold(), name)) != name:
+        if (usual := names.setdefault(_key(name), name)) != name:
             logger.warning(
                 "Labels %r read as %r: %d. To keep them apart, list both in data.labels.", name, usual, count
             )
@@ -101,17 +107,29 @@ def collect_names(written: Iterable[str]) -> tuple[str, ...]:
     if lone and counts.total() > 10 * len(names):
         logger.warning("Labels that occur only once, and may be mistyped: %d, such as %s.", len(lone), lone[:5])
     numbered = all(map(_WHOLE.fullmatch, names))
-    return tuple(names[key] for key in sorted(names, key=(lambda key: (int(key), key)) if numbered else None))
+    return tuple(sorted(names.values(), key=lambda name: (int(name) if numbered else 0, name.casefold())))
+
+
+def check_for_missing(examples: Iterable[Example]) -> None:
+    """R, pandas and spreadsheets write a word where a value is missing. Beside other words it may be a class."""
+    places = {name: example.place for example in reversed(list(examples)) for name in as_tuple(example.answer)}
+    others = [name for name in places if not (_WHOLE.fullmatch(name) or name in ("true", "false"))]
+    marks = [name for name in others if _MISSING.fullmatch(name) or (name == "None" and len(others) == 1)]
+    if marks and len(marks) < len(places):
+        doubt = f"{places[marks[0]]} has the label {marks[0]!r}, which may mark a missing value."
+        if marks == others:
+            raise UsageError(f"{doubt} Take such rows out or, if it is a class, list every label in data.labels.")
+        logger.warning("%s It is taken for a class.", doubt)
 
 
 class LabelNumbers:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = tuple(names)
-        self._numbers = {name.casefold(): number for number, name in enumerate(names)}
+        self._numbers = {_key(name): number for number, name in enumerate(names)}
         self._numbers |= {name: number for number, name in enumerate(names)}
 
     def of(self, name: str, place: str) -> int:
-        number = self._numbers.get(name, self._numbers.get(name.casefold()))
+        number = self._numbers.get(name, self._numbers.get(_key(name)))
         if number is None:
             listed = ", ".join(map(repr, self.names[:_MOST_LISTED])) + ", ..." * (len(self.names) > _MOST_LISTED)
             raise UsageError(
@@ -121,25 +139,62 @@ class LabelNumbers:
         return number
 
 
+def with_decimal_point(value: Any, mark: str) -> Any:
+    """A number that was written with this decimal mark, and perhaps the other between thousands."""
+    if isinstance(value, str) and (
+        re.fullmatch(_GROUPED[mark], value.strip()) or re.fullmatch(rf"\s*[+-]?\d+[{mark}]\d+\s*", value)
+    ):
+        return value.replace("." if mark == "," else ",", "").replace(",", ".")
+    return value
+
+
+def refuse_unclear_points(rows: Iterable[Row]) -> Iterator[Row]:
+    """Where decimals may follow a comma, 1.200 may be 1200. Any other number with a point shows that it is not."""
+    unclear, has_points, has_commas = None, False, False
+    for row in rows:
+        if isinstance(label := row.values.get("label"), str):
+            if re.fullmatch(_GROUPED[","], label.strip()) and "," not in label:
+                unclear = unclear or f"{row.place} has the label {label.strip()!r}, whose point may mark thousands."
+            else:
+                has_points |= "." in label and bool(_NUMBER.fullmatch(label.strip()))
+            has_commas |= row.format.startswith(SEMICOLONS) or bool(re.fullmatch(r"[+-]?[\d.]+,\d+", label.strip()))
+        yield row
+    if unclear and has_commas and not has_points:
+        raise UsageError(f"{unclear} Set data.decimal_mark to '.' or ','.")
+
+
 def number_in(name: str, place: str) -> float:
     """A decimal comma is read, unless it may separate thousands."""
     name = name.replace("\N{MINUS SIGN}", "-")
+    if "." in name and "," in name:
+        name = with_decimal_point(name, max(".,", key=name.rfind))
     if _WITH_COMMA.fullmatch(name) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", name):
         name = name.replace(",", ".")
     if not _NUMBER.fullmatch(name) or abs(float(name)) > np.finfo(np.float32).max.item():
         raise UsageError(
             f"{place} has {name[:80]!r} as its label, and regression needs a number such as 1234.5. "
-            f"If the labels are classes, set data.problem_type to {SINGLE}."
+            f"Set data.decimal_mark or, if the labels are classes, data.problem_type to {SINGLE}."
         )
     return float(name)
 
 
-def _list_in(text: str) -> Any:
-    """As Python writes it, as NumPy does with no commas, or typed with no quotation marks."""
+def list_in(text: str, typed: bool = True) -> Any:
+    """A list in a cell, as Python, JSON or NumPy writes it, or `typed` with no quotation marks. Other text stays."""
+    if text.strip()[:1] + text.strip()[-1:] != "[]":
+        return text
     inside = text.strip()[1:-1]
     if all(map(_NUMBER.fullmatch, inside.split())):
         return inside.split()
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    quoted = re.findall(_QUOTED, inside)
+    with_commas = f"[{', '.join(quoted)}]" if not re.sub(_QUOTED, "", inside).strip() else text.strip()
     try:
-        return ast.literal_eval(re.sub(r"""(['"])\s+(?=['"])""", r"\1, ", text.strip()))
+        return ast.literal_eval(with_commas)
     except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-        return inside.split(",") if "," in inside else text
+        return inside.split(",") if typed and "," in inside else text
+
+
+def _key(name: str) -> str:
+    """Letter case, spacing and the way an accent is encoded do not make another label."""
+    return " ".join(unicodedata.normalize("NFD", name).casefold().split())

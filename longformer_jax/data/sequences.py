@@ -1,6 +1,9 @@
 """Turns texts into a model's input: tokens, special tokens, windows, global positions and padding."""
 
 import functools
+import itertools
+import json
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +15,10 @@ Globals = Literal["none", "first token", "first text", "second text"]
 
 _USUAL_OVERLAP = 512
 _CHARACTERS_PER_TOKEN = 32  # more than nearly any text has
+_CHARACTERS_AT_ONCE = 2**17  # a tokenizer takes 200 bytes for each
+# Where a text can be cut without changing its tokens: before a lone space between words or, failing that, before a
+# lone newline.
+_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=[ \n]\S)", re.DOTALL))
 
 
 class Piece(NamedTuple):
@@ -22,16 +29,51 @@ class Piece(NamedTuple):
     anchors: Any = None  # how the task finds its tokens in the document
 
 
-def encode_as_text(tokenizer: Any, texts: Sequence[str], **options: Any) -> Any:
-    """A literal "<mask>" or "</s>" in a document is text. `input_ids` holds an array for each."""
-    encoded = tokenizer(list(texts), add_special_tokens=False, split_special_tokens=True, verbose=False, **options)
-    control = set(tokenizer.all_special_ids) - {tokenizer.unk_token_id}
+class TextEncoder:
+    """The tokenizer's own ids, except that a literal "<mask>" or "</s>" is text. A token that the user added is not."""
 
-    def harmless(ids: list[int]) -> list[int]:  # a SentencePiece vocabulary matches them all the same
-        return ids if control.isdisjoint(ids) else [tokenizer.unk_token_id if x in control else x for x in ids]
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self._backend = tokenizer, None
+        names = {getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "cls", "sep", "pad", "mask", "unk")}
+        self._names = {str(name) for name in names - {None}}
+        self._control = sorted({*tokenizer.convert_tokens_to_ids(list(self._names))} - {tokenizer.unk_token_id})
+        if backend := getattr(tokenizer, "backend_tokenizer", None):
+            # A byte-level post-processor trims a space off each offset, even one that the text does not have.
+            rules = json.loads(backend.to_str()) | dict.fromkeys(("post_processor", "truncation", "padding"))
+            for token in rules["added_tokens"]:
+                token["special"] = token["content"] in self._names
+            self._backend = type(backend).from_str(json.dumps(rules))
+            self._backend.encode_special_tokens = True
 
-    encoded["input_ids"] = [np.array(harmless(ids), np.int32) for ids in encoded["input_ids"]]
-    return encoded
+    def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
+        if self._backend is not None:
+            return [self._harmless(x.ids) for x in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
+        return [self._harmless(encode(x, split_special_tokens=any(name in x for name in self._names))) for x in texts]
+
+    def ids_and_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """A token's offsets may take in the space before it."""
+        assert self._backend is not None
+        cuts, ids, offsets = [0], [], []
+        while len(text) - cuts[-1] > _CHARACTERS_AT_ONCE:
+            cuts.append(cut_between_tokens(text, cuts[-1], cuts[-1] + _CHARACTERS_AT_ONCE))
+        for start, end in itertools.pairwise([*cuts, len(text)]):
+            encoded = self._backend.encode(text[start:end], add_special_tokens=False)
+            ids.append(self._harmless(encoded.ids))
+            offsets.append(start + np.array(encoded.offsets, np.int32).reshape(-1, 2))
+        return np.concatenate(ids), np.concatenate(offsets)
+
+    def _harmless(self, ids: list[int]) -> np.ndarray:
+        """A SentencePiece vocabulary matches control tokens all the same."""
+        array = np.array(ids, np.int32)
+        if not set(ids).isdisjoint(self._control):
+            array[np.isin(array, self._control)] = self._tokenizer.unk_token_id
+        return array
+
+
+def cut_between_tokens(text: str, start: int, limit: int) -> int:
+    """As late as it can. Text that has no space or newline there is cut at the limit."""
+    return next((match.end() for cut in _CUTS if (match := cut.match(text, start, limit))), limit)
 
 
 def window_starts(size: int, room: int, overlap: int | None) -> list[int]:
@@ -48,7 +90,7 @@ class Layout:
     def __init__(self, tokenizer: Any, pair: bool, global_tokens: Globals, type_vocab_size: int) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise UsageError("The tokenizer gives no offsets. Save one with a tokenizer.json into the model's folder.")
-        self.tokenizer, self.global_tokens = tokenizer, global_tokens
+        self.tokenizer, self.encoder, self.global_tokens = tokenizer, TextEncoder(tokenizer), global_tokens
         sample = tokenizer("a", "b" if pair else None, return_token_type_ids=True)
         owners, ids = sample.sequence_ids(), np.array(sample["input_ids"], np.int32)
         texts = [[at for at, owner in enumerate(owners) if owner == number] for number in range(1 + pair)]
@@ -59,7 +101,7 @@ class Layout:
         self.special_count = sum(map(len, self._specials))
         self.first_start = len(self._specials[0])
         # Questions on one document come one after another.
-        self.tokens_and_offsets = functools.lru_cache(maxsize=8)(self._tokens_and_offsets)
+        self.tokens_and_offsets = functools.lru_cache(maxsize=8)(self.encoder.ids_and_offsets)
 
     def leading_tokens(self, text: str, most: int) -> tuple[np.ndarray, bool]:
         """Up to `most` tokens, and whether the text has more."""
@@ -99,7 +141,3 @@ class Layout:
             | ({"token_type_ids": types} if self._typed else {})
             | ({"global_indices": global_indices} if slots else {})
         )
-
-    def _tokens_and_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        encoded = encode_as_text(self.tokenizer, [text], return_offsets_mapping=True)
-        return encoded["input_ids"][0], np.array(encoded["offset_mapping"][0], np.int32).reshape(-1, 2)

@@ -1,101 +1,74 @@
-"""Streams a text file, plain or compressed, whatever its size."""
+"""Streams a text file, whatever its size."""
 
-import bz2
-import codecs
 import functools
-import gzip
 import io
 import logging
-import lzma
-import zlib
-from collections.abc import Generator, Iterator
+import math
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import charset_normalizer
 
+from longformer_jax.data.byte_files import open_bytes
 from longformer_jax.errors import UsageError
 
 logger = logging.getLogger(__name__)
 
-OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_BLOCK_BYTES = 2**20
+BOM = "\N{BYTE ORDER MARK}"
 LONGEST_RECORD = 50_000_000  # characters in a row of a table; a long novel has 3 million
+_BLOCK = 2**20
+_SAMPLE_BYTES = 2**20
+_MOST_CHAOS = 0.2  # charset_normalizer's own limit for text that makes sense
 
 
-def read_text(path: Path, encoding: str | None) -> Generator[str]:
-    """The text in blocks, with every line ending as a newline. Without `encoding`, it is guessed."""
+def read_text(path: Path, encoding: str | None, newline: str | None = None, most: int = 0) -> Iterator[str]:
+    """The lines, a long one in several blocks. `newline` is as for `open`."""
     line = 1
-    try:
-        with OPENERS.get(path.suffix.lower(), open)(path, "rb") as file:
-            block = file.read(_BLOCK_BYTES)
-            encoding = encoding or next((name for mark, name in _MARKS if block.startswith(mark)), None)
-            encoding = encoding or _guess_encoding(path, block)
-            decoder = io.IncrementalNewlineDecoder(_decoder(encoding), translate=True)
-            text = decoder.decode(block).removeprefix("\N{BYTE ORDER MARK}")
-            while True:
-                if "\0" in text:
+    with open_bytes(path) as file:
+        if encoding is None:
+            encoding = _encoding_of(path, file.read(_SAMPLE_BYTES))
+            file.seek(0)
+        try:
+            text = io.TextIOWrapper(file, encoding, newline=newline)
+            for number, block in enumerate(iter(lambda: text.readline(most or _BLOCK), "")):
+                if "\0" in block:
                     raise UsageError(f"{path} has NUL bytes, so it is not text. If it is UTF-16, set data.encoding.")
-                yield text
-                if not block:
-                    return
-                line += text.count("\n")
-                block = file.read(_BLOCK_BYTES)
-                text = decoder.decode(block, final=not block)
-    except UnicodeError as error:
-        line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
-        raise UsageError(
-            f"{path} is not {encoding} text at line {line}. If it is text, set data.encoding, for example to cp1252."
-        ) from None
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise UsageError(f"{path} cannot be read ({error}). Fetch it again, or unpack it yourself.") from None
+                yield block if number else block.removeprefix(BOM)
+                line += block.endswith("\n")
+        except (LookupError, TypeError):
+            raise UsageError(f"{encoding!r} is not an encoding. Use a name such as utf-8 or cp1252.") from None
+        except UnicodeError as error:
+            line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
+            raise UsageError(
+                f"{path} is not {encoding} text at line {line}. Set data.encoding, for example to cp1252."
+            ) from None
 
 
-def read_lines(path: Path, encoding: str | None) -> Iterator[str]:
-    """Each line with its newline, which the last may lack."""
-    number, held, size = 1, [], 0
-    for block in read_text(path, encoding):
-        *ended, rest = block.split("\n")
-        for piece in [*(f"{line}\n" for line in ended), rest]:
-            held.append(piece)
-            size += len(piece)
-            if size > LONGEST_RECORD:
-                raise UsageError(f"{too_long(number, path)} Write one record on each line, and split such a document.")
-            if piece.endswith("\n"):
-                yield "".join(held)
-                number, held, size = number + 1, [], 0
-    if size:
-        yield "".join(held)
+def read_lines(path: Path, encoding: str | None, newline: str | None = None) -> Iterator[str]:
+    for number, line in enumerate(read_text(path, encoding, newline, LONGEST_RECORD + 1), 1):
+        if len(line) > LONGEST_RECORD:
+            raise UsageError(f"{too_long(f'The record at line {number} of {path}')} Split it.")
+        yield line
 
 
-def too_long(line: int, path: Path) -> str:
-    return f"The record at line {line} of {path} is longer than the limit of {LONGEST_RECORD:,} characters."
+def too_long(place: str) -> str:
+    return f"{place} is longer than the limit of {LONGEST_RECORD:,} characters."
 
 
 @functools.lru_cache(maxsize=1)  # a file is read several times in a row
-def _guess_encoding(path: Path, start: bytes) -> str:
-    """Windows-1252 only where nothing is valid UTF-8, so that a damaged UTF-8 file is refused."""
-    whole = start[:-3] if len(start) == _BLOCK_BYTES else start  # the block may end inside a character
-    if whole.isascii() or not start.decode(errors="ignore").isascii():
-        return "utf-8"
-    odd = [word for word in whole.split() if not word.isascii()]
-    if not charset_normalizer.from_bytes(start, cp_isolation=["cp1252"]).best():
-        return "utf-8"
-    sample = odd[0][:40].decode("cp1252")
-    logger.warning("%s is not UTF-8, so it is read as Windows-1252. If %r is wrong, name its encoding.", path, sample)
-    return "cp1252"
-
-
-def _decoder(encoding: str) -> codecs.IncrementalDecoder:
-    try:
-        "".encode(encoding)  # also refuses the codecs that are not for text
-    except (LookupError, TypeError):
-        raise UsageError(f"{encoding!r} is not an encoding. Use a name such as utf-8 or cp1252.") from None
-    return codecs.getincrementaldecoder(encoding)()
+def _encoding_of(path: Path, sample: bytes) -> str:
+    """Valid Unicode is taken however odd its text, so the library's limit applies to Windows-1252 alone."""
+    if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
+        sample = sample[: next((end for end in range(len(sample), 0, -4) if sample[end - 2 : end].isascii()), 0)]
+    readings = charset_normalizer.from_bytes(
+        sample, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], threshold=math.inf, preemptive_behaviour=False
+    )
+    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
+    if best is None:
+        return "utf-8"  # whose error gives the line
+    if best.encoding == "cp1252":
+        if best.chaos >= _MOST_CHAOS or not sample.decode(errors="ignore").isascii():  # or it is damaged UTF-8
+            return "utf-8"
+        word = next((word[:40] for word in str(best).split() if not word.isascii()), "")
+        logger.warning("%s is not UTF-8, so it is read as Windows-1252. If %r is wrong, name its encoding.", path, word)
+    return best.encoding.replace("_", "-")

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 import json
 import logging
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,18 +12,15 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from longformer_jax.data.documents import Blocks, Corpus
-from longformer_jax.data.sequences import encode_as_text
+from longformer_jax.data.sequences import TextEncoder, cut_between_tokens
 from longformer_jax.errors import UsageError
 from longformer_jax.files import cache_folder, filling_cache, read_json, replacing, write_json
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 1  # part of the key: raise it when the same corpus would give other tokens
+_LAYOUT = 2  # part of the key: raise it when the same corpus would give other tokens
 _PIECE_CHARACTERS = 2**13
 _BATCH_CHARACTERS = 2**19
-# Where a text can be cut without changing its tokens: before a lone space between words or, failing that, before a
-# lone newline. Text that has neither for a whole piece is cut anywhere.
-_CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=[ \n]\S)", re.DOTALL))
 
 
 class TokenStream(NamedTuple):
@@ -79,9 +75,9 @@ def _key(corpus: Corpus, tokenizer: Any) -> str:
 
 
 def _encoded(blocks: Blocks, tokenizer: Any) -> Iterator[np.ndarray]:
-    first = True
+    first, encoder = True, TextEncoder(tokenizer)
     for batch in _batches(_pieces(blocks)):
-        rows = encode_as_text(tokenizer, [text for text, _ in batch])["input_ids"]
+        rows = encoder.ids([text for text, _ in batch])
         starts = np.cumsum([0, *map(len, rows)])[:-1][[starts_document for _, starts_document in batch]]
         yield np.insert(np.concatenate(rows), starts[first:], tokenizer.sep_token_id)
         first = False
@@ -98,8 +94,7 @@ def _pieces(blocks: Blocks) -> Iterator[tuple[str, bool]]:
             continue
         held, start = held + block, 0
         while len(held) - start > _PIECE_CHARACTERS:
-            limit = start + _PIECE_CHARACTERS
-            end = next((match.end() for cut in _CUTS if (match := cut.match(held, start, limit))), limit)
+            end = cut_between_tokens(held, start, start + _PIECE_CHARACTERS)
             yield held[start:end], starts_document
             start, starts_document = end, False
         held = held[start:]

@@ -20,6 +20,7 @@ from longformer_jax.models import inputs
 from longformer_jax.models.config import FORMAT_VERSION, CharLMConfig
 from longformer_jax.models.dropout import Noise
 from longformer_jax.models.linear import Linear, vocabulary_logits
+from longformer_jax.models.loading import check_finite, checked_arrays
 from longformer_jax.models.self_attention import Context, LayerCache, SelfAttention
 from longformer_jax.models.state import named_arrays, with_weights
 from longformer_jax.weights import folder
@@ -151,7 +152,7 @@ class CharLM(nnx.Module):
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`."""
-        folder.write_folder(Path(path).expanduser(), self.stored_config(), named_arrays(self))
+        folder.write_folder(Path(path).expanduser(), self.stored_config(), checked_arrays(self))
 
     def stored_config(self) -> dict[str, Any]:
         """What config.json holds."""
@@ -175,6 +176,7 @@ class CharLM(nnx.Module):
             lambda: cls(config, rngs=nnx.Rngs(0), dtype=dtype, implementation=implementation, remat=remat)
         )
         arrays = folder.read_exactly(source, {name: x.shape for name, x in named_arrays(model).items()})
+        check_finite(arrays, source.name)
         return with_weights(model, arrays)
 
     def _check_cache(self, cache: Cache, batch: int, masked: bool) -> None:

@@ -54,6 +54,8 @@ def overlapping_bits(model: CharLM, text: np.ndarray, length: int, stride: int) 
 
 
 def bits_per_character(bits: np.ndarray) -> float:
+    if not np.isfinite(bits).all():
+        raise FloatingPointError(f"The model gives NaN or infinity at byte {np.isfinite(bits).argmin():,} of the text.")
     return float(bits.mean(dtype=np.float64))
 
 
@@ -70,6 +72,8 @@ def sample(
     state = (jnp.int32(context[-1]), cache)
     for start in range(0, length, _SAMPLE_CHUNK):
         state, drawn = _draw(model, state, jax.random.fold_in(jax.random.key(seed), start), temperature, top_k)
+        if (np.asarray(drawn) < 0).any():
+            raise FloatingPointError("The model gives NaN, so nothing can be drawn from it.")
         yield np.asarray(drawn, np.uint8)[: length - start].tobytes()
 
 
@@ -89,7 +93,7 @@ def _draw(
         logits = logits[0, 0, :256]
         best, candidates = lax.top_k(logits, 1 if temperature == 0 else min(top_k or len(logits), len(logits)))
         token = candidates[jax.random.categorical(key, (best - best[0]) / (temperature or 1))]
-        return (token, cache), token
+        return (token, cache), jnp.where(jnp.isnan(logits).any(), -1, token)
 
     return lax.scan(draw_one, state, jax.random.split(key, _SAMPLE_CHUNK))
 

@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
 from longformer_jax.files import replacing_folder
 from longformer_jax.models import conversion_check
@@ -19,6 +21,7 @@ from longformer_jax.weights.lengthen import POSITION_METHODS, lengthen_positions
 from longformer_jax.weights.source import CONFIG, Source
 from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
 
+_COPIES_OF_THE_TABLE = 3  # of positions, while it is written
 _MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json|(vocab|merges)\.txt|"
     r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
@@ -95,6 +98,7 @@ def convert(
     if family.is_short and config.pooling_layers and window is None:
         config = dataclasses.replace(config, attention_window=FIRST_LEVEL_WINDOW)
     _check_pooling(original, config, source.name)
+    _check_memory(length, family.layers.hidden_size)
 
     arrays, source_rows = family.read()
     rows = lengthen_positions(source_rows, length, positions, config.initializer_range, seed)
@@ -150,6 +154,15 @@ def _check_family(stored: dict[str, Any], name: str) -> None:
         raise UsageError(f"{name} is set up as a decoder. Only an encoder can be converted.")
     if stored.get("auto_map"):
         raise UsageError(f"{name} runs code of its own (auto_map), so it is no plain {kind} and cannot be converted.")
+
+
+def _check_memory(length: int, width: int) -> None:
+    """The system may grant any amount, and kill the process once it is used."""
+    if (needed := _COPIES_OF_THE_TABLE * 4 * length * width) > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"A max_length of {length:,} needs {needed / 1e9:,.0f} GB of memory, and there are {total / 1e9:,.0f}. "
+            "Lower it."
+        )
 
 
 def _check_pooling(original: Any, config: Any, name: str) -> None:

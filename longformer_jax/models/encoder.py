@@ -117,9 +117,10 @@ class LongformerModel(Pretrained):
         attentions = (
             layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
         )
+        first = inputs.first_states(states[-1], context.attention_mask)[:, 0]
         return EncoderOutput(
             states[-1],
-            None if self.pooler is None else jnp.tanh(self.pooler(states[-1][:, 0]).astype(jnp.float32)),
+            None if self.pooler is None else jnp.tanh(self.pooler(first).astype(jnp.float32)),
             tuple(states) if output_hidden_states else None,
             tuple(attentions) if output_attentions else None,
         )

@@ -136,7 +136,7 @@ class LongformerConfig(PoolingFields, BandedConfig):
                 "The model is a BERT that other code made long, so its positions may count from 0 or from after the "
                 "padding id. Convert the short BERT again with convert_roberta.py."
             )
-        if _is_the_authors(stored):
+        if "attention_dilation" in stored and "autoregressive" in stored:
             stored = _from_the_authors(stored)
         if overrides.get("id2label") is not None or stored.get("id2label"):
             stored = {**stored, "num_labels": None}
@@ -164,10 +164,6 @@ def _label_names(given: Any) -> tuple[str, ...] | None:
     return tuple(map(str, given)) if given else None
 
 
-def _is_the_authors(stored: Mapping[str, Any]) -> bool:
-    return "attention_dilation" in stored and "autoregressive" in stored
-
-
 def _from_the_authors(stored: Mapping[str, Any]) -> dict[str, Any]:
     mode = stored.get("attention_mode")
     if stored["autoregressive"] or mode in ("n2", "sliding_chunks_no_overlap"):
@@ -176,6 +172,8 @@ def _from_the_authors(stored: Mapping[str, Any]) -> dict[str, Any]:
             f"The model is {setting}, which is not a two-sided sliding window. "
             "To run it as one anyway, change that in its config.json."
         )
+    if stored["model_type"] == "longformer" and stored.keys() & {"transformers_version", "sep_token_id"}:
+        return {**stored, "attention_dilation": 1}  # transformers saved it, and only carried the authors' keys along
     given = stored.get("attention_window")
     sides = [whole_number("attention_window", side, 1) for side in (given if isinstance(given, list) else [given])]
     windows = [2 * side for side in sides] if isinstance(given, list) else 2 * sides[0]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -16,9 +17,13 @@ _UNSUPPORTED = {
     **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "penalty_alpha", "stop_strings")),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
     **dict.fromkeys(("encoder_repetition_penalty", "num_beam_groups", "typical_p", "guidance_scale"), 1),
+    **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "token_healing"), False),
     **{"num_return_sequences": 1, "forced_decoder_ids": None, "max_time": None},
-    "renormalize_logits": False,
 }
+# Those of a generation_config.json that are kept elsewhere, or that change no token.
+_HARMLESS = re.compile(
+    r"(pad|bos|eos|decoder_start)_token_id|_.*|transformers_version|(output|return|cache|use)_.*|.*compile.*|low_memory"
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -60,13 +65,28 @@ class GenerationSettings:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
-        """From generation_config.json, or from an older config.json."""
-        if ignored := [name for name, idle in _UNSUPPORTED.items() if stored.get(name) not in (None, idle, [])]:
-            logger.warning(
-                "The model's generation settings have %s, which decoding ignores and saving drops.",
-                " and ".join(ignored),
-            )
-        return cls().changed({name: stored[name] for name in _NAMES if stored.get(name) is not None})
+        """From generation_config.json, or from an older config.json. It opens whatever transformers opens."""
+        given = {name: x for name, x in stored.items() if x not in (None, [], _UNSUPPORTED.get(name))}
+        is_config = "model_type" in stored
+        dropped = [x for x in given if x in _UNSUPPORTED or not (is_config or x in NAMES or _HARMLESS.fullmatch(x))]
+        settings = cls()
+        for name in (name for name in NAMES if name in given):
+            value = given[name]
+            if name.startswith("forced_") and isinstance(value, list) and len(value) == 1:
+                (value,) = value
+            change = {name: int(value) if isinstance(value, float) and value.is_integer() else value}
+            if name == "temperature" and value == 0:  # as other programs say "do not sample"
+                change = {"do_sample": False}
+            elif name == "top_k" and value == -1:
+                change = {"top_k": 0}
+            try:
+                settings = settings.changed(change)
+            except UsageError:
+                dropped.append(name)
+        if dropped:
+            listed = " and ".join(f"{name}={given[name]!r:.40}" for name in dropped)
+            logger.warning("The model's generation settings have %s, which decoding ignores and saving drops.", listed)
+        return settings
 
     def to_dict(self) -> dict[str, Any]:
         """What differs from the defaults: transformers warns of a setting that the others make idle."""
@@ -74,12 +94,12 @@ class GenerationSettings:
 
     def changed(self, changes: Mapping[str, Any]) -> Self:
         changes = dict(changes)
-        for name in changes.keys() - _NAMES:
-            raise UsageError(f"There is no generation setting {name}. {suggestion(name, _NAMES)}")
+        for name in changes.keys() - NAMES:
+            raise UsageError(f"There is no generation setting {name}. {suggestion(name, NAMES)}")
         for end in ("min", "max"):
             if (count := changes.pop(f"{end}_new_tokens", None)) is not None:
                 changes[f"{end}_length"] = whole_number(f"{end}_new_tokens", count, int(end == "max")) + 1
         return dataclasses.replace(self, **changes)
 
 
-_NAMES = (*(field.name for field in dataclasses.fields(GenerationSettings)), "min_new_tokens", "max_new_tokens")
+NAMES = (*(field.name for field in dataclasses.fields(GenerationSettings)), "min_new_tokens", "max_new_tokens")

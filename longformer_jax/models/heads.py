@@ -78,12 +78,14 @@ class LongformerForSequenceClassification(EncoderWithHead):
         self.classifier = nnx.Dict(dense=dense, out_proj=out_proj)
 
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
-        """Gives `logits` of shape `[batch, num_labels]`, read from the first token, which is global by default."""
+        """Gives `logits` of shape `[batch, num_labels]`, from the first real token, which is global by default."""
         rows = arguments.get("inputs_embeds") if input_ids is None else input_ids
+        mask = arguments.get("attention_mask")
         if not _has_globals(arguments) and hasattr(rows, "__len__"):
-            arguments["global_indices"] = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
+            first = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
+            arguments["global_indices"] = inputs.first_real(mask) if _is_batch(mask, len(first)) else first
         out, key = self.longformer(input_ids, **arguments), arguments.get("dropout_key")
-        features = jnp.tanh(self.classifier["dense"](self._drop(out.last_hidden_state[:, :1], key)))
+        features = jnp.tanh(self.classifier["dense"](self._drop(inputs.first_states(out.last_hidden_state, mask), key)))
         logits = self.classifier["out_proj"](self._drop(features, key, site=1))
         return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
 
@@ -142,6 +144,15 @@ class LongformerForMultipleChoice(EncoderWithHead):
 
 def _has_globals(arguments: dict[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in _GLOBAL_ARGUMENTS)
+
+
+def _is_batch(mask: Any, rows: int) -> bool:
+    """The encoder explains what is wrong with any other."""
+    try:
+        shape = jnp.asarray(mask).shape if mask is not None else ()
+    except (ValueError, TypeError):
+        return False
+    return len(shape) == 2 and shape[0] == rows and shape[1] > 0
 
 
 def _require_globals(arguments: dict[str, Any], whose: str) -> None:

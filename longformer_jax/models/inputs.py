@@ -12,6 +12,7 @@ from jaxtyping import Array
 from longformer_jax.attention import checks
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.attention.dropout import row_keys
+from longformer_jax.attention.rows import has_stray_values
 from longformer_jax.attention.sharding import running_count
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.models.dropout import Noise
@@ -101,12 +102,26 @@ def encoder_context(
     return Context(positions, mask, checks.segment_ids(segment_ids, shape), None, places, position_ids)
 
 
+def first_real(attention_mask: Any) -> Array:
+    """Each row's first position that is not padding, as [batch, 1]."""
+    return (jnp.asarray(attention_mask) != 0).argmax(axis=1, keepdims=True).astype(jnp.int32)
+
+
+def first_states(hidden: Array, attention_mask: Any) -> Array:
+    """Those of each row's first real token, as [batch, 1, hidden]. A sum, unlike a gather, suits a split sequence."""
+    if attention_mask is None:
+        return hidden[:, :1]
+    is_first = jnp.arange(hidden.shape[1]) == first_real(attention_mask)
+    return hidden.sum(axis=1, keepdims=True, where=is_first[..., None])
+
+
 def noise(dropout_key: Array | None, batch: int, positions: Array) -> Noise:
     return Noise(None if dropout_key is None else row_keys(dropout_key, batch), positions)
 
 
 def _global_places(global_mask: Any, attention_mask: Any, slots: int | None, shape: tuple[int, int]) -> Array | None:
-    is_global = checks.global_attention_mask(global_mask, shape) != 0
+    marks = checks.global_attention_mask(global_mask, shape)
+    is_global = marks != 0
     if attention_mask is not None:
         is_global &= jnp.asarray(attention_mask) != 0
     if slots is not None:
@@ -131,4 +146,5 @@ def _global_places(global_mask: Any, attention_mask: Any, slots: int | None, sha
     own_slots = jnp.where(is_global, running_count(is_global) - 1, slots)
     places = jax.vmap(lambda own: jnp.full(slots, -1).at[own].add(1 + jnp.arange(shape[1]), mode="drop"))(own_slots)
     # An index out of range makes the row NaN.
-    return jnp.where(is_global.sum(axis=1, keepdims=True) > slots, shape[1], places).astype(jnp.int32)
+    is_bad = (is_global.sum(axis=1) > slots) | has_stray_values(marks)
+    return jnp.where(is_bad[:, None], shape[1], places).astype(jnp.int32)

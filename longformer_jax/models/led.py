@@ -27,9 +27,9 @@ from longformer_jax.models.generation_settings import GenerationSettings
 from longformer_jax.models.inputs import PerToken
 from longformer_jax.models.led_config import LEDConfig
 from longformer_jax.models.linear import vocabulary_logits
+from longformer_jax.models.loading import checked_arrays
 from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.models.self_attention import Context
-from longformer_jax.models.state import named_arrays
 from longformer_jax.weights import led_names
 
 logger = logging.getLogger(__name__)
@@ -154,7 +154,7 @@ class LEDForConditionalGeneration(Pretrained):
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json, generation_config.json and model.safetensors, as transformers lays them out."""
-        led_names.write_folder(Path(path).expanduser(), self.stored_config(), led_names.to_stored(named_arrays(self)))
+        led_names.write_folder(Path(path).expanduser(), self.stored_config(), led_names.to_stored(checked_arrays(self)))
 
     def _read(
         self, input_ids: Any, mask: Any, global_mask: Any, places: Any, slots: int | None

@@ -11,8 +11,7 @@ from flax import nnx
 
 from longformer_jax.errors import whole_number
 from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.loading import open_model
-from longformer_jax.models.state import named_arrays
+from longformer_jax.models.loading import checked_arrays, open_model
 from longformer_jax.weights import folder, names
 from longformer_jax.weights.source import Source
 
@@ -57,8 +56,12 @@ class Pretrained(nnx.Module):
         return open_model(cls, Source(path_or_hub_id, revision), config_overrides, **options)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
-        """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out."""
-        folder.write_folder(Path(path).expanduser(), self.stored_config(), names.to_stored(named_arrays(self)))
+        """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out.
+
+        Raises:
+            ValueError: If the folder would not open again, as when layers were wrapped or a weight is NaN.
+        """
+        folder.write_folder(Path(path).expanduser(), self.stored_config(), names.to_stored(checked_arrays(self)))
 
     def stored_config(self) -> dict[str, Any]:
         """What config.json holds."""

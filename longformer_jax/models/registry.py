@@ -10,6 +10,7 @@ from longformer_jax.models.char_lm import CharLM
 from longformer_jax.models.config import CharLMConfig
 from longformer_jax.models.encoder import LongformerModel
 from longformer_jax.models.led import LEDForConditionalGeneration
+from longformer_jax.models.loading import why_unlike_its_class
 from longformer_jax.models.masked_lm import LongformerForMaskedLM
 
 _PRETRAINED = {
@@ -30,7 +31,8 @@ def describe(model: Any) -> dict[str, Any] | None:
     """A config from which `abstract_model` rebuilds `model`, or None for a class of the user's."""
     if type(model) is LongformerModel and model.pooler is None:
         return None
-    return model.stored_config() if type(model) in (CharLM, *_PRETRAINED.values()) else None
+    is_ours = type(model) in (CharLM, *_PRETRAINED.values()) and not why_unlike_its_class(model)
+    return model.stored_config() if is_ours else None
 
 
 def abstract_model(stored: Mapping[str, Any]) -> Any:

@@ -63,6 +63,13 @@ class CharLMTask(Task):
                 "Give more text, or lower --config.stages.length."
             )
 
+    def start(self, source: str | None) -> None:
+        if self.config.data.eval_path is not None and self.fingerprint() == self.eval_fingerprint():
+            raise UsageError(
+                "data.eval_path holds the training text, so its score would mean nothing. Leave it out, and a part "
+                "of the text is held out."
+            )
+
     def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> CharLM:
         config = CharLMConfig(**self.config.model.to_dict(), attention_window=stage.attention_window)
         return CharLM(config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat)
@@ -98,6 +105,9 @@ class CharLMTask(Task):
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.splits["train"].data).hexdigest()
+
+    def eval_fingerprint(self) -> str:
+        return hashlib.sha256(self.splits["dev"].data).hexdigest()
 
     def sample(self, model: CharLM) -> str:
         if not self.config.eval.sample_bytes:

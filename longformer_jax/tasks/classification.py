@@ -1,7 +1,7 @@
 """Classifies whole documents: one label each, several, or a number."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,13 +13,14 @@ from scipy import special
 from longformer_jax.data import labels
 from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
+from longformer_jax.data.locations import Dataset
 from longformer_jax.data.sequences import Piece
 from longformer_jax.data.tables import Row
 from longformer_jax.errors import UsageError, one_of
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.heads import LongformerForSequenceClassification
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
-from longformer_jax.tasks.predictor import Prediction, Predictor, document_in
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import Metric
 
 logger = logging.getLogger(__name__)
@@ -31,7 +32,7 @@ class Classifier(Predictor):
     MODEL = LongformerForSequenceClassification
     COLUMNS: ClassVar = {"text": ("text",), "label": ("label", "labels")}
     ANSWER = "label"
-    SETTINGS: ClassVar = {"label_separator": None, "indicator_lists": False}
+    SETTINGS: ClassVar = {"label_separator": None, "decimal_mark": None, "indicator_lists": False}
     GLOBALS = "first token"
 
     def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
@@ -40,16 +41,22 @@ class Classifier(Predictor):
         self.labels = labels.LabelNumbers(config.label_names)
 
     @classmethod
+    def rows(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Row]:
+        rows = super().rows(data, settings, tally, answers)
+        is_settled = settings.get("decimal_mark") or settings.get("problem_type") in (SINGLE, MULTIPLE)
+        return rows if is_settled else labels.refuse_unclear_points(rows)
+
+    @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        place, values = row
-        text = document_in(row, tally)
-        if "label" not in values:
-            return Example(place, values["id"], text)
-        if values["label"] is None:
-            raise UsageError(f"{place} has no label. Give it one, or [] where a document may have several.")
-        answer = labels.parse_label(values["label"], place, settings["label_separator"])
+        if "label" not in row.values:
+            return example_in(row, "text", tally)
+        if (label := row.values["label"]) is None:
+            raise UsageError(f"{row.place} has no label. Give it one, or [] where a document may have several.")
+        if mark := settings.get("decimal_mark"):
+            label = labels.with_decimal_point(label, mark)
+        answer = labels.parse_label(label, row.place, settings["label_separator"])
         tally.add("documents with no label", not answer)
-        return Example(place, values["id"], text, answer)
+        return example_in(row, "text", tally, answer=answer)
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits, names = outputs[0].astype(np.float64), self.labels.names
@@ -75,16 +82,20 @@ class Classifier(Predictor):
         return np.isin(np.arange(size), [self.labels.of(name, place) for name in names])
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
-        pairs = [(self.target(example), self._as_target(prediction)) for example, prediction in results]
-        truth, guess = np.array(pairs, np.float64).swapaxes(0, 1)
+        count, right = 0, 0
+        hits, total, squares, distances = np.zeros((4, self.config.num_labels))
+        for example, prediction in results:
+            truth, guess = self.target(example).astype(float), self._as_target(prediction)
+            count, right = count + 1, right + (truth == guess).all()
+            hits, total = hits + 2 * truth * guess, total + truth + guess
+            squares, distances = squares + (guess - truth) ** 2, distances + np.abs(guess - truth)
         if self.problem_type == REGRESSION:
-            scores = {"rmse": np.sqrt(np.mean((guess - truth) ** 2)), "mae": np.mean(np.abs(guess - truth))}
+            scores = {"rmse": np.sqrt(squares.mean() / count), "mae": distances.mean() / count}
         else:
-            hits, total = 2 * (truth * guess).sum(axis=0), (truth + guess).sum(axis=0)
             each = hits[total > 0] / total[total > 0]  # a label that nobody gave has no F1
-            scores = {"accuracy": (truth == guess).all(axis=1).mean(), "f1": each.mean() if len(each) else 0}
+            scores = {"accuracy": right / count, "f1": each.mean() if len(each) else 0}
             scores |= {"micro_f1": hits.sum() / max(1, total.sum())} if self.problem_type == MULTIPLE else {}
-        return {name: float(value) for name, value in scores.items()} | {"examples": len(pairs)}
+        return {name: float(value) for name, value in scores.items()} | {"examples": count}
 
     def _as_target(self, prediction: Prediction) -> np.ndarray:
         if self.problem_type == REGRESSION:
@@ -95,11 +106,17 @@ class Classifier(Predictor):
 
 class ClassificationTask(FineTuningTask):
     PREDICTOR = Classifier
-    defaults = task_defaults(Classifier, problem_type=None, labels=None, label_separator=None)
+    defaults = task_defaults(Classifier, problem_type=None, labels=None, label_separator=None, decimal_mark=None)
+    free_keys = (*FineTuningTask.free_keys, "data.decimal_mark")
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
         one_of("data.problem_type", config.data.problem_type, (None, SINGLE, MULTIPLE, REGRESSION))
+        self.settings["problem_type"] = config.data.problem_type
+
+    def check_new_data(self) -> None:
+        if self.problem_type != REGRESSION and self.config.data.labels is None:
+            labels.check_for_missing([*self.training, *self.validation])
 
     def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
         given = self.config.data.labels

@@ -11,7 +11,7 @@ from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.sequences import Globals, Piece
 from longformer_jax.data.tables import Row
 from longformer_jax.models.encoder import LongformerModel
-from longformer_jax.tasks.predictor import Prediction, Predictor, document_in, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 
 POOLINGS = ("mean", "first")
 
@@ -23,8 +23,7 @@ class Embedder(Predictor):
 
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        text = document_in(row, tally)
-        return Example(row.place, row.values["id"], text)
+        return example_in(row, "text", tally)
 
     def global_tokens(self) -> Globals:
         """Otherwise the first token would know only its neighbours, and a classifier was trained so."""

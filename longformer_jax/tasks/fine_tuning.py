@@ -19,9 +19,9 @@ from tqdm.auto import tqdm
 
 from longformer_jax.data.buckets import choose_buckets, epoch_batches
 from longformer_jax.data.examples import Example, Tally, digest, split_off, warn_if_shared
-from longformer_jax.data.locations import check_apart, check_one_split
+from longformer_jax.data.locations import READING_OPTIONS, Dataset, check_apart, check_one_split
 from longformer_jax.data.sequences import Piece
-from longformer_jax.data.tables import Table
+from longformer_jax.data.tables import has_label_folders
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
 from longformer_jax.models.encoder_config import LongformerConfig
@@ -63,7 +63,7 @@ class Course(NamedTuple):
 
 
 def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
-    reading = {"encoding": None, "subset": None, "split": "train", "eval_split": "validation"}
+    reading = dict.fromkeys(READING_OPTIONS) | {"split": "train", "eval_split": "validation"}
     columns = {f"{role}_column": None for role in kind.COLUMNS}
     return {
         "model": MODEL_KEYS,
@@ -76,7 +76,7 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
 
 class FineTuningTask(Task):
     PREDICTOR: ClassVar[type[Predictor]]
-    free_keys: ClassVar[tuple[str, ...]] = ("residual_dtype",)
+    free_keys: ClassVar[tuple[str, ...]] = ("residual_dtype", "data.format", "data.header_line", "data.quoting")
     inferred_stage_keys = ("steps", "length", "warmup_steps")
 
     def __init__(self, config: ConfigDict) -> None:
@@ -111,6 +111,9 @@ class FineTuningTask(Task):
         """The fields of the model's config that follow from the training data. It may add to `settings`."""
         return {}
 
+    def check_new_data(self) -> None:
+        """Refuses what a run should not start on, but what need not end one that has."""
+
     def classes_in(self, example: Example) -> set[str]:
         """What the validation set should have its share of."""
         return set()
@@ -142,6 +145,7 @@ class FineTuningTask(Task):
         if source is None:
             raise UsageError("Fine-tuning starts from a pretrained model. Pass --config.init_from=ID_OR_FOLDER.")
         head = self._read_data()  # first, as a mistake there should not wait for the model's download
+        self.check_new_data()
         kind = self.PREDICTOR.MODEL
         with long_enough(source, kind.CONFIG, self.config, self._length) as opened:
             config, arrays = read_checkpoint(kind, opened, model_overrides(self.config))
@@ -217,6 +221,10 @@ class FineTuningTask(Task):
     def fingerprint(self) -> str:
         return self._digest
 
+    def eval_fingerprint(self) -> str:
+        aliases = (dataclasses.replace(x, answer=(x.answer, x.aliases)) for x in self.validation)
+        return digest(aliases)
+
     def _read_data(self) -> dict[str, Any]:
         """Gives the head's fields."""
         data = self.config.data
@@ -240,9 +248,9 @@ class FineTuningTask(Task):
             logger.warning("These labels occur only among those, so training will not see them: %s.", unseen[:20])
 
     def _read(self, path: str, split: str) -> list[Example]:
-        check_one_split(path)
-        table, tally = Table(path, self.config.data.encoding, self.config.data.subset, split), Tally()
-        if not (examples := list(self.PREDICTOR.read(table, self.settings, tally, answers=True))):
+        data, tally = Dataset.with_options(self.config.data, path, split), Tally()
+        check_one_split(data, has_label_folders(data, self.PREDICTOR.columns(self.settings, True)[0]))
+        if not (examples := list(self.PREDICTOR.read(data, self.settings, tally, answers=True))):
             raise UsageError(f"{path} holds no examples. Check the path.")
         tally.report(path)
         return examples

@@ -13,7 +13,7 @@ from ml_collections import ConfigDict
 
 from longformer_jax.data.documents import Corpus
 from longformer_jax.data.epochs import sequence_starts
-from longformer_jax.data.locations import check_apart
+from longformer_jax.data.locations import READING_OPTIONS, check_apart
 from longformer_jax.data.masking import MASK_RATE, Masker
 from longformer_jax.data.token_cache import tokenize
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
@@ -51,8 +51,7 @@ class MaskedLMTask(Task):
         "data": {
             "text_column": "text",
             "document_separator": None,
-            "encoding": None,
-            "subset": None,
+            **dict.fromkeys(READING_OPTIONS),
             "split": "train",
             "eval_split": "validation",
             "attend_across_documents": True,
@@ -60,7 +59,7 @@ class MaskedLMTask(Task):
         },
         "eval": {"max_tokens": None},
     }
-    free_keys = ("eval.max_tokens", "residual_dtype")
+    free_keys = ("eval.max_tokens", "residual_dtype", "data.format", "data.header_line", "data.quoting")
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -77,9 +76,8 @@ class MaskedLMTask(Task):
         one_of("positions_only", config.positions_only, (True, False))
         one_of("data.attend_across_documents", data.attend_across_documents, (True, False))
         real_number("data.mask_rate", data.mask_rate, 0.001, below=1)
-        reading = (data.text_column, data.document_separator, data.encoding, data.subset)
-        self.corpus = Corpus(data.path, *reading, data.split)
-        self.eval_corpus = None if data.eval_path is None else Corpus(data.eval_path, *reading, data.eval_split)
+        self.corpus = Corpus.with_options(data, data.path, data.split)
+        self.eval_corpus = data.eval_path and Corpus.with_options(data, data.eval_path, data.eval_split)
         check_apart(data.path, data.split, data.eval_path, data.eval_split)  # before the model's download
 
     def start(self, source: str | None) -> None:
@@ -95,6 +93,8 @@ class MaskedLMTask(Task):
         missing_head(model, self._weights, source, is_needed=config.positions_only)
         self._copies = _untrained_global_projections(self._weights)
         self._prepare()
+        if self._digest == self._eval_digest:
+            raise UsageError("data.eval_path holds the training text. Leave it out, and a part of that is held out.")
 
     def save_assets(self, assets: Path) -> None:
         save_tokenizer(self.tokenizer, assets / MODEL_FILES, self.model_config.max_length)
@@ -151,6 +151,9 @@ class MaskedLMTask(Task):
     def fingerprint(self) -> str:
         return self._digest
 
+    def eval_fingerprint(self) -> str:
+        return self._eval_digest
+
     def _prepare(self) -> None:
         config, data = self.model_config, self.config.data
         check_tokenizer(self.tokenizer, config.vocab_size, config.pad_token_id)
@@ -170,8 +173,9 @@ class MaskedLMTask(Task):
         if self.eval_corpus is None:
             held_out = min(math.ceil(_HELD_OUT_SHARE * len(ids)), _MOST_HELD_OUT)
             self.train_ids, self.eval_ids = ids[:-held_out], ids[-held_out:]
+            self._eval_digest = "held out"
         else:
-            self.train_ids, self.eval_ids = ids, tokenize(self.eval_corpus, self.tokenizer).ids
+            self.train_ids, (self.eval_ids, self._eval_digest) = ids, tokenize(self.eval_corpus, self.tokenizer)
         if len(self.train_ids) < self.length - 2:
             raise UsageError(
                 f"{data.path} has {len(self.train_ids):,} tokens to train on, too few for one sequence of "

@@ -62,6 +62,8 @@ def score(model: LongformerForMaskedLM, masker: Masker, ids: np.ndarray, length:
         batch = masker.evaluation_batch(ids, [(first + row) * (length - 2) for row in range(rows)], length)
         totals += np.asarray(predict_masked(model, batch, None)).sum(axis=1, dtype=np.float64)
     nats, right, count = totals.tolist()
+    if not math.isfinite(nats):
+        raise FloatingPointError("The model gives NaN or infinity on the evaluation text.")
     if not count:
         return {}
     return {"bits_per_masked_token": nats / count / math.log(2), "accuracy": right / count, "masked_tokens": int(count)}

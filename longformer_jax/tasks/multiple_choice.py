@@ -1,7 +1,6 @@
 """Multiple choice: the model reads the context once with each candidate answer."""
 
-import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -10,23 +9,25 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy import special
 
+from longformer_jax.data.choices import how_labels_count, read_choices, right_choice
 from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.locations import Dataset
 from longformer_jax.data.sequences import Piece
 from longformer_jax.data.tables import Row
-from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.errors import whole_number
 from longformer_jax.models.heads import LongformerForMultipleChoice
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
-from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Metric
 
 
 class Chooser(Predictor):
     MODEL = LongformerForMultipleChoice
     COLUMNS: ClassVar = {
-        "context": ("context", "supports", "text"),
+        "context": ("context", "supports", "text", "article", "passage", "story"),
         "question": ("question", "query"),
         "choices": ("choices", "candidates", "options"),
-        "label": ("label", "answer"),
+        "label": ("label", "answer", "gold_label", "answerKey"),
     }
     ANSWER = "label"
     SETTINGS: ClassVar = {"max_question_tokens": 128, "label_kind": None}
@@ -34,17 +35,28 @@ class Chooser(Predictor):
     GLOBALS = "second text"
 
     @classmethod
+    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+        """A file that does not show where its labels start is taken to count as the training data did."""
+        are_numbers = False
+        if answers and settings["label_kind"] is None:
+            are_numbers, first = how_labels_count(cls.rows(data, settings, Tally(quiet=True), answers))
+            if first is not None:
+                settings["first_label"] = first
+            elif are_numbers and settings.get("first_label") is None:
+                tally.say(f"{data.path} may count its labels from 0 or 1. 0 is taken; label_kind changes that.")
+        return super().read(data, settings | {"are_numbers": are_numbers}, tally, answers)
+
+    @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        place, values = row
-        passages = values["context"] if isinstance(values["context"], list) else [values["context"]]
-        context = "\n\n".join(text_in(passage, place, "context") for passage in passages)
-        if not isinstance(values["choices"], list | tuple) or not values["choices"]:
-            raise UsageError(f"{place} has no list as its choices. Give one, or set data.choices_column.")
-        choices = tuple(
-            text_in(str(x) if isinstance(x, numbers.Real) else x, place, "choices") for x in values["choices"]
-        )
-        answer = _right_choice(values["label"], choices, settings["label_kind"], place) if "label" in values else None
-        return Example(place, values["id"], context, answer, text_in(values["question"], place, "question"), choices)
+        values = row.values
+        if isinstance(values["context"], list):  # passages, each of them a paragraph
+            row = row._replace(
+                values=values | {"context": "\n\n".join(text_in(x, row.place, "context") for x in values["context"])}
+            )
+        counting = settings.get("first_label"), settings.get("are_numbers", False)
+        answer = right_choice(row, settings["label_kind"], *counting) if "label" in values else None
+        question = text_in(values["question"], row.place, "question")
+        return example_in(row, "context", tally, answer=answer, question=question, choices=read_choices(row)[0])
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The order is transformers', whose default global tokens are then the same."""
@@ -106,27 +118,3 @@ class MultipleChoiceTask(FineTuningTask):
         inputs = {name: jnp.reshape(x, (len(x), self._width, -1)) for name, x in model_arguments(batch).items()}
         logits = model(**inputs, dropout_key=dropout_key).logits
         return jax.nn.logsumexp(logits, axis=1, where=batch["is_choice"]) - logits[:, 0], 1
-
-
-def _right_choice(label: Any, choices: tuple[str, ...], kind: str | None, place: str) -> int:
-    """Without `kind`, every reading that fits must agree."""
-    written, texts = str(label).strip(), [choice.strip() for choice in choices]
-    readings = {
-        "text": [n for n, text in enumerate(texts) if text == written]
-        or [n for n, text in enumerate(texts) if text.lower() == written.lower()],
-        "index": [n for n in range(len(texts)) if written in (str(n), f"{n}.0")],
-        "letter": [n for n in range(min(26, len(texts))) if written == chr(ord("A") + n)],
-    }
-    found = {name: own[0] for name, own in readings.items() if own and kind in (None, name)}
-    if label is None or not found:
-        raise UsageError(
-            f"{place} has the label {written[:60]!r}, which is none of its {len(choices)} choices. "
-            "Give the right choice's text, its index from 0, or its capital letter."
-        )
-    if len({texts[number] for number in found.values()}) > 1:
-        one, other = found
-        raise UsageError(
-            f"{place} has the label {written!r}, one choice's {one} and another's {other}. "
-            "Set data.label_kind to one of those words."
-        )
-    return next(iter(found.values()))

@@ -13,9 +13,10 @@ from longformer_jax.attention import compiler
 from longformer_jax.attention.device import target_device
 from longformer_jax.data.buckets import padded_length
 from longformer_jax.data.columns import Columns
-from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.examples import Example, Tally, is_missing, text_in
+from longformer_jax.data.locations import Dataset
 from longformer_jax.data.sequences import Globals, Layout, Piece
-from longformer_jax.data.tables import Row, Table
+from longformer_jax.data.tables import ID_NAMES, Row, read_rows
 from longformer_jax.errors import UsageError, one_of, whole_number
 
 Prediction = dict[str, Any]
@@ -29,11 +30,12 @@ _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "global_ind
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192  # in one call
 _CALLS_SORTED_TOGETHER = 128
 _FEWEST_SLOTS = 32
-_LEAST = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1, "max_summary_tokens": 3}
+_LEAST = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1, "max_summary_tokens": 3, "seed": 0}
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "may_abstain": (True, False),
     "join_sentences": (None, True, False),
-    "label_kind": (None, "text", "index", "letter"),
+    "label_kind": (None, "text", "index", "number", "letter"),
+    "decimal_mark": (None, ".", ","),
 }
 
 
@@ -72,9 +74,12 @@ class Predictor(abc.ABC):
                 raise UsageError(f"data.{key} must name one column, not {value!r}. Join several into one first.")
 
     @classmethod
-    def read(cls, table: Table, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
-        for row in table.rows(*cls.columns(settings, answers)):
-            yield cls.example(row, settings, tally)
+    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+        return (cls.example(row, settings, tally) for row in cls.rows(data, settings, tally, answers))
+
+    @classmethod
+    def rows(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Row]:
+        return read_rows(data, *cls.columns(settings, answers), tally)
 
     @classmethod
     def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
@@ -82,7 +87,7 @@ class Predictor(abc.ABC):
         usual = {role: names for role, names in cls.COLUMNS.items() if answers or role != cls.ANSWER}
         given = {role: settings.get(f"{role}_column") for role in (*usual, "id")}
         named = {role: x if isinstance(x, tuple) else str(x) for role, x in given.items() if x is not None}
-        return usual | named, {"id": "id"}
+        return usual | named, {} if answers else {"id": ID_NAMES}
 
     @classmethod
     @abc.abstractmethod
@@ -164,10 +169,17 @@ class Predictor(abc.ABC):
         return length, min(length, max(_FEWEST_SLOTS, 1 << (slots - 1).bit_length())) if self.PAIR else slots
 
 
-def document_in(row: Row, tally: Tally) -> str:
-    text = text_in(row.values["text"], row.place, "text")
-    tally.add("documents that are empty", not text.strip())
-    return text
+def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
+    """With the text of this role as its document."""
+    text, id = text_in(row.values[role], row.place, role), row.values.get("id")
+    tally.add("documents that are empty", not text or text.isspace())
+    return Example(
+        row.place,
+        None if is_missing(id) or id in (np.inf, -np.inf) else id,
+        text,
+        written=row.written.get(role),
+        **fields,
+    )
 
 
 def model_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Extractive question answering: the answer is a span of the context, or there is none."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,15 +10,16 @@ import numpy as np
 from ml_collections import ConfigDict
 from scipy import special
 
-from longformer_jax.data.answers import read_answers, score_answer
+from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.columns import Columns
-from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.examples import Example, Tally, is_missing, text_in
+from longformer_jax.data.labels import list_in
 from longformer_jax.data.sequences import Piece, window_starts
 from longformer_jax.data.tables import Row
 from longformer_jax.errors import real_number
 from longformer_jax.models.heads import LongformerForQuestionAnswering
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
-from longformer_jax.tasks.predictor import Prediction, Predictor, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Metric
 
 _NO_ANSWER = 0  # the first token stands for it
@@ -43,20 +45,29 @@ class Answerer(Predictor):
     @classmethod
     def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
         required, optional = super().columns(settings, answers)
-        return required, {**optional, "answer_start": "answer_start"}
+        return required, {**optional, **({x: x for x in ("answer_start", "aliases")} if answers else {})}
 
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        place, values = row
-        question, context = (text_in(values[role], place, role) for role in ("question", "context"))
-        tally.add("questions or contexts that are empty", not (question.strip() and context.strip()))
-        answers = values.get("answers")
-        if isinstance(answers, str) and values["answer_start"] not in (None, ""):
+        place, values = row.place, row.values
+        example = example_in(row, "context", tally, question=text_in(values["question"], place, "question").strip())
+        tally.add("questions that are empty", not example.question)
+        if "answers" not in values:
+            return example
+        answers, aliases = values["answers"], values["aliases"] or []
+        if isinstance(answers, dict) and "aliases" in answers:  # TriviaQA, as the hub has it
+            answers = aliases = answers["aliases"]
+        elif isinstance(answers, str | int | float) and values["answer_start"] not in (None, ""):
             answers = {"text": answers, "answer_start": values["answer_start"]}
-        if "answers" in values:
-            answers = read_answers(answers, context, place, tally)
-            tally.add("questions marked as having no answer", not answers.texts)
-        return Example(place, values["id"], context, answers, question.strip())
+        answers = read_answers(answers, example.document, place, tally, example.written)
+        aliases = list_in(aliases) if isinstance(aliases, str) else aliases
+        aliases = tuple(
+            text_in(x, place, "aliases")
+            for x in (aliases if isinstance(aliases, list) else [aliases])
+            if not is_missing(x)
+        )
+        tally.add("questions marked as having no answer", not (answers.texts or aliases))
+        return dataclasses.replace(example, answer=answers, aliases=aliases)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         question = self.cut(example.question, min(self.settings["max_question_tokens"], length // 2), "questions")
@@ -86,18 +97,26 @@ class Answerer(Predictor):
                     start, end = int(offsets[at, 0]), int(offsets[at + extra, 1])
         if odds == -np.inf or (self.settings["may_abstain"] and odds < 0):
             return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))}
-        start, end = end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
-        return {"answer": text[start:end], "start": start, "end": end, "probability": float(np.exp(odds + no_answer))}
+        start, end, answer = example.as_written(
+            end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
+        )
+        return {"answer": answer, "start": start, "end": end, "probability": float(np.exp(odds + no_answer))}
 
     def target(self, example: Example) -> Any:
-        hopeless = not (example.answer.texts or self.settings["may_abstain"])
+        hopeless = not (example.answer.texts or example.aliases or self.settings["may_abstain"])
         self.tally.add("questions with no answer, which the model will miss as may_abstain is off", hopeless)
         return example.answer
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
-        scores = [score_answer(prediction["answer"], example.answer.texts) for example, prediction in results]
-        exact, f1 = np.mean(scores, axis=0).tolist()
-        return {"exact_match": exact, "f1": f1, "examples": len(scores)}
+        totals, count = np.zeros(2), 0
+        for example, prediction in results:
+            if example.aliases:
+                totals += score_against_aliases(prediction["answer"], example.aliases)
+            else:
+                totals += score_answer(prediction["answer"], example.answer.texts)
+            count += 1
+        exact, f1 = (totals / count).tolist()
+        return {"exact_match": exact, "f1": f1, "examples": count}
 
 
 class QuestionAnsweringTask(FineTuningTask):
@@ -110,7 +129,7 @@ class QuestionAnsweringTask(FineTuningTask):
             real_number("data.negative_windows", config.data.negative_windows, 0)
 
     def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
-        self.settings["may_abstain"] = any(not example.answer.texts for example in examples)
+        self.settings["may_abstain"] = any(not (example.answer.texts or example.aliases) for example in examples)
         return {}
 
     def metrics(self) -> Sequence[Metric]:

@@ -12,6 +12,7 @@ from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.sequences import Piece
 from longformer_jax.data.tables import Row
 from longformer_jax.errors import UsageError
+from longformer_jax.models import generation_settings
 from longformer_jax.models.led import (
     UNSCORED,
     LEDForConditionalGeneration,
@@ -21,14 +22,15 @@ from longformer_jax.models.led import (
 )
 from longformer_jax.models.led_config import LEDConfig
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
-from longformer_jax.tasks.predictor import Prediction, Predictor, document_in, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.starting_model import LAYER_KEYS
 from longformer_jax.tasks.task import Metric
 from longformer_jax.weights.led_names import BIAS
 
-_DECODING = dict.fromkeys(("num_beams", "min_length", "max_length", "length_penalty", "no_repeat_ngram_size"))
+_DECODING = dict.fromkeys(generation_settings.NAMES)
 _USUAL_SUMMARY_TOKENS = 256
-_ROUGE = ("rouge1", "rouge2", "rougeL")
+_ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
+_STEMMED = tuple(f"{name}_stemmed" for name in _ROUGE)
 
 
 class Summarizer(Predictor):
@@ -37,13 +39,13 @@ class Summarizer(Predictor):
     MODEL = LEDForConditionalGeneration
     COLUMNS: ClassVar = {"text": ("document", "text", "article"), "summary": ("summary", "abstract", "highlights")}
     ANSWER = "summary"
-    SETTINGS: ClassVar = {"max_summary_tokens": None, **_DECODING}
+    SETTINGS: ClassVar = {"max_summary_tokens": None, "seed": None, **_DECODING}
     GLOBALS = "first token"
     MOST_ROWS = 8  # each has its beams' caches, however short its document
 
     def __init__(self, config: LEDConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(config, tokenizer, settings)
-        self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings[x] is not None})
+        self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings.get(x) is not None})
         self.summary_length = settings["max_summary_tokens"] or min(
             _USUAL_SUMMARY_TOKENS, config.max_decoder_position_embeddings
         )
@@ -52,12 +54,10 @@ class Summarizer(Predictor):
 
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        place, values = row
-        text = document_in(row, tally)
-        summary = text_in(values["summary"], place, "summary").strip() if "summary" in values else None
+        summary = text_in(row.values["summary"], row.place, "summary").strip() if "summary" in row.values else None
         if summary == "":
-            raise UsageError(f"{place} has no summary. Give it one, or take the row out.")
-        return Example(place, values["id"], text, summary)
+            raise UsageError(f"{row.place} has no summary. Give it one, or take the row out.")
+        return example_in(row, "text", tally, answer=summary)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         specials, labels = self.layout.special_count, None
@@ -71,7 +71,7 @@ class Summarizer(Predictor):
         return batch if pieces[0].anchors is None else batch | {"labels": padded_labels(pieces, self.summary_length)}
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
-        keys = jnp.broadcast_to(jax.random.key(0), len(inputs["input_ids"]))
+        keys = jnp.broadcast_to(jax.random.key(self.settings.get("seed") or 0), len(inputs["input_ids"]))
         tokens, logits = write_and_teach(model, inputs, self.generation, keys)
         if logits is None:
             return {"tokens": tokens}
@@ -87,18 +87,23 @@ class Summarizer(Predictor):
             self.config.eos_token_id in tokens[1 : -1 if self.generation.forced_eos_token_id is not None else None]
         )
         self.tally.add(f"summaries that ran to max_length ({self.generation.length})", not stopped)
+        self.tally.add("summaries that came out empty", not text)
         return {"summary": text} | {name: value.item() for name, value in scores.items()}
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        from nltk.tokenize.punkt import PunktSentenceTokenizer
         from rouge_score import rouge_scorer, tokenizers
 
         # Given a tokenizer, it does not log through absl, which would set up the root logger.
-        scorer, rows = rouge_scorer.RougeScorer(_ROUGE, tokenizer=tokenizers.DefaultTokenizer(use_stemmer=False)), []
+        scorers = [rouge_scorer.RougeScorer(_ROUGE, tokenizer=tokenizers.DefaultTokenizer(x)) for x in (False, True)]
+        splitter = PunktSentenceTokenizer()  # untrained, so it needs no download
+        totals, count = np.zeros(2 + 2 * len(_ROUGE)), 0
         for example, prediction in results:
-            scores = scorer.score(example.answer, prediction["summary"])
-            rows.append([prediction["loss"], prediction["scored"], *(scores[name].fmeasure for name in _ROUGE)])
-        nats, tokens, *rouge = np.mean(rows, axis=0).tolist()
-        return {**dict(zip(_ROUGE, rouge, strict=True)), "loss": nats / tokens, "examples": len(rows)}
+            pair = ["\n".join(splitter.tokenize(text)) for text in (example.answer, prediction["summary"])]
+            scores = [own[name].fmeasure for own in (scorer.score(*pair) for scorer in scorers) for name in _ROUGE]
+            totals, count = totals + np.array([prediction["loss"], prediction["scored"], *scores]), count + 1
+        nats, tokens, *rouge = (totals / count).tolist()
+        return {**dict(zip((*_ROUGE, *_STEMMED), rouge, strict=True)), "loss": nats / tokens, "examples": count}
 
     def target(self, example: Example) -> Any:
         letters = [character for character in example.answer if character.isalpha()]
@@ -129,7 +134,7 @@ class SummarizationTask(FineTuningTask):
         return dataclasses.replace(config, generation=config.generation.changed(changes)), True
 
     def metrics(self) -> Sequence[Metric]:
-        return [Metric("rouge2"), Metric("rouge1"), Metric("rougeL"), Metric("loss", higher_is_better=False)]
+        return [*map(Metric, ("rouge2", *_ROUGE, *_STEMMED)), Metric("loss", higher_is_better=False)]
 
     def is_trainable(self, name: str) -> bool:
         return name != BIAS  # a buffer in transformers

@@ -1,5 +1,6 @@
 """Token classification: a tag for each word, read from the word's first token."""
 
+import dataclasses
 import itertools
 import logging
 import re
@@ -12,18 +13,18 @@ import numpy as np
 
 from longformer_jax.data import conll
 from longformer_jax.data.columns import Columns
-from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities
+from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities, usual_spellings
 from longformer_jax.data.examples import Example, Tally, text_in
-from longformer_jax.data.labels import LabelNumbers, label_name
-from longformer_jax.data.locations import find_files
+from longformer_jax.data.labels import LabelNumbers, label_name, list_in
+from longformer_jax.data.locations import Dataset
 from longformer_jax.data.masking import UNSCORED
-from longformer_jax.data.sequences import Piece, encode_as_text, window_starts
-from longformer_jax.data.tables import Row, Table
-from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.data.sequences import Piece, window_starts
+from longformer_jax.data.tables import Row
+from longformer_jax.errors import UsageError
 from longformer_jax.models.encoder_config import LongformerConfig
 from longformer_jax.models.heads import LongformerForTokenClassification
 from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
-from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import Metric
 
 logger = logging.getLogger(__name__)
@@ -46,36 +47,37 @@ class Tagger(Predictor):
     def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
         super().__init__(config, tokenizer, settings)
         self.labels = LabelNumbers(config.label_names)
+        self._usual = usual_spellings(config.label_names)
 
     @classmethod
-    def read(cls, table: Table, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
-        files = find_files(table.path)
-        is_conll = [conll.is_conll(file, table.encoding) for file in files]
+    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+        files = data.files()
+        must_be = answers or isinstance(settings.get("tokens_column"), int)
+        is_conll = [conll.is_conll(file, data, must_be) for file in files if file.stat().st_size]
         if not any(is_conll):
-            return super().read(table, settings, tally, answers)
+            return super().read(data, settings, tally, answers)
         if not all(is_conll):
-            raise UsageError(f"{table.path} holds both CoNLL files and tables. Keep one kind there.")
+            raise UsageError(f"{data.path} holds both CoNLL files and others. Keep one kind there, or set data.format.")
         if settings["join_sentences"] is None:
-            settings["join_sentences"] = len(files) > 1 or conll.has_document_marks(files[0], table.encoding)
-            unit = "document" if settings["join_sentences"] else "sentence"
-            logger.info("Each %s of %s is one example; data.join_sentences changes that.", unit, table.path)
-        return _read_conll(files, table.encoding, settings, tally, answers)
+            settings["join_sentences"] = len(files) > 1 or conll.has_document_marks(files[0], data)
+        return _read_conll(data, settings, tally, answers)
 
     @classmethod
     def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
         by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
         required, optional = super().columns(by_name, answers)
         if not answers and isinstance(required["tokens"], tuple):
-            required = {**required, "tokens": (*required["tokens"], "text")}
+            required = {**required, "tokens": (*required["tokens"], "text", "sentence")}
         return required, optional
 
     @classmethod
     def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
-        place, values = row
-        if isinstance(values["tokens"], str) and "tags" not in values:
-            if re.fullmatch(r"""\[['"].*['"]\]""", values["tokens"], re.DOTALL):
-                raise UsageError(f"{place} has its tokens written as code inside a text. Save the table as JSON Lines.")
-            return Example(place, values["id"], text_in(values["tokens"], place, "tokens"))
+        place, values = row.place, dict(row.values)
+        for role in values.keys() & cls.COLUMNS.keys():
+            if isinstance(values[role], str) and re.match(r"""\[(['"]|\d.*\]$)""", values[role], re.DOTALL):
+                values[role] = list_in(values[role], typed=False)
+        if not isinstance(values["tokens"], list | tuple) and "tags" not in values:
+            return example_in(row, "tokens", tally)
         for role in values.keys() & cls.COLUMNS.keys():
             if not isinstance(values[role], list | tuple):
                 raise UsageError(f"{place} has no list as its {role}. Give one, or set data.{role}_column.")
@@ -83,7 +85,8 @@ class Tagger(Predictor):
         tags = [label_name(tag, place) for tag in values["tags"]] if "tags" in values else None
         if tags is not None and (len(tags) != len(words) or not all(tags)):
             raise UsageError(f"{place} has {len(words)} tokens and {sum(map(bool, tags))} tags. Give one for each.")
-        return Example(place, values["id"], " ".join(words), tags and _in_bio(tags, tally), words=tuple(words))
+        example = example_in(row._replace(values=values | {"tokens": " ".join(words)}, written={}), "tokens", tally)
+        return dataclasses.replace(example, answer=tags and _in_bio(tags, tally), words=tuple(words))
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         words, tokenizer = (
@@ -93,7 +96,7 @@ class Tagger(Predictor):
         if not words:
             return [Piece(np.zeros(0, np.int32), anchors=np.zeros(0, int))]
         distinct = list(dict.fromkeys(words))
-        encoded = dict(zip(distinct, encode_as_text(tokenizer, [f" {x}" for x in distinct])["input_ids"], strict=True))
+        encoded = dict(zip(distinct, self.layout.encoder.ids([f" {x}" for x in distinct]), strict=True))
         tokens = [encoded[word] if len(encoded[word]) else [tokenizer.unk_token_id] for word in words]
         ids, firsts = np.concatenate(tokens, dtype=np.int32), np.cumsum([0, *map(len, tokens)])[:-1]
         room = length - self.layout.special_count
@@ -108,25 +111,29 @@ class Tagger(Predictor):
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits = np.concatenate([own[piece.anchors] for piece, own in zip(pieces, outputs, strict=True)])
         tags = [self.labels.names[number] for number in logits.argmax(axis=1)]
+        found = find_entities([self._usual[tag] for tag in tags])
         if example.words is not None:
-            entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in find_entities(tags)]
+            entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in found]
             return {"tokens": list(example.words), "tags": tags, "entities": entities}
         words, entities = list(_WORD.finditer(example.document)), []
-        for label, first, after in find_entities(tags):
-            start, end = words[first].start(), words[after - 1].end()
-            entities.append({"label": label, "start": start, "end": end, "text": example.document[start:end]})
+        for label, first, after in found:
+            start, end, text = example.as_written(words[first].start(), words[after - 1].end())
+            entities.append({"label": label, "start": start, "end": end, "text": text})
         return {"tokens": [word[0] for word in words], "tags": tags, "entities": entities}
 
     def target(self, example: Example) -> np.ndarray:
         return np.array([self.labels.of(tag, example.place) for tag in example.answer], np.int32)
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
+        if OUTSIDE not in self._usual.values():
+            self.tally.say("No tag is O, so every word counts as an entity. For entity F1, write B-, I- and O.")
         hits = guessed = wanted = right = words = examples = 0
         for example, prediction in results:
-            tags = [self.labels.names[number] for number in self.target(example)]
-            truth, guess = set(find_entities(tags)), set(find_entities(prediction["tags"]))
+            tags = as_bio([self._usual[self.labels.names[number]] for number in self.target(example)])
+            predicted = as_bio([self._usual[tag] for tag in prediction["tags"]])
+            truth, guess = set(find_entities(tags)), set(find_entities(predicted))
             hits, guessed, wanted = hits + len(truth & guess), guessed + len(guess), wanted + len(truth)
-            right += sum(map(str.__eq__, tags, as_bio(prediction["tags"])))
+            right += sum(map(str.__eq__, tags, predicted))
             words, examples = words + len(tags), examples + 1
         return {
             "f1": 2 * hits / max(1, guessed + wanted),
@@ -152,8 +159,8 @@ class TaggingTask(FineTuningTask):
             )
         if bracketed := [tag for tag in plain if re.fullmatch(r"\(\w+\*", tag)]:
             raise UsageError(f"{places[bracketed[0]]} has the tag {bracketed[0]!r}. Rewrite brackets as B-, I- and O.")
-        if plain and all(map(str.isdecimal, plain)):
-            logger.warning("The tags are numbers, so each word counts as one entity. Write B-, I- and O for entity F1.")
+        if len({kind.casefold() for kind in kinds}) < len(kinds):
+            logger.warning("Some types of entity differ only in letter case, and are kept apart: %s.", sorted(kinds))
         names = sorted(places) if plain else [OUTSIDE, *(prefix + kind for kind in sorted(kinds) for prefix in "BI")]
         if len(names) < 2:
             raise UsageError(
@@ -197,21 +204,18 @@ def _in_bio(tags: list[str], tally: Tally) -> list[str]:
     return rewritten
 
 
-def _read_conll(
-    files: list[Path], encoding: str | None, settings: Mapping[str, Any], tally: Tally, answers: bool
-) -> Iterator[Example]:
-    def column(role: str) -> int | None:
-        given = settings.get(f"{role}_column")
-        if given is None or isinstance(given, tuple):  # the names of a table's columns
-            return None
-        return whole_number(f"For a CoNLL file, data.{role}_column", given, 1)
-
-    form = conll.find_format(files, encoding, column("tokens"), column("tags"), answers, tally)
+def _read_conll(data: Dataset, settings: Mapping[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+    files, joins = data.files(), settings["join_sentences"]
+    form = conll.find_format(files, data, settings.get("tokens_column"), settings.get("tags_column"), answers)
+    count, start = 0, ""
     for file in files:
-        sentences = conll.read_sentences(file, encoding, form, tally)
-        for _, group in itertools.groupby(sentences, lambda x: x.document if settings["join_sentences"] else x.line):
+        sentences = conll.read_sentences(file, data, form, tally)
+        for _, group in itertools.groupby(sentences, lambda x: x.document if joins else x.line):
             own = list(group)
             words = tuple(word for sentence in own for word in sentence.words)
             tags = [tag for sentence in own for tag in _in_bio(sentence.tags, tally)] if answers else None
             place = f"The text from line {own[0].line} of {file}"
+            count, start = count + 1, start or " ".join(words)
             yield Example(place, f"{file.name}:{own[0].line}", " ".join(words), tags, words=words)
+    columns = f"the words from column {form.words} of {form.width}" + f", the tags from column {form.tags}" * answers
+    tally.tell_read(data.path, f"CoNLL ({columns})", f"{count:,} {'documents' if joins else 'sentences'}", start)

@@ -1,6 +1,7 @@
 """What the training loop asks of a task."""
 
 import abc
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -10,9 +11,12 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
+from longformer_jax.models.loading import ChangedModelError
 from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.weights.folder import read_exactly
+from longformer_jax.weights.folder import read_exactly, write_folder
 from longformer_jax.weights.source import Source
+
+logger = logging.getLogger(__name__)
 
 MODEL_FILES = "model_files"
 
@@ -115,10 +119,18 @@ class Task(abc.ABC):
 
     def save_model(self, model: Any, folder: Path) -> None:
         """Writes the run's model folder."""
-        model.save_pretrained(folder)
+        try:
+            model.save_pretrained(folder)
+        except ChangedModelError:
+            logger.warning("The task changed the model's layers, so only that task can open %s, as init_from.", folder)
+            write_folder(folder, {"model_type": "longformer_jax_arrays"}, named_arrays(model))
 
     def fingerprint(self) -> str:
         """Identifies the training data, so that a run is not resumed on other data. Empty compares the paths."""
+        return ""
+
+    def eval_fingerprint(self) -> str:
+        """Likewise for the validation data, so that scores on two sets are never compared."""
         return ""
 
     def sample(self, model: Any) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from longformer_jax.data.examples import Example, Tally
-from longformer_jax.data.locations import find_files
-from longformer_jax.data.tables import Table, select
+from longformer_jax.data.locations import Dataset
+from longformer_jax.data.tables import numbered, select
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import check_format_version, read_json
 from longformer_jax.models.led_config import SEQUENCE_TO_SEQUENCE
@@ -59,6 +59,7 @@ class TrainedModel:
         elif kind is None:
             raise UsageError(f"{folder} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
         config = kind.MODEL.CONFIG.from_dict(stored)
+        settings["problem_type"] = getattr(config, "problem_type", None)
         settings = {"length": config.max_length or predictor.USUAL_LENGTH, **kind.SETTINGS, **settings}
         given = {key: value for key, value in changes.items() if value is not None}
         for key in given.keys() - {"length", "id_column", *kind.SETTINGS, *(f"{x}_column" for x in kind.COLUMNS)}:
@@ -75,40 +76,40 @@ class TrainedModel:
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.predictor = kind(config, tokenizer, self._settings)
 
-    def on_table(self, table: Table, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
+    def on_data(self, data: Dataset, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
         """Files are read twice: a bad row should not wait for hours of work, and the bar needs the total."""
-        tally, total = Tally(), None
+        tally, total, has_ids = Tally(), None, False
 
         def examples() -> Iterator[Example]:
             tally.counts.clear()
-            return itertools.islice(self.predictor.read(table, self._settings, tally, answers), most)
+            return itertools.islice(self.predictor.read(data, self._settings, tally, answers), most)
 
-        if find_files(table.path):
+        if data.files():
             total = 0
             for example in tqdm(examples(), desc="Checking", unit=" examples", disable=None, leave=False, delay=1):
-                total += 1
+                total, has_ids = total + 1, has_ids or example.id is not None
                 if answers:
                     self.predictor.target(example)
         count = 0
-        for result in self._run(examples(), total, tally, table.path):
+        for result in self._run(examples(), total, tally, data.path, has_ids):
             count += 1
             yield result
         if not count:
-            raise UsageError(f"{table.path} holds no examples. Check the path.")
+            raise UsageError(f"{data.path} holds no examples. Check the path.")
 
     def on_inputs(self, inputs: Iterable[Any]) -> Iterator[tuple[Example, Prediction]]:
         if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
             raise UsageError(f"The inputs are a {type(inputs).__name__}. Give a list of strings or of dicts.")
-        records = ((f"Input {number}", self._record(item, number)) for number, item in enumerate(inputs))
-        rows, tally = select(records, *self.predictor.columns(self._settings, False), "The first input"), Tally()
+        records, tally = numbered(itertools.starmap(self._record, enumerate(inputs)), "Input", start=0), Tally()
+        rows = select(records, *self.predictor.columns(self._settings, False), "The first input", tally)
         examples = [self.predictor.example(row, self._settings, tally) for row in rows]
-        return self._run(examples, len(examples), tally, "The inputs")
+        return self._run(examples, len(examples), tally, "The inputs", has_ids=False)
 
     @functools.cached_property
     def _model(self) -> Any:
         return open_model(self.predictor.MODEL, self._source, {}, needs_head=True, **self._options)
 
-    def _record(self, item: Any, number: int) -> dict[str, Any]:
+    def _record(self, number: int, item: Any) -> dict[str, Any]:
         if isinstance(item, Mapping):
             return dict(item)
         roles = [role for role in self.predictor.COLUMNS if role != self.predictor.ANSWER]
@@ -119,14 +120,14 @@ class TrainedModel:
         return {roles[0]: item}
 
     def _run(
-        self, examples: Iterable[Example], total: int | None, tally: Tally, origin: str
+        self, examples: Iterable[Example], total: int | None, tally: Tally, origin: str, has_ids: bool
     ) -> Iterator[tuple[Example, Prediction]]:
-        """An example without an id gets its number."""
-        numbered = (dataclasses.replace(x, id=number) if x.id is None else x for number, x in enumerate(examples))
+        """An example without an id gets its number, unless that could be taken for another row's id."""
+        examples = (x if has_ids or x.id is not None else dataclasses.replace(x, id=n) for n, x in enumerate(examples))
         if total != 0:
             model = self._model
             with tqdm(total=total, desc="Running", unit=" examples", disable=None, leave=False) as bar:
-                yield from self.predictor.predict(model, numbered, bar.update)
+                yield from self.predictor.predict(model, examples, bar.update)
         tally.report(origin)
         self.predictor.tally.report(origin)
 

@@ -20,14 +20,19 @@ class BestCheckpoint:
         self.folder, self.metric, self._sign = workdir.best, metric, 1 if higher_is_better else -1
         self._items = {"params": abstract_params}
         found = checkpoints.load_newest(self.folder, lambda _: self._items)
-        if found is None and checkpoints.numbers(self.folder):
+        self.is_in_model_folder = found is None and workdir.exported()[1]
+        if found is None and checkpoints.numbers(self.folder) and not self.is_in_model_folder:
             logger.warning("The best weights so far are lost, so the run's model will be the best from here on.")
         self._number, stored = (found.number, found.metadata) if found else (0, {})
         workdir.set_aside(self.folder, after=self._number)
         self.step, self.value = stored.get("step", 0), stored.get("value", -self._sign * math.inf)
 
+    @property
+    def exists(self) -> bool:
+        return self._number > 0
+
     def offer(self, step: int, scores: Mapping[str, Any], params: dict[str, Any], metadata: dict[str, Any]) -> None:
-        """Of equal scores, the later wins."""
+        """Of equal scores, the later wins. Step 0 stands for one that is not known."""
         if f"eval/{self.metric}" not in scores:
             raise UsageError(f"Task.evaluate gives no {self.metric!r}, which deciding_metric names. Add it there.")
         value = scores[f"eval/{self.metric}"]

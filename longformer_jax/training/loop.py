@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Mapping
@@ -12,6 +13,8 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from longformer_jax.errors import UsageError, first_line
+from longformer_jax.models.loading import read_weights
 from longformer_jax.models.registry import describe
 from longformer_jax.models.state import with_arrays
 from longformer_jax.tasks.task import Task
@@ -19,7 +22,7 @@ from longformer_jax.training import checkpoints, faults, processes
 from longformer_jax.training.best import BestCheckpoint
 from longformer_jax.training.compilation import StepCompiler
 from longformer_jax.training.config import resolve, task_class
-from longformer_jax.training.mesh import evaluation_mesh, local_copy, run_mesh
+from longformer_jax.training.mesh import evaluation_mesh, local_copy, place, run_mesh
 from longformer_jax.training.metrics import MetricsFiles, MetricsLog
 from longformer_jax.training.progress import Progress, printable
 from longformer_jax.training.run_model import with_copies
@@ -27,6 +30,7 @@ from longformer_jax.training.stages import last_step, stage_values
 from longformer_jax.training.start import Start, start_run
 from longformer_jax.training.stop_request import StopRequest, end_as_asked
 from longformer_jax.training.workdir import Workdir
+from longformer_jax.weights.source import Source
 
 
 def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> Any:
@@ -95,6 +99,8 @@ class Run:
 
     def finish(self) -> Any:
         with self.request.listening():
+            if self.best is not None and processes.everyones(self.best.is_in_model_folder)[0]:
+                self._recover_best(self.best)
             # A run may have died between a checkpoint and that step's evaluation.
             if self.step and self._is_due(self.step, self.config.eval_every):
                 if self.compiler.checks_kernels and not self.log.evaluation(self.step):
@@ -108,6 +114,21 @@ class Run:
             self._stop_if_asked(max(processes.everyones(self.request.signal)))
         self.progress.close()
         return self._export()
+
+    def _recover_best(self, best: BestCheckpoint) -> None:
+        """The model folder is then the only copy, and later weights must beat it to replace it."""
+        self.progress.say(f"{best.folder} has lost the best weights, so they are taken from {self.workdir.model}.")
+        try:
+            with processes.together():
+                weights = read_weights(self.program.model, Source(self.workdir.model))
+                params = {name: place(weights[name], x.sharding) for name, x in self.state.params.items()}
+        except (UsageError, KeyError) as error:
+            raise UsageError(
+                f"{self.workdir.model} cannot be read either ({first_line(error)}). Move it away to go on without it."
+            ) from None
+        scores, signals = zip(*processes.everyones((self._scores(params), self.request.signal)), strict=True)
+        self._stop_if_asked(max(signals))
+        best.offer(0, scores[0], params, self._metadata)
 
     def _train_stage(self) -> None:
         program, config = self.program, self.config
@@ -153,14 +174,18 @@ class Run:
     def _export(self) -> Any:
         params, best, say = self.state.params, self.best, self.progress.say
         del self.state  # a device may need the optimizer's room for the whole model
-        if best is not None and best.step:
-            say(f"The best {best.metric} was {best.value:.4f}, at step {best.step}. Those weights are the run's model.")
+        if best is not None and best.exists:
+            when = f"at step {best.step}" if best.step else "in the earlier model"
+            say(f"The best {best.metric} was {best.value:.4f}, {when}. Those weights are the run's model.")
             params = params if best.step == self.step else best.load()
         model = self._model(params, None)
         with processes.together():
-            if processes.is_first():
+            if best is None and (later := self.workdir.exported()[0]) > self.step:
+                say(f"{self.workdir.model} has the later weights of step {later}, and is kept.")
+            elif processes.is_first():
                 self.task.save_model(model, self.workdir.model)
                 self.workdir.copy_model_files(self.workdir.model)
+                self.workdir.record_export(self.step, is_best=best is not None)
         ending = "Finished" if self.step == self.total else f"Stopped at step {self.step}; raise max_steps to go on"
         say(f"{ending}. The model is in {self.workdir.model}.")
         if processes.is_first() and (sample := self.task.sample(model)):
@@ -199,15 +224,18 @@ class Run:
 
     def _save(self) -> None:
         self.log.sync()
-        self.writer.save(self.step, self.state.items(), self._metadata())
+        self.writer.save(self.step, self.state.items(), self._metadata)
         self.saved_step = self.step
 
+    @functools.cached_property
     def _metadata(self) -> dict[str, Any]:
         return {"model_config": describe(self.program.model), "copied_parameters": dict(self.task.copied_parameters())}
 
     def _evaluate(self) -> None:
         if not self.log.evaluation(self.step):
-            results, signals = zip(*processes.everyones((self._scores(), self.request.signal)), strict=True)
+            results, signals = zip(
+                *processes.everyones((self._scores(self.state.params), self.request.signal)), strict=True
+            )
             if results[0]:
                 self.log.write(self.step, results[0])
             self._stop_if_asked(max(signals))
@@ -220,12 +248,12 @@ class Run:
         self.progress.say(f"Step {self.step}: {', '.join(figures)}")
         if self.best is not None:
             self.writer.wait()  # two of Orbax's writers would meet at each other's barriers
-            self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata())
+            self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata)
 
-    def _scores(self) -> dict[str, float]:
+    def _scores(self, params: dict[str, Any]) -> dict[str, float]:
         """Every process evaluates, so that none waits for long in a collective. Empty if the run is asked to stop."""
         mesh = evaluation_mesh(self.program.mesh)
-        model = self._model(self.state.params, mesh if mesh.size > 1 else None)
+        model = self._model(params, mesh if mesh.size > 1 else None)
         on_mesh = jax.set_mesh(mesh) if mesh.size > 1 else contextlib.nullcontext()
         with self.request.abandoning(), faults.evaluating(self.program.mesh, mesh), on_mesh:
             results = {} if self.request.signal else self.task.evaluate(model, final=self.step == self.total)

@@ -41,12 +41,16 @@ def model_folder(source: str) -> Iterator[str]:
 
 
 def _export(workdir: Workdir, folder: Path) -> bool:
-    """False if there is no checkpoint, or its model is of a class of the user's."""
-    passed_over = False
+    """False if no checkpoint is as good as the run's model folder, or if the model is of a class of the user's."""
+    passed_over, (exported_step, is_best) = False, workdir.exported()
     for saved in (workdir.best, workdir.checkpoints):
         numbers = checkpoints.numbers(saved)
         found = checkpoints.load_newest(saved, _describe_weights, alone=True)
         passed_over |= bool(numbers) and (found is None or found.number < numbers[-1])
+        is_lost = is_best if found is None else saved == workdir.checkpoints and found.number < exported_step
+        if is_lost:
+            logger.warning("%s has lost the weights to use, so those in %s are taken.", saved, workdir.model)
+            return False
         if found is None:
             continue
         if (stored := found.metadata["model_config"]) is None:

@@ -37,6 +37,7 @@ class Workdir:
         self.checkpoints = path / "checkpoints"
         self.best = path / "best"
         self.model = path / "model"
+        self.export_record = path / "model.json"
         self.assets = path / "assets"
         self.kernel_check = path / "attention.json"
         self.damaged = path / "damaged"
@@ -89,6 +90,25 @@ class Workdir:
             self._check_compatible(stored, task, ignoring=())
         if fingerprint != stored["data_fingerprint"]:
             raise self._cannot_resume(["the data has changed"])
+        fingerprint, before = task.eval_fingerprint(), stored.get("eval_fingerprint")
+        if not fingerprint:
+            self._check_compatible(stored, task, ignoring=("data.path", "data.dataset"))
+        elif before not in (None, fingerprint):
+            raise self._cannot_resume(["the validation data (data.eval_path) has changed"])
+        elif before is None and stored["data"]["eval_path"] != task.config.data.eval_path:
+            logger.warning("data.eval_path has changed. Unless that file only moved, earlier scores do not compare.")
+
+    def record_export(self, step: int, is_best: bool) -> None:
+        write_json(self.export_record, {"step": step, "is_best": is_best})
+
+    def exported(self) -> tuple[int, bool]:
+        """The step at which model/ was written, and whether it holds the best weights. Format 1 had no record."""
+        if not self.model.exists():
+            return 0, False
+        if self.export_record.is_file():
+            record = read_json(self.export_record)
+            return record["step"], record["is_best"]
+        return 0, self.best.exists() or "metric" in (self.stored_config() or {}).get("eval", {})
 
     def set_aside(self, folder: Path, after: int) -> None:
         """Moves the checkpoints that could not be read out of the way of new ones. Every process must call it."""
@@ -100,7 +120,14 @@ class Workdir:
                     logger.warning("It is kept as %s.", (folder / str(number)).rename(new))
 
     def remove_drafts(self) -> None:
-        for path in (self.config_file, self.assets, self.kernel_check, self.path / _PROBE, self.model / "*"):
+        for path in (
+            self.config_file,
+            self.assets,
+            self.kernel_check,
+            self.export_record,
+            self.path / _PROBE,
+            self.model / "*",
+        ):
             remove_drafts(path.parent, path.name)
 
     def record_assets(self, task: Task) -> None:
@@ -117,6 +144,7 @@ class Workdir:
 
     def record_config(self, task: Task) -> None:
         header = {"format_version": FORMAT_VERSION, "data_fingerprint": task.fingerprint()}
+        header["eval_fingerprint"] = task.eval_fingerprint()
         write_json(self.config_file, header | nest(_as_stored(flatten(task.config))))
 
     def _check_is_ours(self) -> None:
@@ -158,7 +186,7 @@ class Workdir:
                     time.sleep(0.2)
 
     def _check_compatible(self, stored: dict[str, Any], task: Task, ignoring: tuple[str, ...]) -> None:
-        free = {"format_version", "data_fingerprint", *FREE_KEYS, *task.free_keys, *ignoring}
+        free = {"format_version", "data_fingerprint", "eval_fingerprint", *FREE_KEYS, *task.free_keys, *ignoring}
         free |= set() if processes.is_first() else set(PATH_KEYS)  # the stored paths are the first host's
         before = _as_stored(defaults(type(task)) | flatten(stored))
         now = _as_stored(flatten(task.config))
@@ -177,9 +205,10 @@ class Workdir:
 def what_processes_share(task: Task) -> dict[str, Any]:
     """All but the paths, which may differ from host to host."""
     config = {key: value for key, value in _as_stored(flatten(task.config)).items() if key not in PATH_KEYS}
-    return config | {"their data": task.fingerprint()}
+    return config | {"their data": (task.fingerprint(), task.eval_fingerprint())}
 
 
 def _as_stored(flat: dict[str, Any]) -> dict[str, Any]:
-    """The values as they come back from JSON. A class or function is stored by name."""
-    return json.loads(json.dumps(flat, default=lambda value: getattr(value, "__qualname__", None) or str(value)))
+    """The values as they come back from JSON. A class or function is stored by name, and infinity as a word."""
+    text = json.dumps(flat, default=lambda value: getattr(value, "__qualname__", None) or str(value))
+    return json.loads(text, parse_constant=str)

@@ -22,14 +22,20 @@ class Source:
         if not self.on_hub:
             return path if (path := Path(self.name, name)).is_file() else None
 
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
         try:
             return Path(hf_hub_download(self.name, name, revision=self.revision))
         except (OSError, ValueError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            # Offline, a file that is not in the cache counts as absent, so that a cached .bin is still found.
-            if isinstance(error, errors.EntryNotFoundError) and name != CONFIG:
-                return None
+            if name != CONFIG:
+                # Offline, a file that is not in the cache counts as absent, so that a cached .bin is still found.
+                was_absent = is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.revision)
+                if isinstance(error, errors.RemoteEntryNotFoundError) or was_absent:
+                    return None
+                raise UsageError(
+                    f"The Hugging Face hub did not say whether {self.name} has a {name} "
+                    f"({first_line(error.__cause__ or error)}). Try again, or set HF_HUB_OFFLINE=1 to use the cache."
+                ) from None
             raise UsageError(
                 f"{self.name} is not a model folder here, and the Hugging Face hub did not give its {name} "
                 f"({first_line(error)}). Check the name and the connection; a private model needs HF_TOKEN."

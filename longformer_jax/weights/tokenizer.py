@@ -11,6 +11,7 @@ from longformer_jax.weights.source import Source
 logger = logging.getLogger(__name__)
 
 _SAVE_IT = "Save the model's own tokenizer into its folder."
+_SETTINGS_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
 _NO_LIMIT = int(1e30)  # as transformers writes it
 
 
@@ -19,6 +20,8 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Any:
         raise UsageError(f"{source.name} is not a folder, so it has no tokenizer. Check the path.")
     from transformers import AutoTokenizer
 
+    for name in _SETTINGS_FILES if source.on_hub else ():
+        source.file(name)  # transformers would take a failed request for a file that is absent
     try:
         tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions

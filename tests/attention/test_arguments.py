@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import types
 
 import jax
 import numpy as np
@@ -10,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import longformer_jax as lf
 from longformer_jax.attention import backends
-from longformer_jax.attention.device import Device, target_device
+from longformer_jax.attention.device import Device, describe_device, target_device
 from tests.attention.cases import BACKENDS_WITH_BIAS, attention, slow_mosaic
 
 X = np.ones((2, 10, 3, 16), np.float32)
@@ -138,3 +139,27 @@ def test_mosaic_says_why_it_cannot_run(version, changes, message, monkeypatch):
     monkeypatch.setattr(jax, "__version_info__", version)
     with pytest.raises(ValueError, match=message):
         backends.choose("mosaic", request("NVIDIA H100 PCIe", **changes))
+
+
+def test_a_2_in_a_traced_mask_makes_its_row_nan_and_leaves_the_others_gradients():
+    mask = np.ones((2, 10), np.int32)
+    mask[1, 3] = 2
+
+    @jax.jit
+    def out_and_gradient(mask):
+        out, pull_back = jax.vjp(lambda value: lf.banded_attention(X, X, value, window=4, attention_mask=mask), X)
+        return out, pull_back(X)[0]
+
+    (out, gradient), (right, right_gradient) = out_and_gradient(mask), out_and_gradient(mask > 0)
+    assert np.isnan(out[1]).all()
+    np.testing.assert_array_equal([out[0], gradient[0]], [right[0], right_gradient[0]])
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "best"),
+    [("GRID A100D-40C", "8.0", True), ("NVIDIA Graphics Device", "7.5", False), ("AMD Instinct", "gfx90a", False)],
+)
+def test_a_present_card_is_classed_by_its_compute_capability(kind, capability, best):
+    device = describe_device(types.SimpleNamespace(device_kind=kind, compute_capability=capability))
+    assert (backends.obstacle("triton", backends.Request(device, "bfloat16", 64)) is None) == best
+    assert describe_device(types.SimpleNamespace(device_kind="GRID H100L-94C", compute_capability="9.0")).is_hopper

@@ -40,16 +40,16 @@ GOOD = {
 BAD = {
     "empty": (b"", "is empty"),
     "empty.gz": (gzip.compress(b""), "is empty"),
-    "empty.zip": (zipped({}), "is empty"),
-    "cut.gz": (gzip.compress(CONTENTS)[:-20], "cannot be unpacked"),
-    "cut.zip": (zipped({"a": CONTENTS})[:-30], "cannot be unpacked"),
-    "cut.bz2": (bz2.compress(CONTENTS)[:-20], "cannot be unpacked"),
-    "cut.xz": (lzma.compress(CONTENTS)[:-20], "cannot be unpacked"),
+    "empty.zip": (zipped({}), "holds 0 files"),
+    "cut.gz": (gzip.compress(CONTENTS)[:-20], "cannot be read"),
+    "cut.zip": (zipped({"a": CONTENTS})[:-30], "cannot be read"),
+    "cut.bz2": (bz2.compress(CONTENTS)[:-20], "cannot be read"),
+    "cut.xz": (lzma.compress(CONTENTS)[:-20], "cannot be read"),
     "error page.zip": (b"<html>Not found</html>", "is not a .zip file"),
     "several.zip": (zipped({"a": b"1", "b": b"2"}), r"holds 2 files \(a, b\)"),
     "a.tar.gz": (tarred(), "tar archive"),
     "twice.gz": (gzip.compress(gzip.compress(CONTENTS)), "gz archive"),
-    "a.zst": (b"\x28\xb5\x2f\xfd....", "zstd archive"),
+    "a.zst": (b"\x28\xb5\x2f\xfd....", "zst archive"),
 }
 
 

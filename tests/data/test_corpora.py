@@ -50,12 +50,13 @@ def test_downloads_once(cache, server):
 @pytest.mark.parametrize(
     ("status", "body", "message"),
     [
-        (404, b"", "404"),
+        (404, b"", "no such file"),
+        (503, b"", "503"),
         (200, b"<html>Log in to use this network</html>", "not a whole zip"),
         (200, zipped({"enwik8": CONTENTS})[:200], "not a whole zip"),
         (200, zipped({"enwik8": b"other text"}), "unpacks to MD5"),
     ],
-    ids=["missing", "login page", "cut short", "other data"],
+    ids=["missing", "busy", "login page", "cut short", "other data"],
 )
 def test_a_bad_download_is_refused_and_not_kept(cache, server, status, body, message):
     server.status, server.body = status, body
@@ -78,10 +79,10 @@ def test_a_refused_connection_names_the_ways_out(cache):
 
 
 def test_a_server_that_never_answers_is_given_up_on(cache, monkeypatch):
-    monkeypatch.setattr(corpora, "_CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(corpora, "_STALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("LONGFORMER_JAX_MIRROR", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with pytest.raises(ValueError, match=f"no answer.*{WAYS_OUT}"):
+        with pytest.raises(ValueError, match=f"Timeout.*{WAYS_OUT}"):
             corpora.load_corpus("enwik8")
 
 

@@ -44,7 +44,7 @@ def packed(tokenizer, documents):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_form_of_a_corpus_gives_the_same_tokens(tokenizer, tmp_path, monkeypatch, name, contents, options):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 5)  # cuts through separators, line endings and characters
+    monkeypatch.setattr(text_files, "_BLOCK", 5)  # cuts through separators, line endings and characters
     (tmp_path / name).write_bytes(contents)
     corpus = Corpus(str(tmp_path / name), document_separator=r"\n--\n", **options)
     assert tokenize(corpus, tokenizer).ids.tolist() == packed(tokenizer, DOCUMENTS)
@@ -86,7 +86,8 @@ def test_a_text_in_pieces_has_the_tokens_of_one_string(family, tmp_path, monkeyp
 
 
 def test_memory_does_not_grow_with_the_corpus(tokenizer, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 2**14)
+    monkeypatch.setattr(text_files, "_BLOCK", 2**14)
+    monkeypatch.setattr(text_files, "_SAMPLE_BYTES", 2**14)
     monkeypatch.setattr(token_cache, "_BATCH_CHARACTERS", 2**14)
     peaks = []
     for copies in (4, 40):
@@ -122,10 +123,11 @@ def test_the_cache_serves_only_the_same_text_and_tokenizer(tokenizer, tmp_path, 
         ("a.txt", "naïve\n".encode() + "naïve".encode("cp1252"), "not utf-8 text at line 2.*data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "cannot be read"),
-        ("a.xlsx", b"PK", "is a .xlsx file"),
+        ("a.docx", b"PK", "is a .docx file"),
+        ("a.xlsx", b"PK", "cannot be read"),
         ("a.jsonl", b'{"body": "a", "id": 1}', r"no column 'text', only \['body', 'id'\]"),
-        ("a.jsonl", b'{"text": [1]}', "Line 1 .* has a list"),
-        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "Line 2 .* not a JSON object"),
+        ("a.jsonl", b'{"text": [1]}', "Line 1 .* has 1 in its text"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": "b', "Line 2 .* not valid JSON"),
         ("a.jsonl", b"", "holds no text"),
         ("a.parquet", b"PAR1", "cannot be read"),
     ],

@@ -2,8 +2,11 @@ import datasets
 import pytest
 
 from longformer_jax.data import labels
-from longformer_jax.data.examples import Example, split_off
-from longformer_jax.data.tables import read_file
+from longformer_jax.data.examples import Example, Tally, split_off
+from longformer_jax.data.locations import Dataset
+from longformer_jax.data.tables import read_rows
+from longformer_jax.tasks.classification import Classifier
+from tests.data import reading
 
 
 def examples(values, separator=None):
@@ -71,6 +74,51 @@ def test_names_are_ordered_and_merged_by_letter_case(caplog):
     assert [labels.LabelNumbers(["a", "A", "b"]).of(name, "") for name in "aAB"] == [0, 1, 2]
 
 
+def test_an_accent_is_one_letter_however_it_is_encoded():
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    assert labels.collect_names([composed, composed, decomposed, "bar"]) == ("bar", composed)
+    assert labels.LabelNumbers(["bar", composed]).of(decomposed.upper(), "") == 1
+
+
+@pytest.mark.parametrize("mark", ["NA", "n/a", "NaN", "NULL", "None", "#N/A", "#DIV/0!", "<NA>", "?", "-"])
+@pytest.mark.parametrize("others", [[0, 1], [True, False]])
+def test_a_missing_value_is_no_class_beside_numbers(mark, others):
+    with pytest.raises(ValueError, match=r"may mark a missing value.*data\.labels"):
+        labels.check_for_missing(examples([*others, mark]))
+
+
+def test_beside_words_it_may_be_a_class(caplog):
+    labels.check_for_missing(examples(["EU", "None", "other"]))
+    assert "missing" not in caplog.text
+    labels.check_for_missing(examples(["EU", "NA"]))
+    assert "'NA', which may mark a missing value" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "mark", "values"),
+    [
+        (";", ["1.200", "950"], ",", [1200, 950]),
+        (";", ["1.200", "1.000", "3,5"], ",", [1200, 1000, 3.5]),
+        (";", ["1.200", "950"], ".", [1.2, 950]),
+        (";", ["1,200", "0.5"], ".", [1200, 0.5]),
+        (";", ["1.200", "0.5"], None, [1.2, 0.5]),
+        (";", ["1.234,56", "1,234.56"], None, [1234.56, 1234.56]),
+        (",", ["1.200", "950"], None, [1.2, 950]),
+        (";", ["1.200", "950"], None, None),
+        (";", ["1.000", "950"], None, None),
+        ("\t", ["1.200", "3,5"], None, None),
+    ],
+)
+def test_a_point_that_may_separate_thousands(delimiter, cells, mark, values, tmp_path):
+    path = reading.write(tmp_path / "a.csv", "".join(f"text{delimiter}{cell}\n" for cell in ["label", *cells]))
+    if values is None:
+        with pytest.raises(ValueError, match=r"Line 2 .* may mark thousands\. Set data\.decimal_mark"):
+            reading.examples(Classifier, path, True)
+    else:
+        found = reading.examples(Classifier, path, True, {"decimal_mark": mark})
+        assert [labels.number_in(x.answer, "") for x in found] == values
+
+
 def test_a_lone_label_is_pointed_out(caplog):
     labels.collect_names(["good", "bad"] * 20 + ["good."])
     assert "may be mistyped: 1, such as ['good.']" in caplog.text
@@ -86,7 +134,7 @@ def test_a_datasets_class_names_replace_their_numbers(tmp_path):
     kind = datasets.ClassLabel(names=["bad", "good"])
     features = datasets.Features(label=kind, tags=datasets.List(kind))
     datasets.Dataset.from_dict({"label": [1, -1], "tags": [[0, 1], []]}, features).to_parquet(tmp_path / "a.parquet")
-    rows = read_file(tmp_path / "a.parquet", {"label": "label", "tags": "tags"}, None)
+    rows = read_rows(Dataset(str(tmp_path / "a.parquet")), {"label": "label", "tags": "tags"}, {}, Tally())
     assert [list(row.values.values()) for row in rows] == [["good", ["bad", "good"]], [None, []]]
 
 

@@ -3,10 +3,17 @@ import gzip
 import io
 import json
 
+import openpyxl
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from longformer_jax.data import text_files
-from longformer_jax.data.tables import read_file
+from longformer_jax.data.examples import Tally
+from longformer_jax.data.locations import Dataset
+from longformer_jax.data.tables import read_rows
+from tests.data.reading import write
+from tests.data.test_byte_files import zipped
 
 COLUMNS = {"text": "text", "label": "label"}
 ROWS = [['"Quoted," he said;\nand\twent', "007"], ["Déjà vu: a “second”", "NA"], [" text", "label"]]
@@ -18,9 +25,9 @@ def saved(rows=ROWS, header=("text", "label"), **options):
     return file.getvalue()
 
 
-def read(folder, contents, name="a.csv", columns=COLUMNS, encoding=None):
-    (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-    return [list(row.values.values()) for row in read_file(folder / name, columns, encoding)]
+def read(folder, contents, name="a.csv", columns=COLUMNS, **options):
+    data = Dataset(str(write(folder / name, contents)), **options)
+    return [list(row.values.values()) for row in read_rows(data, columns, {}, Tally())]
 
 
 FORMS = {
@@ -37,17 +44,107 @@ FORMS = {
     "an index, and another order": saved([[n, b, a] for n, (a, b) in enumerate(ROWS)], ("", "label", "text")),
     "a near name beside the exact one": saved([["x", *row] for row in ROWS], ("Text ", "text", "label")),
     "two files joined": saved(ROWS[:1]) + saved(ROWS[1:]),
+    "Excel's exports joined": b"".join(
+        saved(x, quoting=csv.QUOTE_ALL).encode("utf-8-sig") for x in (ROWS[:1], ROWS[1:])
+    ),
+    "joined with their titles": "Reviews,\n" + saved(ROWS[:1]) + "Reviews,\n" + saved(ROWS[1:], ("Text", "Label")),
+    "joined in another order": saved(ROWS[:1]) + saved([row[::-1] for row in ROWS[1:]], ("label", "text")),
+    "a line break in the header": saved([["x", *row] for row in ROWS], ("Date of\nwriting", "text\n", "label")),
+    "facts above the header": "Exported by,Ann\nRows,3\n" + saved(),
 }
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_each_way_to_save_a_table_gives_the_same_rows(form, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 7)
+    monkeypatch.setattr(text_files, "_BLOCK", 7)
     assert read(tmp_path, FORMS[form]) == ROWS
 
 
 def test_compression_and_a_named_encoding(tmp_path):
     assert read(tmp_path, gzip.compress(saved().encode("cp1252")), "a.CSV.gz", encoding="cp1252") == ROWS
+    assert read(tmp_path, zipped({"a.csv": saved()}), "a.csv.zip") == ROWS
+
+
+@settings(max_examples=150)
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")), st.integers(1, 9))
+def test_valid_unicode_is_read_as_such_wherever_the_sample_ends(tmp_path_factory, text, words):
+    path, text = tmp_path_factory.mktemp("unicode") / "a.txt", f"ab{text}"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text_files, "_SAMPLE_BYTES", 8 * words)
+        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+            assert "".join(text_files.read_text(write(path, text.encode(encoding)), None)) == text
+
+
+@pytest.mark.parametrize(
+    "title", ["Text, as exported on Monday", "Text,as exported on Monday", "text", "Report;Q1", '"Two\nlines",']
+)
+@pytest.mark.parametrize("header", ["id,text", "name,text"])
+def test_a_title_is_not_the_header(title, header, tmp_path):
+    contents = f"{title}\n{header}\n1,one\n2,two\n"
+    if (title, header) == ("Text,as exported on Monday", "name,text"):
+        with pytest.raises(ValueError, match=r"Line 1 or 2 of .* Set data.header_line"):
+            read(tmp_path, contents, columns={"text": "text"})
+    else:
+        assert read(tmp_path, contents, columns={"text": "text"}) == [["one"], ["two"]]
+    assert read(tmp_path, contents, columns={"text": "text"}, header_line=title.count("\n") + 2) == [["one"], ["two"]]
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "id,body,type\n1,a,image\n2,b,text\n3,c,video\n",
+        "id,body,type\n\n2,b,text\n3,c,video\n",
+        "body;type\nb;Text\nc;video\n",
+        "body,type\n\nb,text\n\nc,video\n",
+        'id,body\n1,"a\ntext\nb"\n',
+    ],
+)
+def test_a_row_that_holds_a_columns_name_is_not_the_header(contents, tmp_path):
+    with pytest.raises(
+        ValueError, match=r"no column 'text', only \[.*'body'.*Set data.text_column, or data.header_line"
+    ):
+        read(tmp_path, contents, columns={"text": "text"})
+
+
+def test_one_line_says_what_was_read(tmp_path, caplog):
+    caplog.set_level("INFO")
+    read(tmp_path, "My reviews\nLabel;Text\n1;first\n0;second\n")
+    assert caplog.messages == [
+        f"Read {tmp_path / 'a.csv'} as CSV with semicolons under line 2 (text from 'Text', label from 'Label'): "
+        "2 rows, starting with 'first'."
+    ]
+
+
+def test_two_usual_names_for_one_role_are_pointed_out(tmp_path, caplog):
+    assert read(tmp_path, "document,text\na.pdf,words\n", columns={"text": ("document", "text")}) == [["a.pdf"]]
+    assert "has the columns ['document', 'text']. The first is the text; text_column" in caplog.text
+
+
+def test_tabs_that_fit_with_and_without_quoting_must_be_settled(tmp_path):
+    rows = [["a", "0"], ['"b', "1"], ["c", "2"], ["d", "3"], ['e"', "4"]]
+    contents = "text\tlabel\n" + "".join(f"{a}\t{b}\n" for a, b in rows)
+    with pytest.raises(ValueError, match=r"has 2 rows if .* and 5 if .* Set data.quoting"):
+        read(tmp_path, contents, "a.tsv")
+    assert read(tmp_path, contents, "a.tsv", quoting=False) == rows
+    assert read(tmp_path, contents, "a.tsv", quoting=True) == [["a", "0"], ["b\t1\nc\t2\nd\t3\ne", "4"]]
+
+
+def test_a_workbook(tmp_path):
+    def workbook(**sheets):
+        book, file = openpyxl.Workbook(), io.BytesIO()
+        for name, rows in sheets.items():
+            sheet = book.create_sheet(name)
+            for row in rows:
+                sheet.append([None, *row])
+        book.save(file)
+        return file.getvalue()
+
+    rows = [["My reviews"], [], ["Text", "label"], *ROWS[:2], [], [2020, 1.0], ["a", 0.5]]
+    expected = [*ROWS[:2], ["2020", "1"], ["a", "0.5"]]
+    assert read(tmp_path, workbook(notes=[["Read me"]], reviews=rows), "a.xlsx") == expected
+    with pytest.raises(ValueError, match=r"sheets \['train', 'test'\]. Set data.subset"):
+        read(tmp_path, workbook(train=rows[:4], test=rows), "a.xlsx")
+    assert read(tmp_path, workbook(train=rows[:4], test=rows), "a.xlsx", subset="test") == expected
 
 
 def test_a_guessed_encoding_is_said_once_and_can_be_overridden(tmp_path, caplog):
@@ -60,13 +157,13 @@ def test_a_guessed_encoding_is_said_once_and_can_be_overridden(tmp_path, caplog)
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_json_in_one_list_gives_the_same_rows(indent, tmp_path, monkeypatch):
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 7)
+    monkeypatch.setattr(text_files, "_BLOCK", 7)
     contents = json.dumps([dict(zip(COLUMNS, row, strict=True)) for row in ROWS], indent=indent, ensure_ascii=False)
     assert read(tmp_path, contents.encode("utf-8-sig") if indent is None else contents, "a.json") == ROWS
-    with pytest.raises(ValueError, match="not valid JSON after record 2"):
+    with pytest.raises(ValueError, match=r"Line \d+ of .* is not valid JSON"):
         read(tmp_path, contents[:-9], "a.json")
     monkeypatch.setattr(text_files, "LONGEST_RECORD", 20)
-    with pytest.raises(ValueError, match=r"Record 1 of .* limit of 20 characters"):
+    with pytest.raises(ValueError, match=r"record at line \d+ of .* limit of 20 characters"):
         read(tmp_path, contents, "a.json")
 
 
@@ -102,7 +199,7 @@ def test_a_5_mb_cell_leaves_the_csv_modules_limit_as_it_was(tmp_path):
             r"no column 'text', only \['id', 'body', 'label'\]. Set data.text_",
         ),
         ("My data\nid,body\n1,a\n", r"only \['id', 'body'\]"),
-        ("Text,label,TEXT\n", "2 columns named 'text'"),
+        ("Text,label,TEXT\na,1,b\n", "2 columns named 'text'"),
         ('title\ntext,label\n"a\nb",1\nc, d,2\n', "Line 5 .* has 3 cells, and the header has 2"),
         ("text,label\nan unquoted\nbreak,1\n", "Line 2 .* has 1 cells"),
         ('text,label\na,1\n"open,2\nb,3\n', "Line 3 .* not closed"),
@@ -124,6 +221,6 @@ def test_an_ambiguous_table_gets_its_cause_and_line(contents, message, tmp_path)
 )
 def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(name, start, filler, tmp_path, monkeypatch):
     monkeypatch.setattr(text_files, "LONGEST_RECORD", 1000)
-    monkeypatch.setattr(text_files, "_BLOCK_BYTES", 100)
+    monkeypatch.setattr(text_files, "_BLOCK", 100)
     with pytest.raises(ValueError, match=r"record at line 2 .* limit of 1,000 characters"):
-        read(tmp_path, (start + filler * 300).encode() + b"\xff", name)
+        read(tmp_path, (start + filler * 300).encode() + b" " * 20_000 + b"\xff", name, encoding="utf-8")

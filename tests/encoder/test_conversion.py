@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 import safetensors.numpy
+import sentencepiece
 import transformers
 
 import longformer_jax as lf
@@ -10,6 +11,8 @@ from longformer_jax.cli import main
 from longformer_jax.data.documents import Corpus
 from longformer_jax.models import conversion
 from longformer_jax.tasks.mlm_scoring import score_folder
+from longformer_jax.weights.source import Source
+from longformer_jax.weights.tokenizer import open_tokenizer
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, weights, write_source
 from tests.needs import needs
 
@@ -177,3 +180,22 @@ def test_a_mistake_gets_one_line_and_writes_nothing(source, tmp_path, monkeypatc
     assert message in line
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes", "source"]
     assert (tmp_path / "notes" / "mine.txt").exists()
+
+
+def test_a_length_that_no_memory_holds_is_refused_at_once(tmp_path):
+    with pytest.raises(ValueError, match="max_length of 1,000,000,000,000 needs"):
+        lf.convert(write_source(tmp_path / "short"), tmp_path / "long", max_length=10**12)
+
+
+def test_an_xlm_r_with_only_its_sentencepiece_file_opens(tmp_path):
+    source = write_source(tmp_path / "short", "xlm-roberta")
+    for file in source.glob("tokenizer*"):
+        file.unlink()
+    with (source / "sentencepiece.bpe.model").open("wb") as file:
+        options = {"vocab_size": 200, "minloglevel": 2, "num_threads": 1}
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(TEXT.splitlines()), model_writer=file, **options
+        )
+    theirs = sentencepiece.SentencePieceProcessor(str(source / "sentencepiece.bpe.model")).encode("the target list")
+    ours = open_tokenizer(Source(source))("the target list")["input_ids"]
+    assert ours == [0, *(number + 1 for number in theirs), 2]  # fairseq has one more special token

@@ -85,3 +85,24 @@ def test_a_wrong_call_is_refused(kind, inputs, message):
 def test_bad_labels_are_refused(fields, message):
     with pytest.raises(ValueError, match=message):
         small_config(**fields)
+
+
+@pytest.mark.parametrize("name", ["SequenceClassification", "MultipleChoice"])
+def test_padding_on_the_left_gives_the_unpadded_texts_logits(name):
+    model = randomized(getattr(lf, f"LongformerFor{name}"), small_config(**ONE_LAYER))
+    text = np.random.default_rng(0).integers(3, 50, 20)
+    ids = np.stack([np.pad(text, widths, constant_values=1) for widths in ((0, 9), (9, 0), (4, 5))])
+    inputs = {"input_ids": ids, "attention_mask": (ids != 1).astype(int)}
+    if name == "MultipleChoice":
+        inputs = {key: x[:, None] for key, x in (inputs | {"global_indices": np.array([[0], [9], [4]])}).items()}
+    right, *others = call(model, **inputs).logits
+    np.testing.assert_allclose(others, [right] * 2, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["attention_mask", "global_attention_mask"])
+def test_a_2_in_a_mask_gives_nan_under_jit(name):
+    model = randomized(lf.LongformerForTokenClassification, small_config(**ONE_LAYER))
+    marks = np.array([[1, 1, 0, 0], [2, 1, 0, 0]]).repeat([1, 1, 9, 9], axis=1)
+    logits = call(model, input_ids=np.full((2, 20), 5), max_global_tokens=2, **{name: marks}).logits
+    assert np.isfinite(logits[0]).all()
+    assert np.isnan(logits[1]).all()

@@ -7,10 +7,12 @@ import zipfile
 import numpy as np
 import pytest
 import safetensors.numpy
+from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.weights.torch_pickle import read_torch_file
-from tests.encoder.samples import edit_config, edit_tensors, randomized, small_config, weights
+from tests.encoder.samples import SIZES, edit_config, edit_tensors, randomized, small_config, weights
+from tests.led.samples import led_config
 from tests.needs import needs
 
 MODEL = randomized(lf.LongformerForMaskedLM, small_config())
@@ -171,3 +173,36 @@ def test_pickled_code_is_refused_and_not_run(tmp_path, zipped):
     with pytest.raises(ValueError, match="mkdir', so it holds more than weights"):
         read_torch_file(tmp_path / "file")
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_config_that_transformers_saved_keeps_its_windows_beside_the_authors_keys(folder):
+    edit_config(folder, attention_dilation=[1, 2], autoregressive=False, transformers_version="4.30.0")
+    assert_opens_whole(folder)
+
+
+@pytest.mark.parametrize("name", ["encoder", "head", "LED", "character LM", "NaN"])
+def test_what_would_not_open_is_not_saved(name, tmp_path):
+    if name == "LED":
+        model = randomized(lf.LEDForConditionalGeneration, led_config())
+    elif name == "character LM":
+        model = randomized(lf.CharLM, lf.CharLMConfig(**SIZES, attention_window=4))
+    else:
+        model = randomized(lf.LongformerForMaskedLM, small_config())
+    layers = (model.encoder if name == "LED" else getattr(model, "longformer", model)).layers
+    parent, attribute = (model.lm_head, "dense") if name == "head" else (layers[0].attention, "query")
+    plain = getattr(parent, attribute)
+    if name == "NaN":
+        plain.kernel[...] *= np.nan
+    else:
+        setattr(parent, attribute, nnx.LoRA(24, 2, 24, base_module=plain, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="holds NaN" if name == "NaN" else f"{attribute}.* would not open"):
+        model.save_pretrained(tmp_path / "model")
+    assert not (tmp_path / "model").exists()
+
+
+def test_a_model_without_its_pooler_or_with_a_further_head_is_saved(tmp_path):
+    model = randomized(lf.LongformerModel, small_config(), add_pooling_layer=False)
+    model.own_head = nnx.Linear(24, 2, rngs=nnx.Rngs(0))
+    model.save_pretrained(tmp_path)
+    opened = lf.LongformerModel.from_pretrained(tmp_path)
+    np.testing.assert_array_equal(opened.embeddings.word[...], model.embeddings.word[...])

@@ -131,3 +131,18 @@ def test_a_bad_setting_is_named(settings, message):
 def test_a_stored_setting_that_is_ignored_is_said(caplog):
     GenerationSettings.from_dict({"bad_words_ids": [[3]], "num_beam_groups": 1})
     assert "have bad_words_ids, which decoding ignores" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected", "dropped"),
+    [
+        ({"temperature": 0, "top_k": -1, "forced_eos_token_id": [2]}, {"top_k": 0, "forced_eos_token_id": 2}, ""),
+        ({"do_sample": True, "temperature": 0.0, "num_beams": 4.0, "use_cache": True}, {"num_beams": 4}, ""),
+        ({"forced_eos_token_id": [2, 3], "num_beams": 2}, {"num_beams": 2}, "forced_eos_token_id=[2, 3]"),
+        ({"dola_layers": "high", "transformers_version": "5"}, {}, "dola_layers='high'"),
+        ({"remove_invalid_values": True, "typical_p": 1.0}, {}, "remove_invalid_values=True"),
+    ],
+)
+def test_stored_settings_open_and_what_is_dropped_is_said(stored, expected, dropped, caplog):
+    assert GenerationSettings.from_dict(stored).to_dict() == expected
+    assert re.findall("settings have (.*), which decoding ignores", caplog.text) == [dropped] * bool(dropped)

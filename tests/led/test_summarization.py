@@ -66,7 +66,21 @@ def test_rouge_by_hand():
     scores = summarizer.score(
         [(Example("", 0, "", "The cat sat down"), {"summary": "sat, the cat", "loss": 6, "scored": 4})]
     )
-    assert scores == pytest.approx({"rouge1": 6 / 7, "rouge2": 2 / 5, "rougeL": 4 / 7, "loss": 1.5, "examples": 1})
+    rouge = {"rouge1": 6 / 7, "rouge2": 2 / 5, "rougeL": 4 / 7, "rougeLsum": 4 / 7}
+    assert scores == pytest.approx(rouge | {f"{x}_stemmed": rouge[x] for x in rouge} | {"loss": 1.5, "examples": 1})
+    swapped = {"summary": "Birds sing. The cat sits.", "loss": 0, "scored": 1}
+    scores = summarizer.score([(Example("", 0, "", "The cats sit. Birds sing."), swapped)])
+    assert [scores[name] for name in ("rougeL", "rougeLsum", "rougeL_stemmed", "rougeLsum_stemmed")] == pytest.approx(
+        [2 / 5, 3 / 5, 3 / 5, 1]
+    )
+
+
+def test_it_takes_every_setting_of_generate_and_counts_empty_summaries():
+    settings = Summarizer.SETTINGS | {"repetition_penalty": 1.3, "max_new_tokens": 5}
+    summarizer = Summarizer(led_config(), small_tokenizer(), settings)
+    assert (summarizer.generation.repetition_penalty, summarizer.generation.max_length) == (1.3, 6)
+    assert summarizer.decide(Example("", 0, ""), [], [{"tokens": np.array([2, 0, 2, 1, 1, 1])}]) == {"summary": ""}
+    assert +summarizer.tally.counts == {"summaries that came out empty": 1}
 
 
 @needs("slow")

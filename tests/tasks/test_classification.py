@@ -1,8 +1,11 @@
 import csv
 import json
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import tracemalloc
 
 import datasets
 import jax
@@ -17,7 +20,7 @@ from longformer_jax.cli import main
 from longformer_jax.data.examples import Example
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.classification import Classifier
-from tests.encoder.samples import call, weights, write_source
+from tests.encoder.samples import call, edit_tensors, weights, write_source
 from tests.needs import DATA, ROOT, needs
 from tests.tasks.samples import (
     COLOURS,
@@ -251,6 +254,7 @@ def test_rows_that_fill_a_batch_have_no_loss(home):
         ([("a", "x"), ("b", "y"), ("c", " ")], {}, "Line 4 of .* has no label"),
         ([("a", "x"), ("b", "x")], {}, "two or more"),
         ([("a", "1.5"), ("b", "NA"), ("c", "2")], {}, "Line 3 of .* 'NA' as its label"),
+        ([("a", "0"), ("b", "NA"), ("c", "1")], {}, "Line 3 of .* may mark a missing value"),
         ([("a", "x"), ("a", "y")], {}, "one document"),
         (
             [("a", "Red"), ("b", "Green")],
@@ -372,3 +376,47 @@ def test_only_a_global_token_reaches_far_evidence():
 
     assert accuracy_on_new_batches(np.full((32, 1), 0)) > 0.97
     assert accuracy_on_new_batches(np.full((32, 1), -1)) < 0.58
+
+
+def test_sigterm_cleans_up_as_ctrl_c_does(home, tmp_path, monkeypatch):
+    def decide(*_):
+        assert len(list(tmp_path.iterdir())) == 2  # the output's draft, and the run's model
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Classifier, "decide", decide)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with pytest.raises(SystemExit, match="143"):
+        main(["predict", f"--model={home / 'run'}", f"--data={home / 'test.csv'}", f"--output={tmp_path / 'a.jsonl'}"])
+    assert not list(tmp_path.iterdir())
+    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+
+
+def test_a_lack_of_memory_gets_a_short_message(home, capsys, monkeypatch):
+    monkeypatch.setattr(Classifier, "pieces", lambda *_: np.empty(2**55))
+    assert main(["predict", f"--model={home / 'run'}", f"--data={home / 'test.csv'}"]) == 2
+    assert "ran out of memory (Unable to allocate" in capsys.readouterr().err
+
+
+def test_a_row_without_an_id_does_not_get_anothers(home, capsys, tmp_path):
+    rows = [{"text": "red"}, {"text": "blue", "id": 0}, {"text": "of", "id": float("nan")}]
+    lines = command(capsys, "predict", home / "run", write_lines(tmp_path / "a.jsonl", rows))
+    assert [line["id"] for line in lines] == [None, 0, None]
+
+
+def test_scoring_holds_no_rows():
+    classifier = Classifier(tiny_config(num_labels=2000), word_tokenizer(), Classifier.SETTINGS)
+    tracemalloc.start()
+    scores = classifier.score((Example("", 0, "", str(n)), {"label": str(n - n % 2)}) for n in range(200))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert (scores["accuracy"], peak < 1e6) == (0.5, True)
+
+
+def test_the_model_folder_is_kept_when_best_is_lost(home, tmp_path):
+    """In a run of the first release, which has no record of its model folder."""
+    run = shutil.copytree(home / "run", tmp_path / "run")
+    shutil.rmtree(run / "best")
+    (run / "model.json").unlink()
+    edit_tensors(run / "model", lambda x: x | {"classifier.out_proj.weight": 2 * x["classifier.out_proj.weight"]})
+    assert lf.predict(run, TEXTS) == lf.predict(run / "model", TEXTS) != lf.predict(home / "run", TEXTS)
+    assert main(arguments(home, run)) == 0

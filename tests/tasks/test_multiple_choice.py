@@ -6,8 +6,9 @@ import longformer_jax as lf
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.tables import Row
 from longformer_jax.tasks.multiple_choice import Chooser
+from tests.data import reading
 from tests.encoder.samples import small_tokenizer
-from tests.needs import needs
+from tests.needs import DATA, needs
 from tests.tasks.samples import (
     COLOURS,
     NAMES,
@@ -103,6 +104,54 @@ def right_choice(label, choices, kind=None):
 @pytest.mark.parametrize("label", ["no", " No", 1, "1", 1.0, "B"])
 def test_a_label_is_a_text_a_number_or_a_letter(label):
     assert right_choice(label, ["yes", "no"]) == 1
+
+
+QUESTION = {"context": "c", "question": "q"}
+FORMS = {
+    "endings.csv": "context,question,ending0,ending1,ending2,label\nc,q,x,y's,z,2\nc,q,x,y's,z,0\n",
+    "options.csv": "context,question,Option_1,Option_2,Option_3,label\nc,q,x,y's,z,3\nc,q,x,y's,z,1\n",
+    "named.csv": "context,question,option_0,option_1,option_2,label\nc,q,x,y's,z,option_2\nc,q,x,y's,z,Option_0\n",
+    "letters.csv": "context,question,A,B,C,D,answer\nc,q,x,y's,z,,c\nc,q,x,y's,z,,(A)\n",
+    "lists.csv": """context,question,choices,label\nc,q,"['x', ""y's"", 'z']",2\nc,q,"['x' ""y's"" 'z']",0\n""",
+    "from 1.json": [QUESTION | {"choices": ["x", "y's", "z"], "label": n} for n in (3, 1)],
+    "dicts.json": [QUESTION | {"choices": {"A": "x", "B": "y's", "C": "z"}, "answer": x} for x in "CA"],
+    "arc.json": [
+        QUESTION | {"choices": {"text": ["x", "y's", "z"], "label": list(marks)}, "answerKey": key}
+        for marks, key in (("ABC", "C"), ("123", "1"))
+    ],
+    "nested.jsonl": {
+        "article": "c",
+        "questions": [{"question": "q", "options": ["x", "y's", "z"], "gold_label": n} for n in (3, 1)],
+    },
+    "race.json": {"article": "c", "questions": ["q"] * 2, "options": [["x", "y's", "z"]] * 2, "answers": ["C", "A"]},
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_each_layout_gives_the_same_questions(name, tmp_path):
+    found = reading.examples(Chooser, reading.write(tmp_path / name, FORMS[name]), True)
+    assert [(x.document, x.question, x.choices, x.answer) for x in found] == [
+        ("c", "q", ("x", "y's", "z"), answer) for answer in (2, 0)
+    ]
+
+
+def test_labels_that_do_not_show_where_they_start(tmp_path, caplog):
+    def answers(*labels, **settings):
+        path = reading.write(tmp_path / "a.json", [QUESTION | {"choices": list("xyz"), "label": n} for n in labels])
+        return [x.answer for x in reading.examples(Chooser, path, True, settings)]
+
+    assert answers(1, 2, first_label=1) == answers(1, 2, label_kind="number") == [0, 1]
+    assert "may count" not in caplog.text
+    assert answers(1, 2) == [1, 2]
+    assert "may count its labels from 0 or 1" in caplog.text
+    with pytest.raises(ValueError, match=r"Record 2 .* none of its 3 choices"):
+        answers(3, 0)
+
+
+@needs("data")
+def test_quality_has_its_questions_under_their_stories():
+    found = reading.examples(Chooser, DATA / "quality" / "dev.jsonl.gz", True)
+    assert (len(found), len({x.document for x in found}), {x.answer for x in found}) == (437, 25, {0, 1, 2, 3})
 
 
 def test_the_kind_settles_an_unclear_label():

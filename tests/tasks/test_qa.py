@@ -3,13 +3,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tokenizers
+import transformers
 from scipy import special
 
 import longformer_jax as lf
-from longformer_jax.data.answers import read_answers, score_answer
+from longformer_jax.data import sequences
+from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.examples import Example, Tally
-from longformer_jax.data.tables import Table
+from longformer_jax.data.locations import Dataset
 from longformer_jax.tasks.qa import Answerer
+from tests.data import reading
 from tests.encoder.samples import TEXT, small_tokenizer
 from tests.needs import DATA, needs
 from tests.tasks.samples import (
@@ -172,7 +176,7 @@ def test_the_loss_adds_up_every_mention(home, tmp_path):
 def test_a_flat_table_has_offsets_beside_its_answers(tmp_path):
     (tmp_path / "a.csv").write_text("question,context,answer,answer_start\nwho,Ann or Ann,Ann,7\nwhy,Ann,,\n")
     tally = Tally()
-    assert [x.answer for x in Answerer.read(Table(str(tmp_path / "a.csv")), {}, tally, True)] == [
+    assert [x.answer for x in Answerer.read(Dataset(str(tmp_path / "a.csv")), {}, tally, True)] == [
         (("Ann",), ((7, 10),)),
         ((), ()),
     ]
@@ -249,11 +253,60 @@ def test_squads_scores_by_hand(answer, truths, scores):
     assert score_answer(answer, truths) == pytest.approx(scores)
 
 
+@pytest.mark.parametrize(
+    ("answer", "scores"), [("the U.S.", (1, 1)), ("Jean Paul", (1, 1)), ("Paul", (0, 2 / 3)), ("", (0, 0))]
+)
+def test_triviaqas_scores_by_hand(answer, scores):
+    assert score_against_aliases(answer, ("u s", "Jean-Paul")) == pytest.approx(scores)
+
+
+def test_triviaqas_aliases_are_scored_and_no_span_is_not_no_answer(home, tmp_path):
+    qas = [{"id": "q", "question": "who ?", "answers": [], "aliases": ["ann", "ann lee"]}]
+    data = {"data": [{"paragraphs": [{"context": text, "qas": qas} for text in ("the of", "to in")]}]}
+    task, _ = started(task_config("qa", home / "start", reading.write(tmp_path / "a.json", data)))
+    assert not task.settings["may_abstain"]
+    assert [task.predictor.score([(task.validation[0], {"answer": x})])["f1"] for x in ("", "Ann Lee")] == [0, 1]
+
+
+@pytest.mark.parametrize("start", [10, 8], ids=["counting CRLF as two", "as one"])
+def test_offsets_into_a_cell_with_crlf(start, tmp_path):
+    cell = "a\r\nb\r\ncat cat\r\nsat"
+    path = reading.write(tmp_path / "a.csv", f'question,context,answer,answer_start\r\n?,"{cell}",cat,{start}\r\n')
+    (example,) = reading.examples(Answerer, path, True)
+    assert example.answer.spans == ((8, 11),)
+    assert example.as_written(8, 15) == (10, 18, cell[10:18])
+
+
+def test_a_tokenizer_that_adds_its_own_spaces_costs_no_letter():
+    backend = small_tokenizer().backend_tokenizer
+    steps = [tokenizers.pre_tokenizers.WhitespaceSplit(), tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=True)]
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Sequence(steps)
+    backend.post_processor = tokenizers.processors.RobertaProcessing(("</s>", 2), ("<s>", 0), add_prefix_space=True)
+    reader = answerer(transformers.PreTrainedTokenizerFast(tokenizer_object=backend, pad_token="<pad>"))
+    example = Example("", 0, "in the list", question="a")
+    (piece,) = reader.pieces(example, 32)
+    logits = np.zeros((2, 32))
+    logits[:, reader.layout.second_start(piece) + 1] = 9
+    assert reader.decide(example, [piece], [logits])["answer"] == "the"
+
+
+@pytest.mark.parametrize("family", ["roberta", "bert", "xlm-roberta"])
+def test_a_users_own_special_token_is_one_id_and_a_long_text_is_read_in_parts(family, monkeypatch):
+    monkeypatch.setattr(sequences, "_CHARACTERS_AT_ONCE", 200)
+    tokenizer, text = small_tokenizer(family), f"{TEXT[:900]}<doc-sep>{TEXT[900:1500]}"
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<doc-sep>"]})
+    ids, offsets = answerer(tokenizer).layout.tokens_and_offsets(text)
+    theirs = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    assert ids.tolist() == theirs["input_ids"]
+    assert ids.tolist().count(len(tokenizer) - 1) == 1
+    assert [text[a:b].strip() for a, b in offsets] == [text[a:b].strip() for a, b in theirs["offset_mapping"]]
+
+
 @needs("data")
 def test_covid_qas_shifted_answers_are_repaired_and_counted():
     tally = Tally()
     examples = list(
-        Answerer.read(Table(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True)
+        Answerer.read(Dataset(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True)
     )
     assert len(examples) == 1235
     assert list((+tally.counts).values()) == [190]

@@ -1,4 +1,5 @@
 import gzip
+import re
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ import transformers
 import longformer_jax as lf
 from longformer_jax.data.entities import find_entities
 from longformer_jax.data.examples import Example, Tally
-from longformer_jax.data.tables import Table
+from longformer_jax.data.locations import Dataset
 from longformer_jax.tasks.tagging import Tagger
 from tests.encoder.samples import write_source
 from tests.needs import DATA, needs
@@ -40,7 +41,7 @@ def documents(count):
 
 def read(path, answers=True, **settings):
     tally = Tally()
-    return list(Tagger.read(Table(str(path)), Tagger.SETTINGS | settings, tally, answers)), +tally.counts
+    return list(Tagger.read(Dataset(str(path)), Tagger.SETTINGS | settings, tally, answers)), +tally.counts
 
 
 @pytest.fixture(scope="module")
@@ -118,6 +119,9 @@ FORMS = {
     "trailing tabs and CRLF": CLEAN.replace("\n", "\t\r\n").encode("utf-16"),
     "Windows-1252": CLEAN.encode("cp1252"),
     "a header and comments": "Token\tTag\n# text = Ann Lee\n" + CLEAN.replace("\n\n", "\n\n# second\n"),
+    "tags first": "tag\tword\n" + re.sub(r"(.+)\t(.+)", r"\2\t\1", CLEAN),
+    "a title and a header": "My names, 2019\nword\ttag\n" + CLEAN,
+    "all quoted, as R writes": re.sub(r"([^\t\n]+)", r'"\1"', "word\ttag\n" + CLEAN),
     "as CoNLL-2003": CLEAN.replace("\t", " NNP I-NP ").replace("B-", "I-"),
     "numbered, as CoNLL-U": "# a = b\n1-2\tAnnLee\t_\t_\n1\tAnn\tB-PER\t_\n2\tLee\tI-PER\t_\n3\t#\tO\t_\n\n"
     "1\tBob\tB-PER\t_\n2\tRomé\tB-LOC\t_\n",
@@ -136,10 +140,46 @@ def test_each_way_to_save_conll_gives_the_same_sentences(form, tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    "header", ['"id"\t"text"', "My texts\nid\ttext", "My texts\t\n\nid\tText", "id\tsentence", "ID\tSentence"]
+)
+@pytest.mark.parametrize("text", ["Ann Lee was here", "Ann"])
+def test_a_table_of_texts_is_not_taken_for_conll(header, text, tmp_path):
+    (tmp_path / "a.tsv").write_text(f"{header}\n7\t{text}\n8\t{text}\n")
+    assert [(x.id, x.document) for x in read(tmp_path / "a.tsv", answers=False)[0]] == [("7", text), ("8", text)]
+
+
+def test_texts_under_another_name_and_tags_before_words_are_refused(tmp_path):
+    (tmp_path / "a.tsv").write_text("id\tbody\n7\tAnn Lee was here\n")
+    with pytest.raises(ValueError, match=r"only \['id', 'body'\]"):
+        read(tmp_path / "a.tsv", answers=False)
+    (tmp_path / "a.tsv").write_text("B-PER\tAnn\nO\twas\n")
+    with pytest.raises(ValueError, match="tags where the words should be"):
+        read(tmp_path / "a.tsv")
+
+
+def test_offsets_count_a_cells_own_line_breaks(home, capsys, tmp_path):
+    cell = "the\r\nof\r\nAnn\r\nLee was"
+    (tmp_path / "a.csv").write_bytes(f'text\r\n"{cell}"\r\n'.encode())
+    ((entity,),) = (line["entities"] for line in command(capsys, "predict", home / "run", tmp_path / "a.csv"))
+    assert cell[entity["start"] : entity["end"]] == entity["text"] == "Ann\r\nLee"
+
+
+@pytest.mark.parametrize("names", ["o b-per i-per", "O PER-B PER-I", "o per_b per_i", "o b i", "O B-PER I-PER"])
+def test_every_spelling_of_the_tags_has_the_same_f1(names):
+    outside, begin, inside = names.split()
+    tagger = Tagger(tiny_config(id2label=names.split()), word_tokenizer(), {})
+    example = Example("", 0, "", [begin, inside, *[outside] * 10, begin])
+
+    def f1(*tags):
+        return tagger.score([(example, {"tags": [*tags, *[outside] * (13 - len(tags))]})])["f1"]
+
+    assert (f1(), f1(begin), f1(begin, inside)) == pytest.approx((0, 0, 2 / 3))
+
+
 def test_prose_is_not_taken_for_conll(tmp_path):
     (tmp_path / "a.txt").write_text("Ann Lee was in Rome.\nBob went to the sea.\n")
-    with pytest.raises(ValueError, match="Plain text goes in a table"):
-        read(tmp_path / "a.txt", answers=False)
+    assert [x.words for x in read(tmp_path / "a.txt", answers=False)[0]] == [None]
     (tmp_path / "a.tsv").write_text("id\ttext\n7\tAnn Lee was here\n")
     assert [(x.id, x.document) for x in read(tmp_path / "a.tsv", answers=False)[0]] == [("7", "Ann Lee was here")]
     (tmp_path / "b.tsv").write_text("key\ttext\tlabel\n7\tAnn Lee was here\tnews\n")
@@ -198,6 +238,7 @@ def test_the_real_corpora_have_their_published_sizes(caplog):
     assert (len(sentences), sum(len(x.words) for x in sentences), list(counts.values())) == (3394, 62_730, [2394])
     assert sum(len(find_entities(x.answer)) for x in sentences) == 1975
 
+    caplog.set_level("INFO")
     books, _ = read(DATA / "litbank" / "entities")
     assert (len(books), sum(len(x.words) for x in books)) == (100, 210_532)
     assert "the tags from column 2" in caplog.text

@@ -65,9 +65,11 @@ def choose_tilings(settings: Settings, operands: Operands) -> Tilings:
 
 
 def _most_like(device: Device) -> str:
-    """A card that is not known by name gets the L4's sizes, since no card has less shared memory."""
+    """Any other card gets the L4's sizes, since no card has less shared memory."""
     if device.is_hopper:
         return "h100"
+    if device.capability is not None:
+        return "b200" if device.capability[0] == 10 else "a100" if device.capability == (8, 0) else "l4"
     if re.search(r"\bG?B[123]00\b", device.kind):
         return "b200"
     return "a100" if re.search(r"\bA(100|800|30)\b", device.kind) else "l4"

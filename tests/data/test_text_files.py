@@ -1,0 +1,52 @@
+"""Files of prose, and folders of them."""
+
+import pytest
+
+from longformer_jax.data.locations import Dataset, check_one_split
+from longformer_jax.tasks.classification import Classifier
+from longformer_jax.tasks.summarization import Summarizer
+from longformer_jax.tasks.tagging import Tagger
+from tests.data.reading import examples, write
+
+PROSE = [
+    "Article\n\nAnn Lee was in Rome.\nBob went to the sea.\n",
+    "Text, as it was written\nby Ann, in Rome\n",
+    '"An open quotation, and; more\n\tan indented line\nand a last one',
+    "Ann Lee was in Rome.",
+]
+
+
+@pytest.mark.parametrize("kind", [Classifier, Summarizer, Tagger])
+def test_a_file_is_one_document_and_a_folder_one_for_each(kind, tmp_path):
+    names = ["a.txt", "b.md", "c/d.TXT", "e"]
+    for name, text in zip(names, PROSE, strict=True):
+        (example,) = examples(kind, write(tmp_path / name, text.replace("\n", "\r\n").encode("utf-8-sig")))
+        assert (example.id, example.document) == (name.removeprefix("c/"), text)
+    assert [(x.id, x.document) for x in examples(kind, tmp_path)] == list(zip(names, PROSE, strict=True))
+
+
+@pytest.mark.parametrize(
+    "contents", ["id\tText\n1\tone\n2\ttwo\n", "Export\nid, text\n1, one\n2, two", "text\none\ntwo"]
+)
+def test_a_table_named_txt_is_still_a_table(contents, tmp_path):
+    path = write(tmp_path / "a.txt", contents)
+    assert [x.document for x in examples(Classifier, path)] == ["one", "two"]
+    assert [x.document for x in examples(Classifier, path, format="text")] == [contents]
+
+
+def test_columns_under_other_names_are_not_prose(tmp_path):
+    path = write(tmp_path / "a.txt", "id\tbody\n1\tone\n2\ttwo\n")
+    with pytest.raises(ValueError, match=r"only \['id', 'body'\]"):
+        examples(Classifier, path)
+    assert len(examples(Classifier, path, settings={"text_column": "body"})) == 2
+
+
+def test_a_subfolder_for_each_label_as_imdb_has(tmp_path):
+    for name in ("neg/test_0.txt", "pos/training.txt", "pos/z.txt", "unsup/0_0.txt", "urls_pos.txt", "labeledBow.feat"):
+        write(tmp_path / "train" / name, f"The review in {name}")
+    found = [(x.document[14:], x.answer) for x in examples(Classifier, tmp_path / "train", answers=True)]
+    assert found == [("neg/test_0.txt", "neg"), ("pos/training.txt", "pos"), ("pos/z.txt", "pos")]
+    check_one_split(Dataset(str(tmp_path / "train")), has_label_folders=True)
+    write(tmp_path / "test" / "pos" / "a.txt", "a")
+    with pytest.raises(ValueError, match="holds both train and test/pos"):
+        check_one_split(Dataset(str(tmp_path)), has_label_folders=True)
