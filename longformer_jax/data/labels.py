@@ -165,7 +165,7 @@ def refuse_unclear_points(rows: Iterable[Row]) -> Iterator[Row]:
 
 def number_in(name: str, place: str) -> float:
     """A decimal comma is read, unless it may separate thousands."""
-    name = name.replace("\N{MINUS SIGN}", "-")
+    name = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", name.replace("\N{MINUS SIGN}", "-"))  # as in 1 200
     if "." in name and "," in name:
         name = with_decimal_point(name, max(".,", key=name.rfind))
     if _WITH_COMMA.fullmatch(name) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", name):

@@ -62,7 +62,7 @@ def test_an_unclear_problem_is_refused(values, message):
 
 
 def test_a_comma_that_may_separate_thousands_is_refused():
-    assert [labels.number_in(text, "") for text in ("1,5", "0,125")] == [1.5, 0.125]
+    assert [labels.number_in(text, "") for text in ("1,5", "0,125", "1\xa0200,5")] == [1.5, 0.125, 1200.5]
     with pytest.raises(ValueError, match="needs a number"):
         labels.number_in("1,500", "")
 

@@ -27,7 +27,7 @@ def hub(monkeypatch, tmp_path):
             body = json.dumps(FILES[name]).encode()
             self.send_response(status)
             headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
-            for key, value in (headers | ({"X-Error-Code": "EntryNotFound"} if status == 404 else {})).items():
+            for key, value in headers.items():
                 self.send_header(key, str(value))
             self.end_headers()
             return self.wfile.write(body if self.command == "GET" else b"")
