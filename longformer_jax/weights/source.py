@@ -30,8 +30,8 @@ class Source:
             if name != CONFIG:
                 # Offline, a file that is not in the cache counts as absent, so that a cached .bin is still found.
                 was_absent = is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.revision)
-                status = getattr(getattr(error, "response", None), "status_code", None)  # a mirror gives no more
-                if status == 404 or was_absent:
+                responses = (getattr(x, "response", None) for x in (error, error.__cause__))
+                if was_absent or any(getattr(response, "status_code", None) == 404 for response in responses):
                     return None
                 raise UsageError(
                     f"The Hugging Face hub did not say whether {self.name} has a {name} "
