@@ -11,8 +11,8 @@ import jax
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
-from longformer_jax.attention.compiler import COMPILER_OPTIONS
-from longformer_jax.training.mesh import arrange
+from longformer_jax.devices.cards import COMPILER_OPTIONS
+from longformer_jax.devices.mesh import arrange
 
 
 class Card(NamedTuple):

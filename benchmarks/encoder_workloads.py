@@ -29,7 +29,7 @@ def mlm_program(
     """The training loop's own step for configs/mlm.py, on a model and a batch that need no files."""
     import longformer_jax as lf
     from longformer_jax.tasks.mlm import MaskedLMTask
-    from longformer_jax.training.stages import split_stages
+    from longformer_jax.training.config import split_stages
     from longformer_jax.training.step import StageProgram
 
     config = lf.load_config("mlm")
@@ -53,8 +53,8 @@ def ours(work: str, folder: Path) -> Workload:
     import jax
 
     import longformer_jax as lf
-    from longformer_jax.models.state import named_arrays
-    from longformer_jax.training.mesh import arrange
+    from longformer_jax.devices.mesh import arrange
+    from longformer_jax.models.pretrained import named_arrays
 
     if work == "matmul":
         square = jax.numpy.ones((MATMUL_SIZE, MATMUL_SIZE))
@@ -73,7 +73,7 @@ def ours(work: str, folder: Path) -> Workload:
     ids = token_ids(LENGTH if work == "inference" else SHORT_LENGTH)
     places = np.zeros((1, 1), int) if work == "inference" else None
     encode = jax.jit(lambda encoder, ids, places: encoder(ids, global_indices=places).last_hidden_state)
-    return lambda: np.asarray(encode(model.longformer, ids, places))
+    return lambda: np.asarray(encode(model.backbone, ids, places))
 
 
 def theirs(work: str, folder: Path) -> Workload:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import longformer_jax as lf
 from longformer_jax.cli import main as command
-from longformer_jax.cli.allocator import keep_freed_memory
+from longformer_jax.cli.process import keep_freed_memory
 from longformer_jax.files import read_json
 
 ROOT = Path(__file__).parents[1]

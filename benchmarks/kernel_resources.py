@@ -22,11 +22,11 @@ import jax.numpy as jnp
 
 from benchmarks.cards import CARDS, can_cross_compile, compile_for
 from benchmarks.sass import tile_instructions
+from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
-from longformer_jax.attention.stretch import Stretch
-from longformer_jax.attention.tiles import Tiling, Tilings
+from longformer_jax.devices.sharding import SequenceShard
 
 KERNEL_CARDS = ("a100", "l4", "h100", "b200")
 TRITON_CANDIDATES = (
@@ -132,7 +132,7 @@ def both_passes(
         def op(operands: Operands) -> jax.Array:
             if "projected" in features:  # as in the models
                 given = TokenArrays._make([*map(tokens.get, TokenArrays._fields[:-1]), jnp.int32(0)])
-                described, (query, key, value) = describe_tokens(Stretch(length), batch, given), operands[:3]
+                described, (query, key, value) = describe_tokens(SequenceShard(length), batch, given), operands[:3]
                 rows = attend_rows_in_kernel(
                     Settings(band, **options), query[:, :1], key, value, described, implementation
                 )

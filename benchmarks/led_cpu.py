@@ -40,14 +40,16 @@ def ours(folder: Path, ids: np.ndarray) -> Summary:
     import jax
 
     import longformer_jax as lf
-    from longformer_jax.models.dropout import Noise
+    from longformer_jax.layers.dropout import DropoutKeys
 
     model = lf.LEDForConditionalGeneration.from_pretrained(folder)
-    tokens, context = model._read(ids, None, None, None, None)
-    encode = jax.jit(lambda model, x: model._encode(x, context, Noise(None, context.positions)))
+    tokens, context = model._read(ids, None, None, None, None, None)
+    encode = jax.jit(lambda model, x: model._encode(x, context, DropoutKeys(None, context.positions)))
     encode = encode.lower(model, tokens).compile()  # type: ignore[assignment]
     encoded, encoder_seconds = timed(lambda: encode(model, tokens).block_until_ready())
-    write = jax.jit(lambda model, x: model._write(x, context, model.config.generation, None))
+    write = jax.jit(
+        lambda model, x: model._decode(x, context, model._prefix(None, len(x)), model.config.generation, None)
+    )
     write = write.lower(model, encoded).compile()  # type: ignore[assignment]
     written, decoder_seconds = timed(lambda: write(model, encoded)[0].tolist())
     return Summary(

@@ -18,12 +18,12 @@ import numpy as np
 import longformer_jax as lf
 from benchmarks.cards import card_mesh
 from benchmarks.encoder_workloads import mlm_program
-from longformer_jax.data.corpora import load_corpus
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.data.readers.corpora import load_corpus
+from longformer_jax.devices.mesh import arrange
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training.mesh import arrange
+from longformer_jax.training.config import split_stages
 from longformer_jax.training.micro_batch import FittedStep, fit_step
-from longformer_jax.training.stages import split_stages
 from longformer_jax.training.step import StageProgram
 
 LENGTH, CARDS, CARD_GIGABYTES = 2**20, 8, 80

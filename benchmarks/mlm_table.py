@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import longformer_jax as lf
-from longformer_jax.data.documents import Corpus
-from longformer_jax.tasks.mlm_scoring import score_folder
+from longformer_jax.data.readers.documents import Corpus
+from longformer_jax.tasks.mlm import score_folder
 
 TOLERANCE = 0.06
 

@@ -21,8 +21,8 @@ def main() -> int:
     # Or XLA may skip the very roundings that are in question.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
     import longformer_jax as lf
-    from longformer_jax.data.documents import Corpus
-    from longformer_jax.tasks.mlm_scoring import score_folder
+    from longformer_jax.data.readers.documents import Corpus
+    from longformer_jax.tasks.mlm import score_folder
 
     bits = {}
     with tempfile.TemporaryDirectory() as scratch:

@@ -9,7 +9,7 @@ import longformer_jax as lf
 from benchmarks.encoder_workloads import LENGTH, mlm_program
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.tasks.classification import ClassificationTask
-from longformer_jax.training.stages import split_stages
+from longformer_jax.training.config import split_stages
 from longformer_jax.training.step import Batch, StageProgram
 
 STEPS = ("enwik8", "mlm", "classification")

@@ -13,10 +13,9 @@ from ml_collections import ConfigDict
 
 import longformer_jax as lf
 from benchmarks.cards import CARDS, card_mesh
-from longformer_jax.training.config import task_class
-from longformer_jax.training.mesh import arrange
+from longformer_jax.devices.mesh import arrange
+from longformer_jax.training.config import split_stages, task_class
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
-from longformer_jax.training.stages import split_stages
 from longformer_jax.training.step import StageProgram
 
 JAX_SHARE_OF_A_CARD = 0.75  # its default XLA_PYTHON_CLIENT_MEM_FRACTION
@@ -26,7 +25,7 @@ def fit_stage(config: ConfigDict, number: int, mesh: Mesh, device_bytes: int) ->
     config.data.dataset = "pydoc"  # only the batches' shapes matter
     task, stage = task_class(config.task)(config), split_stages(config)[number - 1]
     program = StageProgram(task, stage, mesh)
-    step = fit_step(program, task.batch(stage, stage.first_step), device_bytes)
+    step = fit_step(program, program.batch(stage.first_step), device_bytes)
     return step.program, step
 
 

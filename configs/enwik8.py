@@ -21,7 +21,7 @@ def get_config(variant: str = "small") -> ConfigDict:
 
     # Ours: the paper gives 32 at the bottom, 512 at the top and a mean of 230. These average 229.
     # Its table prints 8,192 as the first stage's top window; that can only be the last stage's.
-    # A window counts earlier tokens. The large model stretches the same list over its 30 layers.
+    # A window counts earlier tokens. The large model shards the same list over its 30 layers.
     profile = (32, 32, 64, 64, 128, 128, 256, 256, 256, 512, 512, 512)
     windows = [profile[layer * len(profile) // layers] for layer in range(layers)]
 

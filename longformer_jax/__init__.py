@@ -4,31 +4,41 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from longformer_jax.attention.adapter import attention_fn
     from longformer_jax.attention.inspection import plot_attention_pattern
     from longformer_jax.attention.op import banded_attention
-    from longformer_jax.models.char_lm import CharLM
-    from longformer_jax.models.config import CharLMConfig
-    from longformer_jax.models.conversion import convert
-    from longformer_jax.models.encoder import LongformerModel
-    from longformer_jax.models.encoder_config import LongformerConfig
-    from longformer_jax.models.encoder_layer import LongformerSelfAttention
-    from longformer_jax.models.heads import (
+    from longformer_jax.conversion.convert import convert
+    from longformer_jax.inference.pipeline import embed, predict
+    from longformer_jax.models.char_lm.model import CharLM, CharLMConfig
+    from longformer_jax.models.families import load_model
+    from longformer_jax.models.led.config import LEDConfig
+    from longformer_jax.models.led.model import LEDForConditionalGeneration
+    from longformer_jax.models.longformer.config import LongformerConfig
+    from longformer_jax.models.longformer.encoder import (
+        LongformerForMaskedLM,
         LongformerForMultipleChoice,
         LongformerForQuestionAnswering,
         LongformerForSequenceClassification,
         LongformerForTokenClassification,
+        LongformerModel,
+        LongformerSelfAttention,
     )
-    from longformer_jax.models.led import LEDForConditionalGeneration
-    from longformer_jax.models.led_config import LEDConfig
-    from longformer_jax.models.masked_lm import LongformerForMaskedLM
+    from longformer_jax.tasks.char_lm import CharLMTask
+    from longformer_jax.tasks.classification import ClassificationTask
+    from longformer_jax.tasks.mlm import MaskedLMTask
+    from longformer_jax.tasks.multiple_choice import MultipleChoiceTask
+    from longformer_jax.tasks.qa import QuestionAnsweringTask
+    from longformer_jax.tasks.summarization import SummarizationTask
+    from longformer_jax.tasks.tagging import TaggingTask
     from longformer_jax.tasks.task import Task
     from longformer_jax.training.config import load_config
-    from longformer_jax.training.inference import embed, predict
     from longformer_jax.training.loop import train
 
 __all__ = [
     "CharLM",
     "CharLMConfig",
+    "CharLMTask",
+    "ClassificationTask",
     "LEDConfig",
     "LEDForConditionalGeneration",
     "LongformerConfig",
@@ -39,11 +49,18 @@ __all__ = [
     "LongformerForTokenClassification",
     "LongformerModel",
     "LongformerSelfAttention",
+    "MaskedLMTask",
+    "MultipleChoiceTask",
+    "QuestionAnsweringTask",
+    "SummarizationTask",
+    "TaggingTask",
     "Task",
+    "attention_fn",
     "banded_attention",
     "convert",
     "embed",
     "load_config",
+    "load_model",
     "plot_attention_pattern",
     "predict",
     "train",
@@ -52,25 +69,34 @@ __all__ = [
 # Imported on first use: the op should not wait for Orbax, nor `--help` for JAX.
 _MODULES = {
     "banded_attention": "attention.op",
-    "CharLM": "models.char_lm",
-    "CharLMConfig": "models.config",
+    "attention_fn": "attention.adapter",
     "plot_attention_pattern": "attention.inspection",
-    "convert": "models.conversion",
-    "LEDConfig": "models.led_config",
-    "LEDForConditionalGeneration": "models.led",
-    "LongformerModel": "models.encoder",
-    "LongformerConfig": "models.encoder_config",
-    "LongformerSelfAttention": "models.encoder_layer",
-    "LongformerForMaskedLM": "models.masked_lm",
-    "LongformerForMultipleChoice": "models.heads",
-    "LongformerForQuestionAnswering": "models.heads",
-    "LongformerForSequenceClassification": "models.heads",
-    "LongformerForTokenClassification": "models.heads",
+    "CharLM": "models.char_lm.model",
+    "CharLMConfig": "models.char_lm.model",
+    "LEDConfig": "models.led.config",
+    "LEDForConditionalGeneration": "models.led.model",
+    "LongformerConfig": "models.longformer.config",
+    "LongformerModel": "models.longformer.encoder",
+    "LongformerSelfAttention": "models.longformer.encoder",
+    "LongformerForMaskedLM": "models.longformer.encoder",
+    "LongformerForMultipleChoice": "models.longformer.encoder",
+    "LongformerForQuestionAnswering": "models.longformer.encoder",
+    "LongformerForSequenceClassification": "models.longformer.encoder",
+    "LongformerForTokenClassification": "models.longformer.encoder",
+    "load_model": "models.families",
+    "convert": "conversion.convert",
     "Task": "tasks.task",
+    "CharLMTask": "tasks.char_lm",
+    "ClassificationTask": "tasks.classification",
+    "MaskedLMTask": "tasks.mlm",
+    "MultipleChoiceTask": "tasks.multiple_choice",
+    "QuestionAnsweringTask": "tasks.qa",
+    "SummarizationTask": "tasks.summarization",
+    "TaggingTask": "tasks.tagging",
     "load_config": "training.config",
-    "embed": "training.inference",
-    "predict": "training.inference",
     "train": "training.loop",
+    "embed": "inference.pipeline",
+    "predict": "inference.pipeline",
 }
 
 

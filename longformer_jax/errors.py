@@ -1,15 +1,33 @@
 """The error for a caller's mistake, and the checks that several layers share."""
 
+import contextlib
+import contextvars
 import difflib
 import errno
 import math
 import numbers
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+_OPTION_PREFIX = contextvars.ContextVar("option_prefix", default="data.")
 
 
 class UsageError(ValueError):
     """Bad input. The message names the cause and the cure; commands print it without a traceback."""
+
+
+def option(key: str) -> str:
+    """How the user sets this option of a task or its data: as a config key, a flag or an argument."""
+    return _OPTION_PREFIX.get() + key
+
+
+@contextlib.contextmanager
+def spelling_options(prefix: str) -> Iterator[None]:
+    before = _OPTION_PREFIX.set(prefix)
+    try:
+        yield
+    finally:
+        _OPTION_PREFIX.reset(before)
 
 
 def whole_number(name: str, value: object, minimum: int) -> int:

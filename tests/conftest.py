@@ -22,7 +22,9 @@ def check_types(function):
     )
 
 
-install_import_hook(["longformer_jax.attention", "longformer_jax.models"], "tests.conftest.check_types")
+install_import_hook(
+    [f"longformer_jax.{name}" for name in ("devices", "attention", "layers", "models")], "tests.conftest.check_types"
+)
 
 # Nearly all of the suite's time is compiling small programs. This leaves XLA's own passes on and skips LLVM's.
 _QUICKLY = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
@@ -70,7 +72,7 @@ def no_network(tmp_path_factory):
 def no_kernel_check():
     """On a card, each of the many small runs would start child processes first."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longformer_jax.training.kernel_check._has_gpu", lambda: False)
+        patch.setattr("longformer_jax.selfcheck.kernel_check._has_gpu", lambda: False)
         yield
 
 

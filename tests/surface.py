@@ -5,21 +5,32 @@ import dataclasses
 import inspect
 
 import longformer_jax as lf
+from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.cli import _COMMANDS
 from longformer_jax.files import shipped_configs
-from longformer_jax.training.config import DEFAULTS, TASKS, flatten
+from longformer_jax.models import heads
+from longformer_jax.models.char_lm.model import CharLMOutput
+from longformer_jax.models.led.config import GENERATION_KEYS
+from longformer_jax.models.led.model import LEDOutput
+from longformer_jax.models.longformer.config import POOLING_FIELDS
+from longformer_jax.tasks.registry import shipped_tasks
+from longformer_jax.training.config import KEYS, flatten
 
 # A class's other attributes are the package's own, with or without an underscore.
 MEMBERS = (
     "__call__",
     "attention_weights",
+    "encode",
     "from_pretrained",
     "generate",
     "init_cache",
     "max_length",
     "resize_token_embeddings",
+    "row_losses",
     "save_pretrained",
 )
+OUTPUTS = (heads.EncoderOutput, heads.HeadOutput, heads.SpanOutput, LEDOutput, CharLMOutput, AttentionWeights)
+TASKS = {name: task for name, task in shipped_tasks().items() if task.__name__ in lf.__all__}
 
 
 def parsers():
@@ -29,6 +40,26 @@ def parsers():
     return parsers
 
 
+def keywords(function):
+    return [x.name for x in inspect.signature(function).parameters.values() if x.kind == x.KEYWORD_ONLY]
+
+
+def passed_on(name):
+    """The keywords that a function takes through `**`."""
+    predictors = [task.PREDICTOR for task in TASKS.values() if hasattr(task, "PREDICTOR")]
+    settings = {key for x in predictors for key in (*x.SETTINGS, "id_column", *(f"{y}_column" for y in x.COLUMNS))}
+    if name.startswith("LongformerFor") and name.endswith(".__call__"):
+        return keywords(lf.LongformerModel.__call__)
+    return {
+        "LongformerSelfAttention.attention_weights": keywords(lf.LongformerSelfAttention.__call__),
+        "LEDForConditionalGeneration.generate": GENERATION_KEYS,
+        "attention_fn": [x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window"))],
+        "convert": POOLING_FIELDS,
+        "load_model": ("revision", "dtype", "implementation", *keywords(lf.LongformerModel.from_pretrained)),
+        "predict": sorted(settings - {"indicator_lists"}),
+    }.get(name, ())
+
+
 def described(name, member):
     if not callable(member):
         return name
@@ -36,7 +67,8 @@ def described(name, member):
         return f"{name}: {' '.join(field.name for field in dataclasses.fields(member))}"
     parameters = inspect.signature(member.__init__ if inspect.isclass(member) else member).parameters.values()
     named = [x for x in parameters if x.name != "self" and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
-    return f"{name}: {' '.join(x.name if x.kind == x.KEYWORD_ONLY else f'{n}={x.name}' for n, x in enumerate(named))}"
+    own = [x.name if x.kind == x.KEYWORD_ONLY else f"{n}={x.name}" for n, x in enumerate(named)]
+    return f"{name}: {' '.join([*own, *passed_on(name)])}"
 
 
 def surface():
@@ -47,10 +79,13 @@ def surface():
         for member in members if inspect.isclass(public) else ():
             if any(member in vars(base) for base in public.__mro__):
                 yield described(f"{name}.{member}", getattr(public, member))
+    for output in OUTPUTS:
+        fields = output._fields if issubclass(output, tuple) else [x.name for x in dataclasses.fields(output)]
+        yield f"output {output.__name__}: {' '.join([*fields, *(x for x in vars(output) if x.startswith('to_'))])}"
     for name, parser in parsers().items():
         yield f"command {name}: {' '.join(flag for action in parser._actions for flag in action.option_strings)}"
     yield f"configs: {' '.join(sorted(shipped_configs()))}"
-    yield f"keys: {' '.join(flatten(DEFAULTS))}"
+    yield f"keys: {' '.join(KEYS)}"
     for name, task in TASKS.items():
         yield f"keys of {name}: {' '.join(flatten(task.defaults))}"
 

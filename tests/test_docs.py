@@ -2,20 +2,25 @@
 
 import csv
 import hashlib
+import json
 import re
+import runpy
 import shlex
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from longformer_jax.cli import main
-from longformer_jax.data import corpora
+from longformer_jax.data.readers import corpora
 from tests.encoder.samples import TEXT, write_source
 from tests.led.samples import write_bart
 from tests.needs import ROOT, needs
-from tests.tasks.samples import write_lines
+from tests.tasks.samples import COLOURS, FILLER, word_tokenizer, write_lines
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 COMMANDS = {"python train.py": "train", "python convert_roberta.py": "convert", "longformer-jax": ""}
 
 ONE_STEP = {"max_steps": 1, "stages.batch_size": 2, "stages.length": 32, "remat": False}
@@ -79,6 +84,44 @@ def test_the_examples_run(tmp_path, monkeypatch):
             exec(compile(example, page.name, "exec"), {"__name__": "example"})
 
 
+@needs("slow")
+def test_a_new_task_and_a_new_family_need_no_other_edit_than_the_table(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(ROOT / "longformer_jax", "longformer_jax")
+    for page in ("add-a-task.md", "add-a-family.md"):
+        for name, code in re.findall(r'```py title="(.*?)"\n(.*?)```', (ROOT / "docs" / page).read_text(), re.DOTALL):
+            Path(name).parent.mkdir(exist_ok=True)
+            Path(name).write_text(code)
+    table = Path("longformer_jax/models/families.py")
+    table.write_text(table.read_text().replace('FAMILIES = ("', 'FAMILIES = ("toy", "'))
+    word_tokenizer().save_pretrained("runs/long")
+    write_lines(
+        Path("a.jsonl"), [{"review": f"{x} {y}", "stars": 1 + 3 * (x == "red")} for x in COLOURS for y in FILLER]
+    )
+    Path("book.txt").write_text("the red of blue " * 99)
+    script = """
+import try_toy, longformer_jax as lf
+from longformer_jax.cli import main
+start = ["--config.init_from=runs/toy", "--config.stages.learning_rate=0.02", "--config.stages.length=16"]
+data = ["--config.data.path=a.jsonl", "--config.stages.epochs=40"]
+assert not main(["train", "--config=configs/rating.py", *start, *data])
+assert not main(["train", "--config=mlm:tiny", *start, "--config.data.path=book.txt", "--config.max_steps=1"])
+assert type(lf.load_model("runs/mlm-tiny/model")).__name__ == "ToyForMaskedLM"
+assert lf.embed("runs/rating", ["red"]).shape == (1, 24)
+assert not main(["evaluate", "--model=runs/rating", "--data=a.jsonl", "--highest", "2", "--rating_column=stars"])
+"""
+    shutil.copy(ROOT / "configs" / "mlm.py", "configs")
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["mae"] == pytest.approx(2 / 3, abs=0.15)  # each 4 is held to 2
+
+
+def test_every_config_key_is_explained():
+    assert "| `data.mask_rate` | `0.15` | In training." in "\n".join(
+        runpy.run_path(ROOT / "docs/reference/generate.py")["keys"]()
+    )
+
+
 def test_the_cluster_recipes_have_valid_flags(capsys):
     recipes = [arguments for page in PAGES for block in blocks(page, "bash") for arguments in commands(block)]
     assert [main([*arguments, "--show_config"]) for arguments in recipes] == [0, 0]
@@ -89,6 +132,6 @@ def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
-        if anchor:
+        if anchor and "<!-- generated" not in path.read_text(encoding="utf-8"):  # `make docs` checks those
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], anchor

@@ -21,7 +21,7 @@ from benchmarks.attention.sections import OURS, SECTIONS, Sizes
 from benchmarks.attention.targets import crossover_length, targets
 from benchmarks.attention.timing import Timer
 from benchmarks.attention.workload import Workload
-from longformer_jax.attention.device import target_device
+from longformer_jax.devices.cards import target_device
 
 _SECONDS_TO_FINISH = 45  # for the contender that is compiling when time is up, and for the plots
 

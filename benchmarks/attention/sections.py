@@ -12,10 +12,10 @@ from benchmarks.attention.contenders import Runner, in_jax, on_gpu
 from benchmarks.attention.timing import Entry, Timer
 from benchmarks.attention.workload import Workload
 from longformer_jax.attention import backends
+from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings
-from longformer_jax.attention.device import target_device
-from longformer_jax.attention.tiles import Tiling, Tilings
+from longformer_jax.devices.cards import target_device
 
 OURS = ("mosaic", "triton", "chunked")
 
@@ -132,7 +132,7 @@ def tiles(timer: Timer, sizes: Sizes) -> None:
 def _shipped_tilings(name: str, work: Workload) -> Tilings:
     matrix: Any = jax.ShapeDtypeStruct(work.shape, work.dtype)
     settings = Settings(Band.parse(work.sides, 1, work.causal, work.heads), 1.0)
-    choose = importlib.import_module(f"longformer_jax.attention.{name}").choose_tilings
+    choose = importlib.import_module(f"longformer_jax.attention.backends.{name}").choose_tilings
     return choose(settings, Operands(matrix, matrix, matrix, None))
 
 

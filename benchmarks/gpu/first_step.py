@@ -62,7 +62,7 @@ def _write_inputs(folder: Path, configs: Sequence[str]) -> None:
     """Python's own documentation, and a random base-size model whose tokens are bytes."""
     import json
 
-    from longformer_jax.data.corpora import load_corpus
+    from longformer_jax.data.readers.corpora import load_corpus
 
     text = load_corpus("pydoc").tobytes().decode(errors="replace")
     (folder / "text.txt").write_text(text, encoding="utf-8")

@@ -15,11 +15,11 @@ from benchmarks.attention.workload import Workload
 from benchmarks.gpu.workers import Figures, Job
 from benchmarks.steps import shipped_step
 from longformer_jax.attention import backends
-from longformer_jax.attention.device import target_device
-from longformer_jax.attention.kinds import kinds_in
-from longformer_jax.models.state import named_arrays
+from longformer_jax.attention.call import kinds_in
+from longformer_jax.devices.cards import target_device
+from longformer_jax.devices.mesh import arrange
+from longformer_jax.models.pretrained import named_arrays
 from longformer_jax.selfcheck import trial
-from longformer_jax.training.mesh import arrange
 from longformer_jax.training.micro_batch import device_memory, fit_step
 
 _OURS = ("mosaic", "triton")

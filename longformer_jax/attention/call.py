@@ -1,18 +1,20 @@
-"""One attention call, in the form that every back end takes."""
+"""One attention call, in the form that every back end takes, and the kinds of call that a program makes."""
 
 import dataclasses
 import math
+import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, UInt32
+from jax.extend.core import jaxprs_in_params
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from longformer_jax.attention.backends.tiles import Tilings
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.rows import nan_if_out_of_range
-from longformer_jax.attention.sharding import BY_ROW, BY_TOKEN, SHARED
-from longformer_jax.attention.stretch import Stretch
-from longformer_jax.attention.tiles import Tilings
+from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceShard, sequence_parts
 
 # Two ids that no document uses. They differ, so that one comparison of segments also masks padding.
 PADDING = np.iinfo(np.int32).min
@@ -23,6 +25,9 @@ LOWEST_SCORE = float(np.finfo(np.float32).min)
 
 # The kernels keep scores in base 2, because exp2 is one instruction.
 LOG2_E = math.log2(math.e)
+
+
+_MARK = "attend-"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +56,17 @@ class Operands(NamedTuple):
     """The differentiable inputs, and also their gradients."""
 
     query: Float[Array, "batch queries heads head_dim"]
-    key: Float[Array, "batch keys heads head_dim"]
-    value: Float[Array, "batch keys heads head_dim"]
+    key: Float[Array, "batch keys key_heads head_dim"]
+    value: Float[Array, "batch keys key_heads head_dim"]
     bias: Float[Array, "#batch #heads #queries slots"] | None = None
     relative: Relative | None = None
     # The global queries' outputs, where they are computed apart, in the order of `Tokens.global_indices`.
     global_out: Float[Array, "batch globals heads head_dim"] | None = None
+
+    @property
+    def group(self) -> int:
+        """How many of the query's heads share one of the key's."""
+        return self.query.shape[2] // self.key.shape[2]
 
     @classmethod
     def layouts(cls) -> Any:
@@ -99,24 +109,107 @@ class Tokens(NamedTuple):
         return self._replace(global_queries=jnp.where((own >= 0) & (own < queries), own, -1))
 
 
-def describe_tokens(stretch: Stretch, batch: int, arrays: TokenArrays) -> Tokens:
-    """The segments are the stretch's own. The global indices and the offset count from the whole sequence's start."""
+def describe_tokens(shard: SequenceShard, batch: int, arrays: TokenArrays) -> Tokens:
+    """The segments are the shard's own. The global indices and the offset count from the whole sequence's start."""
     attention_mask, segment_ids, global_indices, dropout_seeds, offset = arrays
-    if attention_mask is None and segment_ids is None and global_indices is None and stretch.parts == 1:
+    if attention_mask is None and segment_ids is None and global_indices is None and shard.parts == 1:
         return Tokens(None, None, None, dropout_seeds, offset)
 
-    segments = jnp.zeros((batch, stretch.size), jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
+    segments = jnp.zeros((batch, shard.size), jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
     if attention_mask is not None:
         segments = jnp.where(attention_mask.astype(bool), segments, PADDING)
-    if stretch.length % stretch.parts:
-        segments = jnp.where(stretch.positions() < stretch.length, segments, PADDING)
+    if shard.length % shard.parts:
+        segments = jnp.where(shard.positions() < shard.length, segments, PADDING)
     hidden, validity = segments == PADDING, None
     if global_indices is not None:
-        validity = nan_if_out_of_range(global_indices, stretch.length)
+        validity = nan_if_out_of_range(global_indices, shard.length)
         indices = jnp.sort(global_indices.astype(jnp.int32), axis=1)
         indices = jnp.where(indices == jnp.pad(indices[:, :-1], ((0, 0), (1, 0)), constant_values=-1), -1, indices)
-        is_real = stretch.read_rows((~hidden).astype(jnp.int32), indices) > 0
+        is_real = shard.read_rows((~hidden).astype(jnp.int32), indices) > 0
         global_indices = jnp.where(is_real, indices, -1)
-        hidden = stretch.write_rows(hidden, global_indices, is_real)
+        hidden = shard.write_rows(hidden, global_indices, is_real)
     band_segments = jnp.where(hidden, HIDDEN, segments)
     return Tokens(segments, band_segments, global_indices, dropout_seeds, offset, validity=validity)
+
+
+class CallKind(NamedTuple):
+    backend: str
+    dtype: str
+    head_dim: int
+    features: tuple[str, ...] = ()  # in alphabetical order
+
+    @classmethod
+    def of(cls, backend: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> "CallKind":
+        band, is_split = settings.band, sequence_parts(operands.query) > 1
+        global_count = 0 if arrays.global_indices is None else arrays.global_indices.shape[1]
+        has_rows = settings.global_rows and not is_split
+        features = {
+            "bias": operands.bias is not None,
+            "causal": band.causal,
+            "dilation": max(band.dilation) > 1,
+            "dropout": arrays.dropout_seeds is not None,
+            "global_keys": global_count > 0 and not has_rows,
+            "globals": global_count > 0 and has_rows,
+            "grouped": operands.group > 1,
+            "many_globals": global_count > 64,  # more than one tile of them
+            "offset": settings.query_start > 0 or is_split,  # the queries are not the first keys
+            "padding": arrays.attention_mask is not None or arrays.segment_ids is not None or is_split,
+            "relative": operands.relative is not None,
+            "several_globals": 8 < global_count <= 64,
+            # Whether the band or the sequence ends inside a tile. A table of distances holds the band's ends.
+            "uneven": any(
+                n % 64 for n in (operands.key.shape[1], *(() if operands.relative else (band.left, band.right)))
+            ),
+        }
+        query = operands.query
+        return cls(backend, query.dtype.name, query.shape[3], tuple(name for name, on in features.items() if on))
+
+    @classmethod
+    def parse(cls, name: str) -> "CallKind":
+        backend, dtype, head_dim, *features = name.removeprefix(_MARK).split("-")
+        return cls(backend, dtype, int(head_dim), tuple(features))
+
+    @property
+    def name(self) -> str:
+        """The call's named scope. Unlike a note taken while tracing, that survives in JAX's caches."""
+        return _MARK + "-".join((self.backend, self.dtype, str(self.head_dim), *self.features))
+
+    def __str__(self) -> str:
+        return ", ".join((self.dtype, f"head size {self.head_dim}", *self.features)).replace("_", " ")
+
+
+def kinds_in(jaxpr: Any) -> set[CallKind]:
+    return {CallKind.parse(name) for name in set(_marks(jaxpr, set()))}
+
+
+def _marks(jaxpr: Any, seen: set[int]) -> Iterator[str]:
+    for equation in jaxpr.eqns:
+        if found := re.findall(rf"\b{_MARK}[\w-]+", str(equation.source_info.name_stack)):
+            yield from found
+            continue
+        for inner in jaxprs_in_params(equation.params):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                yield from _marks(inner, seen)
+
+
+def nan_if_out_of_range(indices: Int[Array, "batch globals"], length: int) -> Float[Array, " batch"]:
+    return jnp.where(((indices < -1) | (indices >= length)).any(axis=1), jnp.float32(jnp.nan), jnp.float32(1))
+
+
+def times_validity(array: Array, validity: Float[Array, " batch"] | None) -> Array:
+    return array if validity is None else array * validity.astype(array.dtype)[:, None, None, None]
+
+
+def has_stray_values(mask: Array) -> Bool[Array, " batch"]:
+    return ((mask != 0) & (mask != 1)).any(axis=1)
+
+
+@jax.custom_jvp
+def nan_in_rows(array: Array, chosen: Bool[Array, " batch"]) -> Array:
+    """Written in place, so the usual case of no such row moves no memory."""
+    rows = jnp.arange(len(array))
+    return array.at[jnp.where(chosen, rows, len(array) + rows)].set(jnp.nan, mode="drop", unique_indices=True)
+
+
+nan_in_rows.defjvp(lambda arguments, tangents: (nan_in_rows(*arguments), tangents[0]))

@@ -19,8 +19,15 @@ def projections(query: ArrayLike, key: ArrayLike, value: ArrayLike) -> tuple[Arr
     if query.dtype.name not in DTYPES:
         raise UsageError(f"query has dtype {query.dtype}. Cast it to one of {', '.join(DTYPES)}.")
     for name, array in (("key", key), ("value", value)):
-        if array.shape != query.shape:
-            raise UsageError(f"{name} must have query's shape {query.shape}, not {array.shape}.")
+        batch, length, heads, head_dim = query.shape
+        fits = array.ndim == 4 and array.shape[::3] == (batch, head_dim) and array.shape[2] > 0
+        if not fits or array.shape[1] < length or heads % array.shape[2]:
+            raise UsageError(
+                f"{name} must have query's shape {query.shape}, or more tokens, or a number of heads that divides "
+                f"{heads}, not {array.shape}."
+            )
+        if array.shape != key.shape:
+            raise UsageError(f"value must have key's shape {key.shape}, not {array.shape}.")
         if array.dtype != query.dtype:
             raise UsageError(f"{name} is {array.dtype} and query is {query.dtype}. Cast them to one dtype.")
     return query, key, value
@@ -71,14 +78,14 @@ def global_indices(array: ArrayLike | None, shape: tuple[int, int]) -> Array | N
     batch, length = shape
     indices = jnp.asarray(array)
     if indices.ndim != 2 or len(indices) != batch:
-        raise UsageError(f"global_indices must have shape [{batch}, slots], not {indices.shape}.")
+        raise UsageError(f"global_indices must have shape [{batch}, globals], not {indices.shape}.")
     if indices.size == 0:
         return None
     if not jnp.issubdtype(indices.dtype, jnp.integer):
         raise UsageError(f"global_indices must be integer positions, not {indices.dtype}.")
     values = concrete(array)
     if values is not None and (stray := values[(values < -1) | (values >= length)]).size:
-        raise UsageError(f"global_indices holds {stray[0]}. Use positions below {length}, and -1 for an unused slot.")
+        raise UsageError(f"global_indices holds {stray[0]}. Use positions below {length}, and -1 for an unused entry.")
     return indices.astype(jnp.int32)
 
 

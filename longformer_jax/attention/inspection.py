@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from longformer_jax.attention.backends.reference import same_segment, softmax
 from longformer_jax.attention.call import Settings, Tokens
-from longformer_jax.attention.matmul import einsum_to_float32
 from longformer_jax.attention.op import banded_attention
-from longformer_jax.attention.reference import same_segment, softmax
+from longformer_jax.devices.cards import einsum_to_float32
 from longformer_jax.errors import UsageError, whole_number
 
 
@@ -26,7 +26,7 @@ class AttentionWeights:
         band: `[batch, heads, length, window + 1]`. Entry s of query i is for key `i + dilation * (s - window / 2)`.
         to_globals: `[batch, heads, length, globals]`, from the other tokens to the global ones.
         from_globals: `[batch, heads, globals, length]`, from the global tokens to all.
-        global_indices: `[batch, globals]`, their positions; -1 is an unused slot.
+        global_indices: `[batch, globals]`, their positions; -1 is an unused entry.
         dilation: Each head's stride.
     """
 

@@ -9,17 +9,25 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from longformer_jax.attention import backends, checks, dense_rows
+from longformer_jax.attention import backends, checks
+from longformer_jax.attention.backends import reference
+from longformer_jax.attention.backends.tiles import Tilings
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Settings, TokenArrays, Tokens, describe_tokens
-from longformer_jax.attention.device import target_device
+from longformer_jax.attention.call import (
+    HIDDEN,
+    PADDING,
+    CallKind,
+    Operands,
+    Settings,
+    TokenArrays,
+    Tokens,
+    describe_tokens,
+    has_stray_values,
+    nan_in_rows,
+)
 from longformer_jax.attention.dropout import draw_seeds, row_keys
-from longformer_jax.attention.halo import with_neighbours
-from longformer_jax.attention.kinds import CallKind
-from longformer_jax.attention.rows import has_stray_values, nan_in_rows
-from longformer_jax.attention.sharding import BY_TOKEN, over_mesh
-from longformer_jax.attention.stretch import Stretch
-from longformer_jax.attention.tiles import Tilings
+from longformer_jax.devices.cards import target_device
+from longformer_jax.devices.sharding import BY_TOKEN, SequenceShard, over_mesh
 from longformer_jax.errors import UsageError, real_number
 
 _LEAST_SCALE = 1e-30
@@ -42,6 +50,7 @@ def banded_attention(
     dropout_key: Array | None = None,
     implementation: str | None = None,
     interpret: bool = False,
+    mask: None = None,
 ) -> Array:
     """Sliding-window attention with global tokens, in time and memory linear in the length.
 
@@ -53,8 +62,10 @@ def banded_attention(
 
     Args:
         query: `[batch, length, heads, head_dim]` in float32, bfloat16 or float16.
-        key: Same shape and dtype as `query`.
-        value: Same shape and dtype as `query`.
+        key: Like `query`, but it may have fewer heads, each serving a run of the query's, as in grouped-query
+            attention. It may also have more tokens, as a cache does: the queries are then its last ones, and the
+            masks and `global_indices` describe the keys.
+        value: Same shape and dtype as `key`.
         window: The number of keys besides the token itself: half on each side, or all before it when causal.
             Or the pair `(left, right)`.
         dilation: The stride between keys, as one int or one per head. 1 is contiguous.
@@ -62,7 +73,7 @@ def banded_attention(
         attention_mask: `[batch, length]`, false or 0 at padding and true or 1 elsewhere. Any other value is an
             error, and under `jit` it makes that row NaN.
         segment_ids: `[batch, length]` integers. Tokens see only their own segment.
-        global_indices: `[batch, slots]` positions of the global tokens; -1 marks an unused slot. A position out of
+        global_indices: `[batch, globals]` positions of the global tokens; -1 marks an unused entry. A position out of
             range is an error, and under `jit` it makes that row NaN.
         bias: `[batch or 1, heads or 1, length or 1, left + right + 1]`, added after scaling. Entry `t + left`
             applies to slot t, on pairs where neither token is global. Differentiable.
@@ -71,6 +82,7 @@ def banded_attention(
         dropout_key: One PRNG key, or one per row. Needed when `dropout_rate` is not 0.
         implementation: "reference", "chunked", "triton" or "mosaic". None takes the best one for the device.
         interpret: Run a Pallas kernel in the interpreter, as on a CPU.
+        mask: Refused. Linen drops a dense mask silently for a function without this name; use `attention_fn`.
 
     Returns:
         An array with the shape and dtype of `query`.
@@ -84,8 +96,12 @@ def banded_attention(
         >>> lf.banded_attention(q, k, v, window=128, dilation=(1, 1, 2, 2)).shape
         (1, 1000, 4, 32)
     """
+    if mask is not None:
+        raise UsageError(
+            "banded_attention takes no dense mask. Pass attention_mask, or give Flax lf.attention_fn(...)."
+        )
     query, key, value = checks.projections(query, key, value)
-    batch, length, heads, head_dim = query.shape
+    (batch, queries, heads, head_dim), length = query.shape, key.shape[1]
     band = Band.parse(window, dilation, causal, heads)
     dropout_rate = real_number("dropout_rate", dropout_rate, 0, below=1)
     seeds = None
@@ -96,7 +112,7 @@ def banded_attention(
     if isinstance(scale, jax.core.Tracer):
         query, scale = (query * scale).astype(query.dtype), 1.0
     return attend(
-        Operands(query, key, value, checks.bias(bias, (batch, heads, length, band.slots))),
+        Operands(query, key, value, checks.bias(bias, (batch, heads, queries, band.slots))),
         band,
         attention_mask=checks.attention_mask(attention_mask, (batch, length)),
         segment_ids=checks.segment_ids(segment_ids, (batch, length)),
@@ -104,6 +120,7 @@ def banded_attention(
         scale=head_dim**-0.5 if scale is None else float(scale),
         dropout_rate=dropout_rate,
         dropout_seeds=seeds,
+        query_start=length - queries,
         implementation=implementation,
         interpret=interpret,
     )
@@ -184,20 +201,20 @@ def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays)
         settings, operands = _with_positive_scale(*_trimmed(settings, operands))
     has_cache = keys != operands.query.shape[1]
 
-    def on_one_device(stretch: Stretch, operands: Operands, arrays: TokenArrays) -> Array:
-        stretch, (batch, queries) = Stretch(keys) if has_cache else stretch, operands.query.shape[:2]
-        tokens = describe_tokens(stretch, batch, arrays)
-        tokens = tokens.with_global_queries(settings.query_start + stretch.start, queries)
+    def on_one_device(shard: SequenceShard, operands: Operands, arrays: TokenArrays) -> Array:
+        shard, (batch, queries) = SequenceShard(keys) if has_cache else shard, operands.query.shape[:2]
+        tokens = describe_tokens(shard, batch, arrays)
+        tokens = tokens.with_global_queries(settings.query_start + shard.start, queries)
         own = settings
-        has_rows = name in backends.WITH_GLOBAL_ROWS and stretch.parts == 1
+        has_rows = name in backends.WITH_GLOBAL_ROWS and shard.parts == 1
         if settings.global_rows and tokens.global_indices is not None and not has_rows:
-            operands = operands._replace(global_out=dense_rows.global_rows(stretch, settings, operands, tokens))
+            operands = operands._replace(global_out=reference.global_rows(shard, settings, operands, tokens))
             own = dataclasses.replace(settings, global_rows=False)
         call = (own, operands, tokens)
-        out = backends.backend(name)(*(call if stretch.parts == 1 else with_neighbours(stretch, *call)))
+        out = backends.backend(name)(*(call if shard.parts == 1 else with_neighbours(shard, *call)))
         if arrays.attention_mask is None or arrays.attention_mask.dtype == bool:
             return out
-        return nan_in_rows(out, stretch.sum(has_stray_values(arrays.attention_mask).astype(jnp.int32)) > 0)
+        return nan_in_rows(out, shard.sum(has_stray_values(arrays.attention_mask).astype(jnp.int32)) > 0)
 
     return over_mesh(
         on_one_device, (operands, arrays), (Operands.layouts(), TokenArrays.layouts()), BY_TOKEN, whole=has_cache
@@ -221,3 +238,43 @@ def _with_positive_scale(settings: Settings, operands: Operands) -> tuple[Settin
     sign, scale = (-1, -settings.scale) if settings.scale <= -_LEAST_SCALE else (0, 1.0)
     relative = operands.relative and operands.relative._replace(shift=operands.relative.shift * sign)
     return dataclasses.replace(settings, scale=scale), operands._replace(query=operands.query * sign, relative=relative)
+
+
+def with_neighbours(
+    shard: SequenceShard, settings: Settings, operands: Operands, tokens: Tokens
+) -> tuple[Settings, Operands, Tokens]:
+    """Makes one shard of a split sequence into an ordinary call with more keys than queries.
+
+    Its keys are the halo before it, its own, the halo after it, and a copy of each global key. The band sees no global
+    key wherever it lies, so each pair still counts once.
+    """
+    assert tokens.segments is not None
+    assert tokens.band_segments is not None
+    band, globals_at = settings.band, tokens.global_indices
+    furthest = (shard.parts - 1) * shard.size
+    before, after = (min(side * max(band.dilation), furthest) for side in (band.left, band.right))
+    first, keys = shard.start - before, before + shard.size + after
+    exists = (first + jnp.arange(keys) >= 0) & (first + jnp.arange(keys) < shard.length)
+
+    def with_globals(near: Array, own: Array) -> Array:
+        return near if globals_at is None else jnp.concatenate([near, shard.read_rows(own, globals_at)], axis=1)
+
+    key, value = (with_globals(shard.with_halo(x, before, after), x) for x in (operands.key, operands.value))
+    band_segments = jnp.where(exists, shard.with_halo(tokens.band_segments, before, after), HIDDEN)
+    segments = jnp.where(exists, shard.with_halo(tokens.segments, before, after), PADDING)
+    near = tokens._replace(
+        segments=with_globals(segments, tokens.segments),
+        band_segments=band_segments,
+        position_offset=tokens.position_offset + first,
+    )
+    if globals_at is not None:
+        batch, global_count = globals_at.shape
+        near = near._replace(
+            band_segments=jnp.pad(band_segments, ((0, 0), (0, global_count)), constant_values=HIDDEN),
+            global_indices=jnp.where(globals_at < 0, -1, keys + jnp.arange(global_count, dtype=jnp.int32)),
+            key_places=jnp.concatenate(
+                [jnp.tile(jnp.arange(keys, dtype=jnp.int32), (batch, 1)), globals_at - first], 1
+            ),
+        )
+    settings = dataclasses.replace(settings, query_start=before, global_rows=False)
+    return settings, operands._replace(key=key, value=value), near

@@ -12,10 +12,9 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import convert, doctor, embed, evaluate, generate, predict, train
-from longformer_jax.cli.cluster import asks_for_cluster, leave_soon
-from longformer_jax.cli.compilation_cache import use_compilation_cache
-from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory
+from longformer_jax.cli import compare, convert, doctor, embed, evaluate, generate, predict, train
+from longformer_jax.cli.process import asks_for_cluster, leave_soon, use_compilation_cache
+from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory, spelling_options
 
 _COMMANDS = {
     "train": train,
@@ -24,6 +23,7 @@ _COMMANDS = {
     "predict": predict,
     "embed": embed,
     "generate": generate,
+    "compare": compare,
     "doctor": doctor,
 }
 
@@ -51,13 +51,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = argparse.Namespace(has_peers=False)
     try:
         _, arguments.overrides = parser.parse_known_args(argv, arguments)
-        if arguments.overrides and arguments.command != "train":
+        if arguments.overrides and arguments.command not in ("train", "predict", "evaluate"):
             extra = arguments.overrides[0]
             raise UsageError(f"Unexpected argument {extra}. See `longformer-jax {arguments.command} --help`.")
         # Only process 0 fills the cache, and the others would wait for its share of the tuning that it then skips.
-        if arguments.command != "doctor" and not asks_for_cluster(arguments):
+        if arguments.command not in ("doctor", "compare") and not asks_for_cluster(arguments):
             use_compilation_cache()
-        with _cleaning_up_when_killed():
+        with _cleaning_up_when_killed(), spelling_options("data." if arguments.command == "train" else "--"):
             return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
         return 141

@@ -47,8 +47,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.models.conversion import convert
-    from longformer_jax.training.run_model import model_folder
+    from longformer_jax.conversion.convert import convert
+    from longformer_jax.training.run.model import model_folder
 
     names = ("max_length", "window", "dilation", "positions", "seed", "revision", "tokenizer", "overwrite")
     options = {name: value for name, value in vars(arguments).items() if name in names or name.startswith("pooling_")}

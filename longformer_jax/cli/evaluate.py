@@ -5,20 +5,20 @@ import json
 from pathlib import Path
 from typing import Any
 
-from longformer_jax.cli import data_options
-from longformer_jax.cli.model_options import add_model_options, load_options
+from longformer_jax.cli import options
+from longformer_jax.cli.options import add_model_options, load_options
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import write_json
 
-_ROLES = (*data_options.INPUT_ROLES, *data_options.ANSWER_ROLES)
+_ROLES = (*options.INPUT_ROLES, *options.ANSWER_ROLES)
 _FLAGS = {
     "character LM": ("protocol", "stride"),
-    "masked LM": ("text_column", "document_separator", *data_options.READING, "within_documents"),
+    "masked LM": ("text_column", "document_separator", *options.READING, "within_documents"),
     "fine-tuned model": (
-        *data_options.READING,
+        *options.READING,
         *(f"{role}_column" for role in _ROLES),
-        *data_options.TASK_SETTINGS,
-        *data_options.ANSWER_SETTINGS,
+        *options.TASK_SETTINGS,
+        *options.ANSWER_SETTINGS,
     ),
 }
 
@@ -26,8 +26,8 @@ _FLAGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
     split = "hub dataset: validation by default; character LM: all (the default), or train, dev or test of 90/5/5"
-    data_options.add_data_options(parser, _ROLES, split, "as in fine-tuning, a masked LM's limit, or 32256 characters")
-    data_options.add_task_settings(parser, with_answers=True)
+    options.add_data_options(parser, _ROLES, split, "as in fine-tuning, a masked LM's limit, or 32256 characters")
+    options.add_task_settings(parser, with_answers=True)
 
     characters = parser.add_argument_group("character LM", "--max_examples counts bytes; --data may be enwik8 or text8")
     characters.add_argument(
@@ -43,18 +43,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.models.config import CharLMConfig
-    from longformer_jax.models.loading import read_config
-    from longformer_jax.tasks.trained import predictor_class
-    from longformer_jax.training.run_model import model_folder
-    from longformer_jax.weights.source import Source
+    from longformer_jax.inference.pipeline import predictor_class
+    from longformer_jax.models.families import read_family
+    from longformer_jax.training.run.model import model_folder
+    from longformer_jax.weights.folder import Source
 
-    data_options.check_data_options(arguments)
-    with model_folder(arguments.model) as folder, data_options.naming_flags():
-        stored = read_config(Source(folder))
-        if stored["model_type"] == CharLMConfig.MODEL_TYPE:
+    options.check_data_options(arguments)
+    with model_folder(arguments.model) as folder:
+        if "next_byte" in read_family(Source(folder))[0].classes:
             kind, score = "character LM", _score_characters
-        elif predictor_class(stored):
+        elif predictor_class(Source(folder)):
             kind, score = "fine-tuned model", _score_task
         else:
             kind, score = "masked LM", _score_masked_tokens
@@ -62,6 +60,8 @@ def run(arguments: argparse.Namespace) -> None:
             for name in flags:
                 if name not in _FLAGS[kind] and getattr(arguments, name) is not None:
                     raise UsageError(f"--{name} is for a {other}. Leave it out.")
+        if arguments.overrides and score is not _score_task:
+            raise UsageError(f"Unexpected argument {arguments.overrides[0]}. See --help.")
         results = score(folder, arguments)
     if arguments.output is None:
         print(json.dumps(results, indent=2, allow_nan=False))
@@ -70,17 +70,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _score_task(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    from longformer_jax.data.locations import Dataset
-    from longformer_jax.tasks.trained import TrainedModel
+    from longformer_jax.data.readers.locations import Dataset
+    from longformer_jax.inference.pipeline import TrainedModel
 
-    data = Dataset.with_options(vars(arguments), arguments.data, data_options.split_from(arguments, "validation"))
-    trained = TrainedModel(folder, data_options.settings_from(arguments), **load_options(arguments))
+    data = Dataset.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
+    trained = TrainedModel(folder, options.settings_from(arguments), **load_options(arguments))
     return trained.predictor.score(trained.on_data(data, arguments.max_examples, answers=True))
 
 
 def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    from longformer_jax.models import char_lm_inference as inference
-    from longformer_jax.models.char_lm import CharLM
+    from longformer_jax.models.char_lm import inference
+    from longformer_jax.models.char_lm.model import CharLM
 
     stride = whole_number("--stride", 512 if arguments.stride is None else arguments.stride, 1)
     length = whole_number("--length", 32_256 if arguments.length is None else arguments.length, stride)
@@ -99,10 +99,10 @@ def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, A
 
 
 def _score_masked_tokens(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    from longformer_jax.data.documents import Corpus
-    from longformer_jax.tasks.mlm_scoring import score_folder
+    from longformer_jax.data.readers.documents import Corpus
+    from longformer_jax.tasks.mlm import score_folder
 
-    corpus = Corpus.with_options(vars(arguments), arguments.data, data_options.split_from(arguments, "validation"))
+    corpus = Corpus.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
     return score_folder(
         folder,
         corpus,
@@ -114,8 +114,8 @@ def _score_masked_tokens(folder: str, arguments: argparse.Namespace) -> dict[str
 
 
 def _read_bytes(data: str, split: str) -> Any:
-    from longformer_jax.data import corpora
-    from longformer_jax.data.byte_files import read_bytes
+    from longformer_jax.data.readers import corpora
+    from longformer_jax.data.readers.files import read_bytes
 
     path = Path(data).expanduser()
     text = corpora.load_corpus(data) if data in corpora.NAMES and not path.is_file() else read_bytes(path)

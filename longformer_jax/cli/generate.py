@@ -6,7 +6,7 @@ import itertools
 import os
 import sys
 
-from longformer_jax.cli.model_options import add_model_options, load_options
+from longformer_jax.cli.options import add_model_options, load_options
 from longformer_jax.errors import real_number, whole_number
 
 
@@ -20,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.models.char_lm import CharLM
-    from longformer_jax.models.char_lm_inference import sample
-    from longformer_jax.training.progress import printable
-    from longformer_jax.training.run_model import model_folder
+    from longformer_jax.models.char_lm.inference import sample
+    from longformer_jax.models.char_lm.model import CharLM
+    from longformer_jax.training.run.logs import printable
+    from longformer_jax.training.run.model import model_folder
 
     whole_number("--length", arguments.length, 1)
     whole_number("--seed", arguments.seed, 0)

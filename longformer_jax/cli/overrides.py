@@ -43,11 +43,11 @@ def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, An
             else:
                 raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
         is_text = key in _TEXT_KEYS or (isinstance(values[key], str) and key != "remat")
-        values[key] = text if is_text and text != "None" else _parse(text)
+        values[key] = text if is_text and text != "None" else parse_value(text)
     return nest(values)
 
 
-def _parse(text: str) -> Any:
+def parse_value(text: str) -> Any:
     if text.lower() in _WORDS:
         return _WORDS[text.lower()]
     try:

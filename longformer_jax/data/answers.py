@@ -8,7 +8,7 @@ import string
 from typing import Any, NamedTuple
 
 from longformer_jax.data.examples import Tally, is_missing, text_in
-from longformer_jax.errors import UsageError
+from longformer_jax.errors import UsageError, option
 
 _MOST_SPANS = 64  # as in the authors' TriviaQA code
 _NEAR = 3  # characters by which an offset may be off, where the answer occurs elsewhere too
@@ -65,7 +65,9 @@ def _texts_and_starts(value: Any, place: str) -> list[tuple[Any, int | None]]:
     for answer in value if isinstance(value, list) else [value]:
         text, start = (answer.get("text"), answer.get("answer_start")) if isinstance(answer, dict) else (answer, None)
         if text is None:
-            raise UsageError(f"{place} has an answer with no text. Give it under 'text', or set data.answers_column.")
+            raise UsageError(
+                f"{place} has an answer with no text. Give it under 'text', or set {option('answers_column')}."
+            )
         start = None if is_missing(start) else start
         if isinstance(start, str | float) and re.fullmatch(r"-?\d{1,15}(\.0)?", str(start)):
             start = int(float(start))

@@ -3,11 +3,11 @@
 import string
 from collections.abc import Iterable
 
-from longformer_jax.data.columns import plain
 from longformer_jax.data.examples import is_missing, text_in
 from longformer_jax.data.labels import list_in
-from longformer_jax.data.tables import Row
-from longformer_jax.errors import UsageError
+from longformer_jax.data.readers.columns import plain
+from longformer_jax.data.readers.tables import Row
+from longformer_jax.errors import UsageError, option
 
 
 def read_choices(row: Row) -> tuple[tuple[str, ...], list[str]]:
@@ -24,7 +24,7 @@ def read_choices(row: Row) -> tuple[tuple[str, ...], list[str]]:
         while value and (is_missing(value[-1]) or value[-1] == ""):  # this question has fewer than the others
             value.pop()
     if not isinstance(value, list | tuple) or not value:
-        raise UsageError(f"{row.place} has no list as its choices. Give one, or set data.choices_column.")
+        raise UsageError(f"{row.place} has no list as its choices. Give one, or set {option('choices_column')}.")
     texts = tuple(str(x) if isinstance(x, int | float) else text_in(x, row.place, "choices") for x in value)
     return texts, names[: len(texts)]
 
@@ -70,12 +70,13 @@ def right_choice(row: Row, kind: str | None, first: int | None, are_numbers: boo
     if label is None or not found:
         raise UsageError(
             f"{row.place} has the label {written[:60]!r}, which is none of its {len(choices)} choices. Give the right "
-            f"choice's text, its letter, or its {counting} from {int(counting == 'number')}; or set data.label_kind."
+            f"choice's text, its letter, or its {counting} from {int(counting == 'number')}; "
+            f"or set {option('label_kind')}."
         )
     if len({texts[number] for number in found.values()}) > 1:
         one, other, *_ = found
         raise UsageError(
             f"{row.place} has the label {written!r}, one choice's {one} and another's {other}. "
-            "Set data.label_kind to one of those words."
+            f"Set {option('label_kind')} to one of those words."
         )
     return next(iter(found.values()))

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from longformer_jax.errors import UsageError
+from longformer_jax.errors import UsageError, option
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +90,9 @@ def _joined(value: Any, place: str, role: str) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, list | tuple | np.ndarray):
-        raise UsageError(f"{place} has {value!r:.40} in its {role}, not text. Correct it, or set data.{role}_column.")
+        raise UsageError(
+            f"{place} has {value!r:.40} in its {role}, not text. Correct it, or set {option(role + '_column')}."
+        )
     parts = [text for part in value if part is not None and (text := _joined(part, place, role))]
     if not all(part is None or isinstance(part, str) for part in value):
         return "\n\n".join(parts)

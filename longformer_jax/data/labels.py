@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from longformer_jax.data.delimited import SEMICOLONS
 from longformer_jax.data.examples import Example, is_missing
-from longformer_jax.data.tables import Row
-from longformer_jax.errors import UsageError
+from longformer_jax.data.readers.delimited import SEMICOLONS
+from longformer_jax.data.readers.tables import Row
+from longformer_jax.errors import UsageError, option, real_number
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +65,9 @@ def guess_problem_type(examples: Sequence[Example]) -> str:
     ask = f"Set data.problem_type to {REGRESSION} or {SINGLE}"
     if 2 * len(numeric) > len(names):  # one stray cell must not turn amounts into classes
         if with_comma := sorted(filter(_WITH_COMMA.fullmatch, numeric)):
-            raise UsageError(f"The label {with_comma[0]!r} may be one number or two. {ask}, or data.label_separator.")
+            raise UsageError(
+                f"The label {with_comma[0]!r} may be one number or two. {ask}, or {option('label_separator')}."
+            )
         if any(_NUMBER.fullmatch(name) and not _WHOLE.fullmatch(name) for name in numeric):
             return REGRESSION
     if any(isinstance(example.answer, tuple) for example in examples):
@@ -73,7 +75,7 @@ def guess_problem_type(examples: Sequence[Example]) -> str:
     if len(names) > max(_FEW_CLASSES, len(examples) / (10 if 2 * len(numeric) > len(names) else 2)):
         raise UsageError(
             f"There are {len(names):,} different labels, such as {min(names - {''})[:40]!r}, which may be amounts or "
-            f"classes. {ask}, or check data.label_column."
+            f"classes. {ask}, or check {option('label_column')}."
         )
     refuse_joined_labels(names, f", or data.problem_type to {SINGLE}")
     return SINGLE
@@ -84,7 +86,8 @@ def refuse_joined_labels(names: Collection[str], other_cure: str = "") -> None:
         for name in sorted(name for name in names if separator in name):
             if all(part.strip() in names for part in name.split(separator)):
                 raise UsageError(
-                    f"The label {name!r} looks like several. Set data.label_separator to {separator!r}{other_cure}."
+                    f"The label {name!r} looks like several. "
+                    f"Set {option('label_separator')} to {separator!r}{other_cure}."
                 )
 
 
@@ -160,7 +163,22 @@ def refuse_unclear_points(rows: Iterable[Row]) -> Iterator[Row]:
             has_commas |= row.format.startswith(SEMICOLONS) or bool(re.fullmatch(r"[+-]?[\d.]+,\d+", label.strip()))
         yield row
     if unclear and has_commas and not has_points:
-        raise UsageError(f"{unclear} Set data.decimal_mark to '.' or ','.")
+        raise UsageError(f"{unclear} Set {option('decimal_mark')} to '.' or ','.")
+
+
+def class_weights(given: Any, labels: LabelNumbers, balanced: np.ndarray) -> np.ndarray:
+    """From "balanced", a weight for each label in order, or pairs of a label and its weight, which is otherwise 1."""
+    if given == "balanced":
+        return balanced.astype(np.float32)
+    pairs = isinstance(given, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in given)
+    if not pairs and not (isinstance(given, tuple) and len(given) == len(labels.names)):
+        raise UsageError(
+            f"data.class_weights must be 'balanced', a dict by label, or one for each of {list(labels.names[:20])}."
+        )
+    weights = np.ones(len(labels.names), np.float32)
+    for name, weight in given if pairs else zip(labels.names, given, strict=True):
+        weights[labels.of(label_name(name, ""), "data.class_weights")] = real_number("A class weight", weight, 0)
+    return weights
 
 
 def number_in(name: str, place: str) -> float:
@@ -173,7 +191,7 @@ def number_in(name: str, place: str) -> float:
     if not _NUMBER.fullmatch(name) or abs(float(name)) > np.finfo(np.float32).max.item():
         raise UsageError(
             f"{place} has {name[:80]!r} as its label, and regression needs a number such as 1234.5. "
-            f"Set data.decimal_mark or, if the labels are classes, data.problem_type to {SINGLE}."
+            f"Set {option('decimal_mark')} or, if the labels are classes, data.problem_type to {SINGLE}."
         )
     return float(name)
 

@@ -5,23 +5,22 @@ As in RoBERTa, a share of the tokens is chosen, and 80/10/10 of those are masked
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from longformer_jax.errors import UsageError
+from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
 Batch = dict[str, np.ndarray]
 
 MASK_RATE = 0.15
-UNSCORED = -1
 _EVALUATION_KEY = 0
 
 
 class Masker:
     """A batch has `input_ids`, the chosen `positions`, their `labels`, and the masks that it needs."""
 
-    def __init__(self, tokenizer: Any, rate: float, attend_across_documents: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, rate: float, attend_across_documents: bool) -> None:
         for name in ("cls", "sep", "pad", "mask"):
             if getattr(tokenizer, f"{name}_token_id") is None:
                 raise UsageError(f"The tokenizer has no {name} token, which masked language modelling needs.")
@@ -61,15 +60,15 @@ class Masker:
         return ids
 
     def _batch(
-        self, ids: np.ndarray, chosen: np.ndarray, action: np.ndarray, replacement: np.ndarray, slots: int
+        self, ids: np.ndarray, chosen: np.ndarray, action: np.ndarray, replacement: np.ndarray, count: int
     ) -> Batch:
         random_ids = self.ordinary[(replacement * len(self.ordinary)).astype(int)]
         corrupted = np.select([action < 0.8, action < 0.9], [self.mask, random_ids], ids)
-        positions = np.argsort(~chosen, axis=1, kind="stable")[:, :slots]
+        positions = np.argsort(~chosen, axis=1, kind="stable")[:, :count]
         batch = {
             "input_ids": np.where(chosen, corrupted, ids),
             "positions": positions,
-            "labels": np.take_along_axis(np.where(chosen, ids, UNSCORED), positions, axis=1),
+            "labels": np.take_along_axis(np.where(chosen, ids, IGNORE_INDEX), positions, axis=1),
         }
         if not self.attend_across_documents:
             ends = ids == self.separator

@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from longformer_jax.errors import UsageError
+from longformer_jax.errors import UsageError, option
+from longformer_jax.weights.tokenizer import Tokenizer
 
 Globals = Literal["none", "first token", "first text", "second text"]
 
@@ -32,11 +33,11 @@ class Piece(NamedTuple):
 class TextEncoder:
     """The tokenizer's own ids, except that a literal "<mask>" or "</s>" is text. A token that the user added is not."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._backend = tokenizer, None
         names = {getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "cls", "sep", "pad", "mask", "unk")}
         self._names = {str(name) for name in names - {None}}
-        self._control = sorted({*tokenizer.convert_tokens_to_ids(list(self._names))} - {tokenizer.unk_token_id})
+        self._control = sorted(set(map(tokenizer.convert_tokens_to_ids, self._names)) - {tokenizer.unk_token_id})
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             # A byte-level post-processor trims a space off each offset, even one that the text does not have.
             rules = json.loads(backend.to_str()) | dict.fromkeys(("post_processor", "truncation", "padding"))
@@ -80,14 +81,14 @@ def window_starts(size: int, room: int, overlap: int | None) -> list[int]:
     """Windows of `room` tokens that cover `size`. The last one may be shorter."""
     overlap = min(_USUAL_OVERLAP, room // 4) if overlap is None else overlap
     if size > room and overlap >= room:
-        raise UsageError(f"data.overlap is {overlap}, and a window has room for {room} tokens. Lower it.")
+        raise UsageError(f"{option('overlap')} is {overlap}, and a window has room for {room} tokens. Lower it.")
     return [0] if size <= room else list(range(0, size - overlap, room - overlap))
 
 
 class Layout:
     """Where a tokenizer puts one text or a pair among its special tokens, as its own `sequence_ids` tell."""
 
-    def __init__(self, tokenizer: Any, pair: bool, global_tokens: Globals, type_vocab_size: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, pair: bool, global_tokens: Globals, type_vocab_size: int) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise UsageError("The tokenizer gives no offsets. Save one with a tokenizer.json into the model's folder.")
         self.tokenizer, self.encoder, self.global_tokens = tokenizer, TextEncoder(tokenizer), global_tokens
@@ -124,11 +125,11 @@ class Layout:
             return range(self.second_start(piece), self.length(piece))
         return range(self.global_tokens == "first token")
 
-    def pad(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
-        """The model's arguments, with `slots` global positions in each row."""
+    def pad(self, pieces: Sequence[Piece], length: int, global_count: int) -> dict[str, np.ndarray]:
+        """The model's arguments, with `global_count` global positions in each row."""
         input_ids = np.full((len(pieces), length), self.tokenizer.pad_token_id, np.int32)
         types, mask = np.zeros_like(input_ids), np.zeros(input_ids.shape, bool)
-        global_indices = np.full((len(pieces), slots), -1, np.int32)
+        global_indices = np.full((len(pieces), global_count), -1, np.int32)
         for row, piece in enumerate(pieces):
             parts = [self._specials[0], piece.first, self._specials[1]]
             parts += [] if piece.second is None else [piece.second, self._specials[2]]
@@ -139,5 +140,5 @@ class Layout:
         return (
             {"input_ids": input_ids, "attention_mask": mask}
             | ({"token_type_ids": types} if self._typed else {})
-            | ({"global_indices": global_indices} if slots else {})
+            | ({"global_indices": global_indices} if global_count else {})
         )

@@ -6,15 +6,16 @@ import json
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from tqdm.auto import tqdm
 
-from longformer_jax.data.documents import Blocks, Corpus
+from longformer_jax.data.readers.documents import Blocks, Corpus
 from longformer_jax.data.sequences import TextEncoder, cut_between_tokens
-from longformer_jax.errors import UsageError
+from longformer_jax.errors import UsageError, option
 from longformer_jax.files import cache_folder, filling_cache, read_json, replacing, write_json
+from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class TokenStream(NamedTuple):
     digest: str
 
 
-def tokenize(corpus: Corpus, tokenizer: Any) -> TokenStream:
+def tokenize(corpus: Corpus, tokenizer: Tokenizer) -> TokenStream:
     path = cache_folder() / "tokens" / f"{_key(corpus, tokenizer)}.bin"
     dtype = np.dtype("<u2" if len(tokenizer) <= 2**16 else "<u4")
     if (digest := _verified_digest(path)) is None:
@@ -47,7 +48,7 @@ def _verified_digest(path: Path) -> str | None:
         return None
 
 
-def _write(path: Path, corpus: Corpus, tokenizer: Any, dtype: np.dtype) -> str:
+def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) -> str:
     if path.exists():
         logger.warning("The cached tokens in %s are incomplete or damaged, so they are made again.", path)
     digest = hashlib.sha256()
@@ -58,13 +59,13 @@ def _write(path: Path, corpus: Corpus, tokenizer: Any, dtype: np.dtype) -> str:
             file.write(block)
             bar.update(len(ids))
         if not (size := file.tell()):
-            raise UsageError(f"{corpus.path} holds no text. Check the path, and data.text_column for a table.")
+            raise UsageError(f"{corpus.path} holds no text. Check the path, and {option('text_column')} for a table.")
     write_json(path.with_suffix(".json"), {"corpus": corpus.path, "sha256": digest.hexdigest()})
     logger.info("Tokenised %s: %s tokens, cached in %s.", corpus.path, f"{size // dtype.itemsize:,}", path)
     return digest.hexdigest()
 
 
-def _key(corpus: Corpus, tokenizer: Any) -> str:
+def _key(corpus: Corpus, tokenizer: Tokenizer) -> str:
     files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in corpus.files()]
     settings = dataclasses.asdict(corpus) | ({"path": files, "split": None, "subset": None} if files else {})
     backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -74,7 +75,7 @@ def _key(corpus: Corpus, tokenizer: Any) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
-def _encoded(blocks: Blocks, tokenizer: Any) -> Iterator[np.ndarray]:
+def _encoded(blocks: Blocks, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
     first, encoder = True, TextEncoder(tokenizer)
     for batch in _batches(_pieces(blocks)):
         rows = encoder.ids([text for text, _ in batch])

@@ -1,4 +1,4 @@
-"""The encoder with a head for each end task. They hold transformers' tensors and give its logits."""
+"""The heads that any family's encoder can take. They hold transformers' tensors and give its logits."""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -7,20 +7,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.errors import UsageError
-from longformer_jax.models import inputs
-from longformer_jax.models.encoder import LongformerModel
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.inputs import PerToken
-from longformer_jax.models.linear import HeadLinear, Linear
+from longformer_jax.layers import inputs
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.layers.dense import (
+    DType,
+    HeadLinear,
+    Linear,
+    activate,
+    layer_norm,
+    look_up,
+    new_table,
+    vocabulary_logits,
+)
+from longformer_jax.layers.inputs import PerToken
 from longformer_jax.models.pretrained import Pretrained
 
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
 _PER_ROW_ARGUMENTS = ("attention_mask", "token_type_ids", "position_ids", "segment_ids", *_GLOBAL_ARGUMENTS)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class EncoderOutput:
+    last_hidden_state: Array  # [batch, length, hidden], in float32
+    pooler_output: Array | None  # [batch, hidden]
+    hidden_states: tuple[Array, ...] | None  # the embeddings, then each layer's output
+    attentions: tuple[AttentionWeights, ...] | None
 
 
 @jax.tree_util.register_dataclass
@@ -41,37 +58,55 @@ class SpanOutput:
 
 
 class EncoderWithHead(Pretrained):
+    """A family's class is `class ToyForMaskedLM(ForMaskedLM, encoder=ToyModel)`, with nothing in its body.
+
+    The encoder is built and called as `LongformerModel` is, gives an `EncoderOutput`, and has `word_embeddings`. It is
+    kept in the attribute that its table's `prefix` names.
+    """
+
+    ENCODER: ClassVar[Any]
     _POOLS: ClassVar[bool] = False
+
+    def __init_subclass__(cls, encoder: type[Pretrained] | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if encoder is not None:
+            cls.ENCODER, cls.CONFIG, cls.NAMES = encoder, encoder.CONFIG, encoder.NAMES
+            cls.PER_TOKEN = (*encoder.PER_TOKEN, "lm_head.decoder", "lm_head.bias")
 
     def __init__(
         self,
-        config: LongformerConfig,
+        config: EncoderConfig,
         *,
         rngs: nnx.Rngs,
-        dtype: Any = None,
+        dtype: DType = None,
         implementation: str | None = None,
         remat: bool = False,
-        residual_dtype: Any = None,
+        residual_dtype: DType = None,
     ) -> None:
-        self.config = config
+        self.config, self.dtype = config, inputs.compute_dtype(dtype, implementation)
         options = {"dtype": dtype, "implementation": implementation, "remat": remat, "residual_dtype": residual_dtype}
-        self.longformer = LongformerModel(config, rngs=rngs, add_pooling_layer=self._POOLS, **options)
+        encoder = self.ENCODER(config, rngs=rngs, add_pooling_layer=self._POOLS, **options)
+        setattr(self, self.NAMES.prefix.removesuffix("."), encoder)
         self._add_head(rngs)
+
+    @property
+    def backbone(self) -> Any:
+        return getattr(self, self.NAMES.prefix.removesuffix("."))
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         raise NotImplementedError
 
     def _linear(self, outputs: int, rngs: nnx.Rngs) -> Linear:
         size, spread = self.config.hidden_size, self.config.initializer_range
-        return HeadLinear(size, outputs, use_bias=True, spread=spread, dtype=self.longformer.dtype, rngs=rngs)
+        return HeadLinear(size, outputs, use_bias=True, spread=spread, dtype=self.dtype, rngs=rngs)
 
     def _drop(self, features: Array, dropout_key: Array | None, site: int = 0) -> Array:
-        noise = inputs.noise(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
-        return noise.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
+        dropout = inputs.dropout_keys(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
+        return dropout.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
 
 
-class LongformerForSequenceClassification(EncoderWithHead):
-    """Scores a whole text, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+class ForSequenceClassification(EncoderWithHead):
+    """Scores a whole text, for `config.num_labels` labels."""
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         dense, out_proj = self._linear(self.config.hidden_size, rngs), self._linear(self.config.num_labels, rngs)
@@ -84,27 +119,27 @@ class LongformerForSequenceClassification(EncoderWithHead):
         if not _has_globals(arguments) and hasattr(rows, "__len__"):
             first = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
             arguments["global_indices"] = inputs.first_real(mask) if _is_batch(mask, len(first)) else first
-        out, key = self.longformer(input_ids, **arguments), arguments.get("dropout_key")
+        out, key = self.backbone(input_ids, **arguments), arguments.get("dropout_key")
         features = jnp.tanh(self.classifier["dense"](self._drop(inputs.first_states(out.last_hidden_state, mask), key)))
         logits = self.classifier["out_proj"](self._drop(features, key, site=1))
         return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
 
 
-class LongformerForTokenClassification(EncoderWithHead):
-    """Scores each token, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+class ForTokenClassification(EncoderWithHead):
+    """Scores each token, for `config.num_labels` labels."""
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.classifier = self._linear(self.config.num_labels, rngs)
 
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
         """Gives `logits` of shape `[batch, length, num_labels]`."""
-        out = self.longformer(input_ids, **arguments)
+        out = self.backbone(input_ids, **arguments)
         logits = self.classifier(self._drop(out.last_hidden_state, arguments.get("dropout_key")))
         return HeadOutput(logits, out.hidden_states, out.attentions)
 
 
-class LongformerForQuestionAnswering(EncoderWithHead):
-    """Scores each token as the start and as the end of an answer. The arguments are those of `LongformerModel`."""
+class ForQuestionAnswering(EncoderWithHead):
+    """Scores each token as the start and as the end of an answer."""
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.qa_outputs = self._linear(2, rngs)
@@ -112,13 +147,13 @@ class LongformerForQuestionAnswering(EncoderWithHead):
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> SpanOutput:
         """Gives `start_logits` and `end_logits`. The caller must make the question's tokens global."""
         _require_globals(arguments, "the question's")
-        out = self.longformer(input_ids, **arguments)
+        out = self.backbone(input_ids, **arguments)
         logits = self.qa_outputs(out.last_hidden_state)
         return SpanOutput(logits[..., 0], logits[..., 1], out.hidden_states, out.attentions)
 
 
-class LongformerForMultipleChoice(EncoderWithHead):
-    """Scores one sequence for each candidate answer. The arguments are those of `LongformerModel`."""
+class ForMultipleChoice(EncoderWithHead):
+    """Scores one sequence for each candidate answer."""
 
     _POOLS = True
 
@@ -136,7 +171,7 @@ class LongformerForMultipleChoice(EncoderWithHead):
         (batch, choices), flat = _merge_choices({"input_ids": input_ids} | given)
         if (key := arguments.get("dropout_key")) is not None:
             key = flat["dropout_key"] = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
-        out = self.longformer(**arguments | flat)
+        out = self.backbone(**arguments | flat)
         assert out.pooler_output is not None
         logits = self.classifier(self._drop(out.pooler_output[:, None], key))
         return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)
@@ -180,3 +215,46 @@ def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, An
         merged[name] = array.reshape(leading[0] * leading[1], *array.shape[2:])
     assert leading is not None
     return leading, merged
+
+
+class LMHead(nnx.Module):
+    def __init__(self, config: EncoderConfig, dtype: DType, rngs: nnx.Rngs) -> None:
+        size, self.dtype = config.hidden_size, dtype
+        self.dense = Linear(size, size, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
+        self.norm = layer_norm(config, rngs)
+        self.decoder = None if config.tie_word_embeddings else new_table(config, config.vocab_size, rngs)
+        self.bias = nnx.Param(jnp.zeros(config.vocab_size, jnp.float32))
+
+    def __call__(
+        self, hidden: Float[Array, "batch length hidden"], word_embeddings: Float[Array, "vocabulary hidden"]
+    ) -> Float[Array, "batch length vocabulary"]:
+        table = word_embeddings if self.decoder is None else self.decoder[...]
+        features = self.norm(activate("gelu", self.dense(hidden)))
+        return vocabulary_logits(features, table, self.bias[...], self.dtype)
+
+
+class ForMaskedLM(EncoderWithHead):
+    """Predicts masked tokens."""
+
+    def _add_head(self, rngs: nnx.Rngs) -> None:
+        self.lm_head = LMHead(self.config, self.dtype, rngs)
+
+    def __call__(
+        self, input_ids: PerToken | None = None, *, logit_positions: PerToken | None = None, **arguments: Any
+    ) -> HeadOutput:
+        """Gives `logits` of shape `[batch, length, vocab_size]`.
+
+        Args:
+            input_ids: `[batch, length]`.
+            logit_positions: `[batch, count]`. Computes the logits at these positions only, which saves most of the
+                head's time and memory; they then have shape `[batch, count, vocab_size]`.
+            **arguments: Those of `LongformerModel.__call__`.
+        """
+        out = self.backbone(input_ids, **arguments)
+        hidden = out.last_hidden_state
+        if logit_positions is not None:
+            places = inputs.indices("logit_positions", logit_positions, hidden.shape[1], "Give positions in the input.")
+            if len(places) != len(hidden):
+                raise UsageError(f"logit_positions must have shape [{len(hidden)}, count], not {places.shape}.")
+            hidden = jax.vmap(look_up)(hidden, places)
+        return HeadOutput(self.lm_head(hidden, self.backbone.word_embeddings), out.hidden_states, out.attentions)

@@ -1,26 +1,49 @@
-"""Loading, saving and resizing: what the encoder, its heads and LED share."""
+"""What every model shares: its arrays by name, loading and saving. Weights stay on the host until the last step."""
 
 import dataclasses
+import logging
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
-from longformer_jax.errors import whole_number
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.loading import checked_arrays, open_model
-from longformer_jax.weights import folder, names
-from longformer_jax.weights.source import Source
+from longformer_jax.devices.sharding import FSDP, weight_spec
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.files import read_json, write_json
+from longformer_jax.layers.config import ModelConfig
+from longformer_jax.layers.dense import DType
+from longformer_jax.weights import folder
+from longformer_jax.weights.folder import CONFIG, Arrays, Json, Source
+from longformer_jax.weights.names import NameTable
 
-_PER_TOKEN = ("embeddings.word", "lm_head.decoder", "lm_head.bias", "shared", "final_logits_bias")
+logger = logging.getLogger(__name__)
+
+Module = TypeVar("Module", bound=nnx.Module)
+Model = TypeVar("Model", bound="Pretrained")
+Params = dict[str, Any]  # by dotted name: arrays on a device or the host, or only their shapes
+
+
+class ChangedModelError(UsageError):
+    """A model no longer has the parameters that its class and config give."""
 
 
 class Pretrained(nnx.Module):
-    CONFIG: ClassVar[Any] = LongformerConfig
-    NAMES: ClassVar[Any] = names  # a module of `weights`
+    """A model that is built as `cls(config, rngs=..., dtype=..., implementation=..., remat=...)`.
+
+    Attributes:
+        CONFIG: The class of its config.
+        NAMES: Its family's table of tensor names.
+        PER_TOKEN: How the names end of the parameters that have a row for each token.
+    """
+
+    CONFIG: ClassVar[type[ModelConfig]]
+    NAMES: ClassVar[NameTable] = NameTable()
+    PER_TOKEN: ClassVar[tuple[str, ...]] = ()
 
     config: Any
 
@@ -29,12 +52,12 @@ class Pretrained(nnx.Module):
         cls,
         path_or_hub_id: str | os.PathLike[str],
         revision: str | None = None,
-        dtype: Any = None,
+        dtype: DType = None,
         implementation: str | None = None,
         *,
         remat: bool = False,
-        residual_dtype: Any = None,
-        **config_overrides: Any,
+        residual_dtype: DType = None,
+        **config_overrides: object,
     ) -> Self:
         """Opens a model saved by this package, by transformers or by the authors' code.
 
@@ -50,10 +73,11 @@ class Pretrained(nnx.Module):
             residual_dtype: The dtype of the hidden states inside the encoder's layers; float32 by default.
             **config_overrides: Fields of the config that hold no weights, such as `attention_window`.
         """
-        options = {"dtype": dtype, "implementation": implementation, "remat": remat}
+        options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "remat": remat}
         if residual_dtype is not None:  # a user's subclass may not take it
             options["residual_dtype"] = residual_dtype
-        return open_model(cls, Source(path_or_hub_id, revision), config_overrides, **options)
+        source = Source(path_or_hub_id, revision)
+        return assemble(cls, read_checkpoint(cls, source, config_overrides), source.name, **options)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out.
@@ -61,7 +85,13 @@ class Pretrained(nnx.Module):
         Raises:
             ValueError: If the folder would not open again, as when layers were wrapped or a weight is NaN.
         """
-        folder.write_folder(Path(path).expanduser(), self.stored_config(), names.to_stored(checked_arrays(self)))
+        check_finite(arrays := named_arrays(self), "the model")
+        if problem := why_unlike_its_class(self, may_have_more=self.NAMES.parts is not None):
+            raise ChangedModelError(
+                f"The model was changed after it was built ({problem}), so a saved copy would not open. Merge such "
+                "layers back into plain ones, or save nnx.state(model) with Orbax."
+            )
+        write_checkpoint(type(self), Path(path).expanduser(), self.stored_config(), self.NAMES.from_ours(arrays))
 
     def stored_config(self) -> dict[str, Any]:
         """What config.json holds."""
@@ -73,7 +103,126 @@ class Pretrained(nnx.Module):
         for path, node in list(nnx.iter_graph(self)):
             if isinstance(node, nnx.Module) and isinstance(getattr(node, "config", None), self.CONFIG):
                 node.config = config  # type: ignore[attr-defined]
-            elif isinstance(node, nnx.Param) and ".".join(map(str, path)).endswith(_PER_TOKEN):
+            elif isinstance(node, nnx.Param) and _name(path).endswith(self.PER_TOKEN):
                 old = node[...]
                 noise = jax.random.normal(rngs.params(), (max(0, size - len(old)), *old.shape[1:]), old.dtype)
                 node.set_value(jnp.concatenate([old[:size], old.mean(0) + config.initializer_range * noise]))
+
+
+class Checkpoint(NamedTuple):
+    """A model's contents, on the host."""
+
+    config: Any
+    arrays: Arrays  # under canonical names
+    architectures: tuple[str, ...] = ()
+
+
+def read_checkpoint(kind: type[Pretrained], source: Source, overrides: Json) -> Checkpoint:
+    stored = kind.CONFIG.read(source)
+    config: Any = kind.CONFIG.from_dict(stored, **overrides)
+    is_tied = getattr(config, "tie_word_embeddings", True)
+    arrays = kind.NAMES.canonical(folder.read_arrays(source), is_tied)
+    if kind.NAMES.tied is not None:
+        words, output = kind.NAMES.tied
+        has_head = any(kind.NAMES.part_of(name) == kind.NAMES.part_of(output) for name in arrays)
+        if has_head and not is_tied and stored.get("tie_word_embeddings", True):
+            arrays.setdefault(output, arrays[words])  # the caller asked to untie it
+        if is_tied and output in arrays:
+            logger.warning("The decoder in %s differs from the word embeddings, so they stay untied.", source.name)
+            config = dataclasses.replace(config, tie_word_embeddings=False)
+    return Checkpoint(config, arrays, tuple(stored.get("architectures") or ()))
+
+
+def write_checkpoint(kind: type[Pretrained], path: Path, stored: Json, arrays: Arrays) -> None:
+    extra = kind.CONFIG.EXTRA_FILES
+    folder.write_folder(path, {key: x for key, x in stored.items() if key not in extra}, kind.NAMES.as_saved(arrays))
+    for key, name in extra.items():
+        write_json(path / name, stored[key])
+
+
+def assemble(kind: type[Model], checkpoint: Checkpoint, origin: str, needs_head: bool = False, **options: Any) -> Model:
+    def build() -> Model:
+        return kind(checkpoint.config, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
+
+    model = nnx.eval_shape(build)
+    weights = weights_for(model, checkpoint.arrays, origin)
+    return with_weights(model, weights | draw_only(missing_head(model, weights, origin, needs_head), build))
+
+
+def draw_only(names: set[str], build: Callable[[], nnx.Module]) -> Params:
+    """Those of a new model's weights. Under jit, the others are never drawn."""
+    return jax.jit(lambda: {name: x for name, x in named_arrays(build()).items() if name in names})() if names else {}
+
+
+def weights_for(model: Pretrained, stored: Arrays, origin: str) -> Arrays:
+    """In float32 and under the model's own names. A head that `stored` lacks is left out."""
+    arrays = {
+        name: np.asarray(x, np.float32) for name, x in model.NAMES.to_ours(stored, _shapes(model), origin).items()
+    }
+    check_finite(arrays, origin)
+    return arrays
+
+
+def read_weights(model: nnx.Module, source: Source) -> Arrays:
+    """Those of a saved copy of any module, under its own names."""
+    if isinstance(model, Pretrained) and (path := source.file(CONFIG)) and "architectures" in read_json(path):
+        is_tied = getattr(model.config, "tie_word_embeddings", True)
+        return weights_for(model, model.NAMES.canonical(folder.read_arrays(source), is_tied), source.name)
+    return NameTable().to_ours(folder.read_arrays(source), _shapes(model), source.name)
+
+
+def missing_head(model: Pretrained, weights: Params, origin: str, is_needed: bool) -> set[str]:
+    """The parameters that must start from random values, after a warning."""
+    if fresh := named_arrays(model).keys() - weights.keys():
+        heads = " and ".join(sorted({model.NAMES.part_of(name) for name in fresh}))
+        if is_needed:
+            raise UsageError(f"{origin} has no {heads}, and a random one is of no use here. Train it first.")
+        logger.warning("%s has no %s, which starts from random weights. Train it before use.", origin, heads)
+    return fresh
+
+
+def check_finite(arrays: Params, origin: str) -> None:
+    for name, array in arrays.items():
+        if not np.isfinite(array).all():
+            raise UsageError(f"Tensor {name} in {origin} holds NaN or infinity. Use an earlier copy of the model.")
+
+
+def why_unlike_its_class(model: Pretrained, may_have_more: bool = False) -> str | None:
+    """Dropping the pooler is no change, as that part is optional. Opening passes over `more` heads."""
+    try:
+        built = nnx.eval_shape(lambda: type(model)(model.config, rngs=nnx.Rngs(0)))  # type: ignore[call-arg]
+    except TypeError:  # a user's class, with arguments and a way of loading of its own
+        return None
+    own, usual = _shapes(model), _shapes(built)
+    parts = {name.partition(".")[0] for name in usual}
+    for name in sorted(x for x in own.keys() | usual.keys() if x.partition(".")[0] in parts or not may_have_more):
+        if own.get(name) != usual.get(name) and not (name.startswith("pooler.") and not getattr(model, "pooler", 0)):
+            return f"{name} is {own.get(name, 'absent')} and was {usual.get(name, 'absent')}"
+    return None
+
+
+def _shapes(model: nnx.Module) -> dict[str, tuple[int, ...]]:
+    return {name: array.shape for name, array in named_arrays(model).items()}
+
+
+def named_arrays(model: nnx.Module) -> Params:
+    return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(model))}
+
+
+def with_arrays(model: Module, arrays: Mapping[str, Any]) -> Module:
+    """A copy of `model`, which may be abstract, that holds `arrays`."""
+    structure, state = nnx.split(model)
+    return nnx.merge(structure, nnx.map_state(lambda path, variable: variable.replace(arrays[_name(path)]), state))
+
+
+def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
+    """As `with_arrays`, from the host's arrays. Under a mesh with `fsdp`, no device gets more than its shard."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if FSDP not in mesh.auto_axes:
+        return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in weights.items()})
+    specs = {name: weight_spec(x.shape, mesh) for name, x in weights.items()}
+    return with_arrays(model, {name: jax.device_put(x.astype("float32"), specs[name]) for name, x in weights.items()})
+
+
+def _name(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))

@@ -20,13 +20,10 @@ import numpy as np
 
 from longformer_jax.attention import backends
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
-from longformer_jax.attention.compiler import COMPILER_OPTIONS
-from longformer_jax.attention.device import target_device
-from longformer_jax.attention.kinds import CallKind
+from longformer_jax.attention.call import CallKind, Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
-from longformer_jax.attention.rows import read_rows
-from longformer_jax.attention.stretch import Stretch
+from longformer_jax.devices.cards import COMPILER_OPTIONS, target_device
+from longformer_jax.devices.sharding import SequenceShard, read_rows
 from longformer_jax.selfcheck import formula
 
 # For each token's relative error. A card multiplies float32 as TF32, which keeps 10 bits and cuts off the rest.
@@ -37,7 +34,7 @@ EVERY_FEATURE = (
     ("bfloat16", 64, ()),
     ("bfloat16", 64, ("padding", "short", "uneven")),  # shorter than any tile, as in decoding
     ("bfloat16", 64, ("causal", "dilation", "dropout", "globals", "padding", "uneven")),
-    ("float16", 128, ("dilation", "dropout", "global_keys", "many_slots", "offset", "padding")),
+    ("float16", 128, ("dilation", "dropout", "global_keys", "grouped", "many_globals", "offset", "padding")),
     ("bfloat16", 64, ("dropout", "padding", "projected_rows")),
     ("bfloat16", 64, ("causal", "dilation", "relative")),
     ("bfloat16", 64, ("bias", "causal", "dilation", "dropout", "uneven")),
@@ -66,6 +63,10 @@ class Call(NamedTuple):
     def query_start(self) -> int:
         """Between two steps of the dilated head."""
         return self.length // 39 * 3 + 2 if "offset" in self.kind.features else 0
+
+    @property
+    def group(self) -> int:
+        return 2 if "grouped" in self.kind.features else 1
 
     @property
     def band(self) -> Band:
@@ -125,11 +126,13 @@ def relative_errors(call: Call, seconds: float | None = None) -> dict[str, float
         results = [jax.device_get(run()) for _ in range(_REPEATS)]
     errors: dict[str, float] = {}
     for head in {0, call.heads - 1}:
-        rows = [_expected(call, arrays, tokens, row, head) for row in range(call.batch)]
+        group = range(head - head % call.group, head - head % call.group + call.group)
+        rows = {own: [_expected(call, arrays, tokens, row, own) for row in range(call.batch)] for own in group}
         for part in results[0]:
-            want = np.stack([row[part] for row in rows])
+            sharing = group if part in ("key", "value") else [head]
+            want = np.sum([[row[part] for row in rows[own]] for own in sharing], axis=0)
             want = want.sum(axis=0) if part in Relative._fields else want
-            found = (_worst_token(_of_head(part, result[part], head), want) for result in results)
+            found = (_worst_token(_of_head(call, part, result[part], head), want) for result in results)
             errors[part] = max(errors.get(part, 0.0), *found)
     return errors
 
@@ -139,7 +142,7 @@ def _native(dtype: str) -> str:
 
 
 def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: int, head: int) -> dict[str, Any]:
-    own = {name: _of_head(name, x, head) for name, x in arrays.items()}
+    own = {name: _of_head(call, name, x, head) for name, x in arrays.items()}
     own = {name: (x if name in Relative._fields else x[row]).astype(np.float32) for name, x in own.items()}
     segments = np.zeros(call.length, int)
     if "segment_ids" in tokens:
@@ -153,7 +156,8 @@ def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: i
     return expected
 
 
-def _of_head(name: str, array: np.ndarray, head: int) -> np.ndarray:
+def _of_head(call: Call, name: str, array: np.ndarray, head: int) -> np.ndarray:
+    head //= call.group if name in ("key", "value") else 1
     return array.take(head, axis=0 if name in Relative._fields else 1 if name == "bias" else 2)
 
 
@@ -198,6 +202,7 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     shapes: dict[str, Any] = dict.fromkeys(
         ("query", "key", "value", "d_out"), (call.batch, call.length, call.heads, head_dim)
     )
+    shapes |= dict.fromkeys(("key", "value"), (call.batch, call.length, call.heads // call.group, head_dim))
     if "bias" in features:
         shapes["bias"] = (call.batch, call.heads, call.length, call.band.slots)
     if "relative" in features:
@@ -215,7 +220,7 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
         tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
         tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)
     if {"globals", "global_keys", "projected_rows"}.intersection(features):
-        others = 3 * np.arange(70 if "many_slots" in features else 30 if "several_slots" in features else 1)
+        others = 3 * np.arange(70 if "many_globals" in features else 30 if "several_globals" in features else 1)
         indices = np.hstack([0 * rows, call.length // 3 + rows + others, 0 * rows - 1])
         tokens["global_indices"] = indices.astype(np.int32)
     if "dropout" in features:
@@ -255,7 +260,7 @@ def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Cal
 def _projected_rows(call: Call, operands: Operands, tokens: dict[str, Any]) -> jax.Array | None:
     """From the band's own projections, so that the formula holds as it is."""
     arrays = TokenArrays._make([*(tokens.get(name) for name in TokenArrays._fields[:-1]), jnp.int32(0)])
-    described: Any = describe_tokens(Stretch(call.length), call.batch, arrays)
+    described: Any = describe_tokens(SequenceShard(call.length), call.batch, arrays)
     settings, rows = (
         Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE),
         read_rows(operands.query, described.global_indices),

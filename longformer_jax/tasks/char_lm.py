@@ -13,16 +13,15 @@ import optax
 from flax import nnx
 from ml_collections import ConfigDict
 
-from longformer_jax.data import corpora
-from longformer_jax.data.byte_files import read_bytes
-from longformer_jax.data.epochs import sequence_starts
+from longformer_jax.data.batching import sequence_starts
+from longformer_jax.data.readers import corpora
+from longformer_jax.data.readers.files import read_bytes
 from longformer_jax.errors import UsageError, one_of, whole_number
-from longformer_jax.models import char_lm_inference as inference
-from longformer_jax.models.char_lm import CharLM
-from longformer_jax.models.config import CharLMConfig
-from longformer_jax.models.loading import read_config
-from longformer_jax.tasks.task import Task
-from longformer_jax.weights.source import Source
+from longformer_jax.layers.dense import DType
+from longformer_jax.models.char_lm import inference
+from longformer_jax.models.char_lm.model import CharLM, CharLMConfig
+from longformer_jax.tasks.task import Batch, DeviceBatch, Stage, Task
+from longformer_jax.weights.folder import Arrays, Source
 
 _MODEL_DEFAULTS = {
     field.name: field.default
@@ -33,6 +32,17 @@ _PROMPT_BYTES = 64
 
 
 class CharLMTask(Task):
+    """Predicts the next byte of one long text.
+
+    Keys:
+        model.*: The fields of `CharLMConfig`.
+        stages.attention_window: In each stage, an int or one per layer.
+        data.dataset: enwik8, text8 or pydoc, used when there is no `data.path`.
+        eval.max_bytes: How much of the dev set is scored before the end. At the end, all of dev and test are.
+        eval.sample_bytes: The length of a sample to print at the end.
+    """
+
+    NAME = "char_lm"
     defaults: ClassVar[Mapping[str, Any]] = {
         "model": _MODEL_DEFAULTS,
         "stages": {"attention_window": CharLMConfig.attention_window},
@@ -70,20 +80,20 @@ class CharLMTask(Task):
                 "of the text is held out."
             )
 
-    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> CharLM:
+    def build_model(
+        self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
+    ) -> CharLM:
         config = CharLMConfig(**self.config.model.to_dict(), attention_window=stage.attention_window)
         return CharLM(config, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat)
 
-    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
+    def batch(self, stage: Stage, step: int) -> Batch:
         text = self.splits["train"]
         seed, first = self.config.seed, stage.first_step
         starts = sequence_starts(len(text) - 1, stage.length, (seed, first), step - first, stage.batch_size)
         rows = np.stack([text[start : start + stage.length + 1] for start in starts]).astype(np.int32)
         return {"input_ids": rows[:, :-1], "labels": rows[:, 1:]}
 
-    def loss(
-        self, model: CharLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def loss(self, model: CharLM, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
         logits = model(batch["input_ids"], dropout_key=dropout_key).logits
         losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"])
         return losses.sum(axis=1), jnp.full(len(losses), losses.shape[1])
@@ -99,9 +109,9 @@ class CharLMTask(Task):
             metrics[f"{name}_bytes"] = len(text)
         return metrics
 
-    def load_weights(self, model: CharLM, source: str) -> CharLM:
-        CharLMConfig.from_dict(read_config(Source(source)))  # refuses another kind of model, or a newer format, by name
-        return super().load_weights(model, source)
+    def _stored_weights(self, model: CharLM, source: str) -> Arrays:
+        CharLMConfig.from_dict(CharLMConfig.read(Source(source)))  # refuses another kind of model, by name
+        return super()._stored_weights(model, source)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.splits["train"].data).hexdigest()

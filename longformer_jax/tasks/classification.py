@@ -1,7 +1,8 @@
 """Classifies whole documents: one label each, several, or a number."""
 
+import functools
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -13,15 +14,17 @@ from scipy import special
 from longformer_jax.data import labels
 from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
-from longformer_jax.data.locations import Dataset
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.data.tables import Row
 from longformer_jax.errors import UsageError, one_of
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.heads import LongformerForSequenceClassification
-from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.models.pretrained import Params
+from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
-from longformer_jax.tasks.task import Metric
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
+from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -29,13 +32,14 @@ _OUTPUT = "classifier.out_proj"
 
 
 class Classifier(Predictor):
-    MODEL = LongformerForSequenceClassification
+    HEAD = "sequence_classification"
+    CHOICES: ClassVar = {"decimal_mark": (None, ".", ",")}
     COLUMNS: ClassVar = {"text": ("text",), "label": ("label", "labels")}
     ANSWER = "label"
     SETTINGS: ClassVar = {"label_separator": None, "decimal_mark": None, "indicator_lists": False}
     GLOBALS = "first token"
 
-    def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
         super().__init__(config, tokenizer, settings)
         self.problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
         self.labels = labels.LabelNumbers(config.label_names)
@@ -47,7 +51,7 @@ class Classifier(Predictor):
         return rows if is_settled else labels.refuse_unclear_points(rows)
 
     @classmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         if "label" not in row.values:
             return example_in(row, "text", tally)
         if (label := row.values["label"]) is None:
@@ -105,8 +109,25 @@ class Classifier(Predictor):
 
 
 class ClassificationTask(FineTuningTask):
+    """Gives a document one label, several, or a number.
+
+    Keys:
+        data.problem_type: single_label_classification, multi_label_classification or regression. None follows from
+            the labels.
+        data.labels: The labels, in order.
+        data.label_separator: Between a document's labels in one cell.
+        data.decimal_mark: In labels that are amounts.
+        data.class_weights: "balanced", a dict by label, or a number for each label. With several labels for a
+            document, they weigh the positive cases.
+    """
+
+    NAME = "classification"
+    IS_DEFAULT = True
     PREDICTOR = Classifier
-    defaults = task_defaults(Classifier, problem_type=None, labels=None, label_separator=None, decimal_mark=None)
+    predictor: Classifier
+    defaults = task_defaults(
+        Classifier, problem_type=None, labels=None, label_separator=None, decimal_mark=None, class_weights=None
+    )
     free_keys = (*FineTuningTask.free_keys, "data.decimal_mark")
 
     def __init__(self, config: ConfigDict) -> None:
@@ -115,6 +136,8 @@ class ClassificationTask(FineTuningTask):
         self.settings["problem_type"] = config.data.problem_type
 
     def check_new_data(self) -> None:
+        if self.problem_type == REGRESSION and self.config.data.class_weights is not None:
+            raise UsageError("The task is regression, which has no classes. Leave out data.class_weights.")
         if self.problem_type != REGRESSION and self.config.data.labels is None:
             labels.check_for_missing([*self.training, *self.validation])
 
@@ -154,26 +177,42 @@ class ClassificationTask(FineTuningTask):
             return [Metric("rmse", higher_is_better=False), Metric("mae", higher_is_better=False)]
         return [Metric("micro_f1")] * (self.problem_type == MULTIPLE) + [Metric("accuracy"), Metric("f1")]
 
-    def new_head(self, arrays: dict[str, Any]) -> dict[str, Any]:
+    def _with_new_head(self, arrays: Params) -> dict[str, Any]:
         """It starts in the targets' own units: at these learning rates it would never reach a price or a year."""
-        if self.problem_type != REGRESSION:
+        if self.problem_type != REGRESSION or self._keeps_head:
             return arrays
         mean, spread = self._target_moments()
         return arrays | {f"{_OUTPUT}.kernel": arrays[f"{_OUTPUT}.kernel"] * spread, f"{_OUTPUT}.bias": mean}
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        targets = np.array([lesson.target for lesson in lessons], np.float32)
-        return super().collate(lessons, length, slots, random) | {"targets": targets}
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
+        targets = np.array([row.target for row in rows], np.float32)
+        return super().collate(rows, length, global_count, random) | {"targets": targets}
 
-    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[jax.Array, jax.Array | int]:
         logits, targets = self.predictor.outputs(model, batch, dropout_key), batch["targets"]
         if self.problem_type == REGRESSION:
             return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=1), 1
+        weights = self._class_weights
         if self.problem_type == MULTIPLE:
-            return optax.sigmoid_binary_cross_entropy(logits, targets).mean(axis=1), 1
-        return optax.softmax_cross_entropy(logits, targets), 1
+            losses = optax.sigmoid_binary_cross_entropy(logits, targets)
+            return (losses if weights is None else losses * (1 + targets * (weights - 1))).mean(axis=1), 1
+        share = 1 if weights is None else (targets * weights).sum(axis=1)
+        return optax.softmax_cross_entropy(logits, targets) * share, share
+
+    @functools.cached_property
+    def _class_weights(self) -> np.ndarray | None:
+        if (given := self.config.data.class_weights) is None:
+            return None
+        counts, total = (
+            np.maximum(1, sum(self.predictor.target(x).astype(int) for x in self.training)),
+            len(self.training),
+        )
+        balanced = (
+            np.maximum(1, total - counts) / counts if self.problem_type == MULTIPLE else total / (len(counts) * counts)
+        )
+        return labels.class_weights(given, self.predictor.labels, balanced)
 
     def _target_moments(self) -> tuple[np.ndarray, np.ndarray]:
         targets = np.array([self.predictor.target(example) for example in self.training])

@@ -17,49 +17,48 @@ from flax import nnx
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from longformer_jax.data.buckets import choose_buckets, epoch_batches
+from longformer_jax.data.batching import choose_buckets, epoch_batches
 from longformer_jax.data.examples import Example, Tally, digest, split_off, warn_if_shared
-from longformer_jax.data.locations import READING_OPTIONS, Dataset, check_apart, check_one_split
+from longformer_jax.data.readers.locations import READING_OPTIONS, Dataset, check_apart, check_one_split
+from longformer_jax.data.readers.tables import has_label_folders
 from longformer_jax.data.sequences import Piece
-from longformer_jax.data.tables import has_label_folders
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.loading import read_checkpoint, read_config, weights_for
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.layers.dense import DType
+from longformer_jax.models.pretrained import Checkpoint, weights_for
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
     RECORD,
-    long_enough,
-    model_overrides,
+    model_class,
+    open_starting_model,
     read_record,
     residual_dtype,
 )
-from longformer_jax.tasks.task import MODEL_FILES, Metric, Task
-from longformer_jax.weights import names
-from longformer_jax.weights.source import Source
-from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
+from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task
+from longformer_jax.weights.folder import Arrays, Json, Source
+from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_SLOT_STEP = 16
+_GLOBALS_STEP = 16
 
 
-class Lesson(NamedTuple):
+class TrainingRow(NamedTuple):
     """One row of a training batch."""
 
     pieces: list[Piece]
     target: Any
 
 
-class Course(NamedTuple):
+class TrainingSet(NamedTuple):
     """The training set, cut for one length."""
 
-    lessons: list[Lesson]
-    buckets: np.ndarray  # each lesson's padded length
-    slots: int  # for global tokens
+    rows: list[TrainingRow]
+    buckets: np.ndarray  # each row's padded length
+    global_count: int  # for global tokens
 
 
 def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
@@ -75,7 +74,33 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
 
 
 class FineTuningTask(Task):
+    """Trains a pretrained model on a table of examples, which its `PREDICTOR` reads, predicts and scores.
+
+    Keys:
+        model.attention_window: Both sides together: one, or one per layer. None keeps the model's own, as it does for
+            every key under `model`; a short model gets 512.
+        model.attention_dilation: An int, or one entry per layer, each an int or one per head.
+        model.pooling_*: Poolingformer's second level, as in `LongformerConfig`.
+        model.*dropout*: The dropout rates, by the names in the model's config.
+        residual_dtype: Of the hidden states inside the encoder's layers: float32 or bfloat16. None is that of the
+            matmuls in a new run, and the run's own on resuming.
+        data.*_column: A column's name, where it is not a usual one.
+        data.encoding: Of the files. None is UTF-8, or what a file shows.
+        data.subset: Of a hub dataset; or a workbook's sheet, or the key of a JSON file's records.
+        data.format: table, text or conll, where a file's suffix does not tell.
+        data.header_line: Of a table, from 1.
+        data.quoting: Whether a cell may be in quotation marks.
+        data.split: Of a hub dataset.
+        data.eval_split: Likewise. To validate on it, give the dataset's name as `data.eval_path` too.
+        data.validation_share: How much is split off without `data.eval_path`.
+        data.buckets: The most lengths that sequences are padded to. Each is compiled once.
+        stages.epochs: May be a fraction. `stages.steps`, if set, is used in its place.
+        stages.warmup_share: The warm-up takes this share of the steps, or `stages.warmup_steps` if that is fewer.
+        eval.metric: Chooses the best weights. None is the task's first.
+    """
+
     PREDICTOR: ClassVar[type[Predictor]]
+    IS_DEFAULT: ClassVar[bool] = False  # for a model with its head that names no task, such as one from transformers
     free_keys: ClassVar[tuple[str, ...]] = ("residual_dtype", "data.format", "data.header_line", "data.quoting")
     inferred_stage_keys = ("steps", "length", "warmup_steps")
 
@@ -94,7 +119,7 @@ class FineTuningTask(Task):
         keys = (*self.PREDICTOR.SETTINGS, *(f"{role}_column" for role in self.PREDICTOR.COLUMNS))
         self.settings = dict(self.PREDICTOR.SETTINGS) | {key: data[key] for key in keys if key in data}
         self.PREDICTOR.check_settings(self.settings)
-        self._course = functools.cache(self._cut_course)
+        self._training_set = functools.cache(self._tokenize)
         self._epoch = functools.lru_cache(maxsize=1)(self._draw_epoch)
 
     @abc.abstractmethod
@@ -102,10 +127,8 @@ class FineTuningTask(Task):
         """Those that may choose the best checkpoint, with the default first."""
 
     @abc.abstractmethod
-    def lesson_losses(
-        self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array
-    ) -> tuple[jax.Array, jax.Array | int]:
-        """As `loss`, but the rows that fill up an epoch's last batch need no care."""
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Any:
+        """As `loss`, but a count may be a number, and the rows that fill up an epoch's last batch need no care."""
 
     def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
         """The fields of the model's config that follow from the training data. It may add to `settings`."""
@@ -118,17 +141,18 @@ class FineTuningTask(Task):
         """What the validation set should have its share of."""
         return set()
 
-    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
-        return [Lesson(self.predictor.pieces(example, length), self.predictor.target(example))]
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
+        return [TrainingRow(self.predictor.pieces(example, length), self.predictor.target(example))]
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        return self.predictor.layout.pad([lesson.pieces[0] for lesson in lessons], length, slots)
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
+        return self.predictor.layout.pad([row.pieces[0] for row in rows], length, global_count)
 
-    def with_head(self, config: Any, stored: Mapping[str, Any], head: Mapping[str, Any]) -> tuple[Any, bool]:
+    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[Any, bool]:
         """The config of the model to train, from that of `init_from`, and whether that model's head is kept."""
-        if stored.get("architectures") == [self.PREDICTOR.MODEL.__name__]:
+        config = checkpoint.config
+        if checkpoint.architectures == (model_class(config, self.PREDICTOR.HEAD).__name__,):
             if _has_head(config, head, in_order=self.config.data.get("labels") is not None):
                 logger.info("The head of init_from fits this task, so it is trained further.")
                 return dataclasses.replace(config, problem_type=head.get("problem_type")), True
@@ -137,39 +161,40 @@ class FineTuningTask(Task):
             config, **dict.fromkeys(("num_labels", "id2label", "problem_type")) | dict(head)
         ), False
 
-    def new_head(self, arrays: dict[str, Any]) -> dict[str, Any]:
-        """May adjust the random weights of a head that `init_from` does not supply."""
-        return arrays
-
     def start(self, source: str | None) -> None:
         if source is None:
             raise UsageError("Fine-tuning starts from a pretrained model. Pass --config.init_from=ID_OR_FOLDER.")
         head = self._read_data()  # first, as a mistake there should not wait for the model's download
         self.check_new_data()
-        kind = self.PREDICTOR.MODEL
-        with long_enough(source, kind.CONFIG, self.config, self._length) as opened:
-            config, arrays = read_checkpoint(kind, opened, model_overrides(self.config))
-            stored, tokenizer = read_config(opened), open_tokenizer(opened)
-        config, self._keeps_head = self.with_head(config, stored, head)
-        kept = (*names.ENCODER_PARTS, "pooler")
-        self._arrays = {name: x for name, x in arrays.items() if self._keeps_head or names.part_of(name) in kept}
+        checkpoint, tokenizer = open_starting_model(source, self.PREDICTOR.HEAD, self.config, self._length)
+        config, self._keeps_head = self.with_head(checkpoint, head)
+        names = model_class(config, self.PREDICTOR.HEAD).NAMES
+        self._arrays = {name: x for name, x in checkpoint.arrays.items() if self._keeps_head or not names.is_head(name)}
         self._prepare(config, tokenizer)
 
     def save_assets(self, assets: Path) -> None:
         config = self.predictor.config
-        save_tokenizer(self.predictor.layout.tokenizer, assets / MODEL_FILES, config.max_length)
-        stored = {"format_version": predictor.SETTINGS_VERSION, **self.settings}
+        save_tokenizer(
+            self.predictor.layout.tokenizer, assets / MODEL_FILES, config.max_length, self.PREDICTOR.SPLITS_WORDS
+        )
+        stored = {"format_version": predictor.SETTINGS_VERSION, "task": self.stored_name(), **self.settings}
         write_json(assets / MODEL_FILES / predictor.SETTINGS_FILE, stored)
         write_json(assets / RECORD, {"model": config.to_dict()})
 
+    @classmethod
+    def stored_name(cls) -> str:
+        """By which a model folder finds its predictor again."""
+        owner = next(base for base in cls.__mro__ if "PREDICTOR" in vars(base))
+        return vars(owner).get("NAME", owner.__qualname__)
+
     def resume(self, assets: Path) -> None:
-        config = self.PREDICTOR.MODEL.CONFIG.from_dict(read_record(assets)["model"])
+        config, _ = read_record(assets)
         self._read_data()
         self._prepare(config, open_tokenizer(Source(assets / MODEL_FILES)))
 
     def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
         length = stage["length"] or self.settings["length"]
-        epoch_steps = math.ceil(len(self._course(length).lessons) / stage["batch_size"])
+        epoch_steps = math.ceil(len(self._training_set(length).rows) / stage["batch_size"])
         steps, warmup = stage["steps"], stage["warmup_steps"]
         if steps is None:
             steps = math.ceil(real_number("stages.epochs", stage["epochs"], 1e-6) * epoch_steps)
@@ -178,34 +203,35 @@ class FineTuningTask(Task):
             warmup = share if warmup is None else min(warmup, share)
         return {**stage, "length": length, "steps": steps, "warmup_steps": warmup or 0, "epoch_steps": epoch_steps}
 
-    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> Any:
+    def build_model(
+        self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
+    ) -> Any:
         options = {"dtype": dtype, "implementation": implementation, "remat": remat}
         options["residual_dtype"] = residual_dtype(self.config, dtype)
-        return self.PREDICTOR.MODEL(self.predictor.config, rngs=rngs, **options)
+        return model_class(self.predictor.config, self.PREDICTOR.HEAD)(self.predictor.config, rngs=rngs, **options)
 
-    def load_weights(self, model: Any, source: str) -> Any:
-        arrays, self._arrays = named_arrays(model) | weights_for(model, self._arrays, source), {}
-        return with_arrays(model, arrays if self._keeps_head else self.new_head(arrays))
+    def _stored_weights(self, model: Any, source: str) -> Arrays:
+        arrays, self._arrays = self._arrays, {}
+        return weights_for(model, arrays, source)
 
-    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
-        course, members = self._course(stage.length), self._members(stage, step)
-        rows = min(stage.batch_size, len(course.lessons))
-        lessons = [course.lessons[member] for member in np.resize(members, rows)]  # repeats keep the shape
-        length, random = int(course.buckets[members].max()), np.random.default_rng([self.config.seed, step, 0, 1])
-        batch = self.collate(lessons, length, min(course.slots, length), random)
-        return batch | {"is_new": np.arange(rows) < len(members)}
+    def batch(self, stage: Stage, step: int) -> Batch:
+        training_set, members = self._training_set(stage.length), self._members(stage, step)
+        count = min(stage.batch_size, len(training_set.rows))
+        rows = [training_set.rows[member] for member in np.resize(members, count)]  # repeats keep the shape
+        length, random = int(training_set.buckets[members].max()), np.random.default_rng([self.config.seed, step, 0, 1])
+        batch = self.collate(rows, length, min(training_set.global_count, length), random)
+        return batch | {"is_new": np.arange(count) < len(members)}
 
-    def steps_to_compile(self, stage: Any, step: int) -> list[int]:
+    def steps_to_compile(self, stage: Stage, step: int) -> list[int]:
         """Every epoch has batches of the same lengths, so the rest of this one and the next show them all."""
-        buckets = self._course(stage.length).buckets
+        buckets = self._training_set(stage.length).buckets
         first_steps: dict[int, int] = {}
         for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):
             first_steps.setdefault(int(buckets[self._members(stage, later)].max()), later)
         return list(first_steps.values())
 
-    def loss(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        losses, counts = self.lesson_losses(model, batch, dropout_key)
-        return losses * batch["is_new"], counts * batch["is_new"]
+    def loss(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
+        return jax.tree.map(lambda per_row: per_row * batch["is_new"], self.row_losses(model, batch, dropout_key))
 
     def evaluate(self, model: Any, final: bool) -> dict[str, float]:
         with tqdm(total=len(self.validation), desc="Evaluating", disable=None, leave=False) as bar:
@@ -255,7 +281,7 @@ class FineTuningTask(Task):
         tally.report(path)
         return examples
 
-    def _prepare(self, config: Any, tokenizer: Any) -> None:
+    def _prepare(self, config: Any, tokenizer: Tokenizer) -> None:
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
         self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
@@ -265,37 +291,41 @@ class FineTuningTask(Task):
         self._said = set(self.predictor.tally.counts)
         self.predictor.tally.report(f"Validation on {len(self.validation):,} examples")
 
-    def _cut_course(self, length: int) -> Course:
+    def _tokenize(self, length: int) -> TrainingSet:
         random, layout = np.random.default_rng([self.config.seed, length, 0, 2]), self.predictor.layout
         examples = tqdm(self.training, desc="Tokenising", disable=None, leave=False)
-        lessons = [lesson for example in examples for lesson in self.lessons(example, length, random)]
+        rows = [row for example in examples for row in self.training_rows(example, length, random)]
         self.predictor.tally.report(f"Training on {len(self.training):,} examples")
-        if not lessons:
+        if not rows:
             raise UsageError(f"No example in {self.config.data.path} can be trained on. See the counts above.")
-        sizes = np.array([max(map(layout.length, lesson.pieces)) for lesson in lessons])
-        slots = max(len(layout.global_positions(piece)) for lesson in lessons for piece in lesson.pieces)
+        sizes = np.array([max(map(layout.length, row.pieces)) for row in rows])
+        global_count = max(len(layout.global_positions(piece)) for row in rows for piece in row.pieces)
         buckets = choose_buckets(sizes, length, self.config.data.buckets)
         shapes = ", ".join(
             f"{count:,} x {size:,}" for size, count in np.transpose(np.unique(buckets, return_counts=True))
         )
         logger.info("An epoch's rows, by padded length: %s.", shapes)
-        return Course(lessons, buckets, -(-slots // _SLOT_STEP) * _SLOT_STEP if self.PREDICTOR.PAIR else slots)
+        return TrainingSet(
+            rows, buckets, -(-global_count // _GLOBALS_STEP) * _GLOBALS_STEP if self.PREDICTOR.PAIR else global_count
+        )
 
-    def _members(self, stage: Any, step: int) -> np.ndarray:
+    def _members(self, stage: Stage, step: int) -> np.ndarray:
         epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
         return self._epoch(stage.length, stage.batch_size, stage.first_step, epoch)[number]
 
     def _draw_epoch(self, length: int, batch_size: int, first_step: int, epoch: int) -> list[np.ndarray]:
-        return epoch_batches(self._course(length).buckets, batch_size, (self.config.seed, first_step, epoch))
+        return epoch_batches(self._training_set(length).buckets, batch_size, (self.config.seed, first_step, epoch))
 
 
-def token_losses(logits: jax.Array, labels: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Each row's summed cross-entropy, and how many tokens it covers. A negative label is not scored."""
+def token_losses(logits: jax.Array, labels: jax.Array, weights: Any = None) -> tuple[jax.Array, jax.Array]:
+    """Each row's summed cross-entropy, and how many tokens it covers. `weights` has one for each class."""
     losses, scored = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0)), labels >= 0
+    if weights is not None:
+        scored = scored * jnp.asarray(weights)[jnp.maximum(labels, 0)]
     return (losses * scored).sum(axis=1), scored.sum(axis=1)
 
 
-def _has_head(config: LongformerConfig, head: Mapping[str, Any], in_order: bool) -> bool:
+def _has_head(config: EncoderConfig, head: Json, in_order: bool) -> bool:
     """Whether a head with this config gives the wanted labels."""
     if "id2label" not in head:
         return True

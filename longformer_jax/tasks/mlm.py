@@ -1,4 +1,4 @@
-"""Continued masked-language-model pretraining."""
+"""Continued masked-language-model pretraining, and scoring in bits per masked token."""
 
 import logging
 import math
@@ -7,42 +7,69 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from ml_collections import ConfigDict
+from tqdm.auto import tqdm
 
-from longformer_jax.data.documents import Corpus
-from longformer_jax.data.epochs import sequence_starts
-from longformer_jax.data.locations import READING_OPTIONS, check_apart
+from longformer_jax.data.batching import sequence_starts
 from longformer_jax.data.masking import MASK_RATE, Masker
+from longformer_jax.data.readers.documents import Corpus
+from longformer_jax.data.readers.locations import READING_OPTIONS, check_apart
 from longformer_jax.data.token_cache import tokenize
+from longformer_jax.devices import cards
+from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceShard, over_mesh, sequence_parts
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.loading import missing_head, read_checkpoint, weights_for
-from longformer_jax.models.masked_lm import LongformerForMaskedLM
-from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.tasks.mlm_scoring import predict_masked, score
+from longformer_jax.layers.dense import DType, look_up
+from longformer_jax.models.families import read_family
+from longformer_jax.models.heads import ForMaskedLM, LMHead
+from longformer_jax.models.lengthen import POSITION_METHODS
+from longformer_jax.models.pretrained import Params, assemble, missing_head, read_checkpoint, weights_for
+from longformer_jax.tasks.predictor import USUAL_LENGTH
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
     RECORD,
-    long_enough,
-    model_overrides,
+    model_class,
+    open_starting_model,
     read_record,
     residual_dtype,
 )
-from longformer_jax.tasks.task import MODEL_FILES, Task
-from longformer_jax.weights.lengthen import POSITION_METHODS
-from longformer_jax.weights.source import Source
-from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer, save_tokenizer
+from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Stage, Task
+from longformer_jax.weights.folder import Arrays, Source
+from longformer_jax.weights.tokenizer import IGNORE_INDEX, check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
-_POSITIONS = "longformer.embeddings.position"
+
+_POSITIONS = ".embeddings.position"
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 2**18
 
 
+_EVALUATION_TOKENS = 4096  # in one call
+_RUNS_PER_SHARD = 4  # a device computes about one run more than its share
+
+# Apart, so that training does not search the logits for a maximum that it never reads.
+Scores = tuple[jax.Array, jax.Array, jax.Array]
+
+
 class MaskedLMTask(Task):
+    """Continues a model's masked-language-model pretraining. It shares `FineTuningTask`'s keys for the model and files.
+
+    Keys:
+        convert.max_length: For a model that is converted on the way. None is the longest `stages.length`, or the
+            source's length if that is more.
+        convert.positions: copy, interpolate or random, as for the converter.
+        positions_only: Trains only the position rows that the converter added. After `interpolate`, that is all.
+        data.document_separator: Splits a text file. A newline, tab or form feed may be spelled with a backslash.
+        data.attend_across_documents: False keeps attention inside each document.
+        data.mask_rate: In training. Evaluation always takes 0.15.
+        eval.max_tokens: How much is scored before the end. At the end, all is.
+    """
+
+    NAME = "mlm"
     defaults: ClassVar[Mapping[str, Any]] = {
         "model": MODEL_KEYS,
         "convert": {"max_length": None, "positions": "copy"},
@@ -85,11 +112,10 @@ class MaskedLMTask(Task):
             raise UsageError("MLM pretraining continues from a model. Pass --config.init_from=ID_OR_FOLDER.")
         config, wanted = self.config, self.config.convert.max_length
         options = {"exactly": wanted is not None, "positions": config.convert.positions}
-        with long_enough(source, LongformerConfig, config, wanted or self.length, **options) as opened:
-            self.model_config, stored = read_checkpoint(LongformerForMaskedLM, opened, model_overrides(config))
-            self.tokenizer = open_tokenizer(opened)
-        model = nnx.eval_shape(lambda: LongformerForMaskedLM(self.model_config, rngs=nnx.Rngs(0)))
-        self._weights = weights_for(model, stored, source)
+        checkpoint, self.tokenizer = open_starting_model(source, "masked_lm", config, wanted or self.length, **options)
+        self.model_config = checkpoint.config
+        model = nnx.eval_shape(lambda: model_class(self.model_config, "masked_lm")(self.model_config, rngs=nnx.Rngs(0)))
+        self._weights = weights_for(model, checkpoint.arrays, source)
         missing_head(model, self._weights, source, is_needed=config.positions_only)
         self._copies = _untrained_global_projections(self._weights)
         self._prepare()
@@ -101,43 +127,41 @@ class MaskedLMTask(Task):
         write_json(assets / RECORD, {"model": self.model_config.to_dict(), "copied_parameters": self._copies})
 
     def resume(self, assets: Path) -> None:
-        record = read_record(assets)
-        self.model_config, self._copies = LongformerConfig.from_dict(record["model"]), record["copied_parameters"]
+        self.model_config, record = read_record(assets)
+        self._copies = record["copied_parameters"]
         self.tokenizer = open_tokenizer(Source(assets / MODEL_FILES))
         self._prepare()
 
     def build_model(
-        self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool
-    ) -> LongformerForMaskedLM:
+        self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
+    ) -> ForMaskedLM:
         options = {"dtype": dtype, "implementation": implementation, "remat": remat}
-        return LongformerForMaskedLM(
+        return model_class(self.model_config, "masked_lm")(
             self.model_config, rngs=rngs, residual_dtype=residual_dtype(self.config, dtype), **options
         )
 
-    def load_weights(self, model: LongformerForMaskedLM, source: str) -> LongformerForMaskedLM:
+    def _stored_weights(self, model: ForMaskedLM, source: str) -> Arrays:
         weights, self._weights = self._weights, {}
-        return with_arrays(model, named_arrays(model) | weights)
+        return weights
 
-    def batch(self, stage: Any, step: int) -> dict[str, np.ndarray]:
+    def batch(self, stage: Stage, step: int) -> Batch:
         seed, first = self.config.seed, stage.first_step
         starts = sequence_starts(len(self.train_ids), stage.length - 2, (seed, first), step - first, stage.batch_size)
         # The last entry keeps this stream apart from the epochs' orders, whose seeds are padded with zeros.
         return self.masker.training_batch(self.train_ids, starts, stage.length, (seed, step, 0, 1))
 
-    def loss(
-        self, model: LongformerForMaskedLM, batch: Mapping[str, jax.Array], dropout_key: jax.Array
-    ) -> tuple[jax.Array, jax.Array]:
+    def loss(self, model: ForMaskedLM, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
         losses, _, scored = predict_masked(model, batch, dropout_key)
         return losses, scored
 
-    def evaluate(self, model: LongformerForMaskedLM, final: bool) -> dict[str, float]:
+    def evaluate(self, model: ForMaskedLM, final: bool) -> dict[str, float]:
         ids = self.eval_ids[: None if final else self.config.eval.max_tokens]
         masker = Masker(self.tokenizer, MASK_RATE, self.config.data.attend_across_documents)
         return score(model, masker, ids, self.length)
 
     def is_trainable(self, name: str) -> bool:
         # No token is global here, so those projections have no gradient, and weight decay would only shrink them.
-        return name == _POSITIONS if self.config.positions_only else "_global." not in name
+        return name.endswith(_POSITIONS) if self.config.positions_only else "_global." not in name
 
     def trainable_mask(self, name: str) -> np.ndarray | None:
         config = self.model_config
@@ -158,7 +182,7 @@ class MaskedLMTask(Task):
         config, data = self.model_config, self.config.data
         check_tokenizer(self.tokenizer, config.vocab_size, config.pad_token_id)
         if self.config.positions_only:
-            if config.max_length is None or config.source_max_length is None:
+            if config.max_length is None or getattr(config, "source_max_length", None) is None:
                 raise UsageError(
                     "positions_only trains the rows that the converter added, and init_from records none. "
                     "Start from the short model, or from the converter's output."
@@ -185,7 +209,7 @@ class MaskedLMTask(Task):
             logger.info("With no data.eval_path, the last %s tokens are held out.", f"{len(self.eval_ids):,}")
 
 
-def _untrained_global_projections(weights: Mapping[str, Any]) -> dict[str, str]:
+def _untrained_global_projections(weights: Params) -> dict[str, str]:
     """From each parameter of a global projection that equals its local one, to the local one's."""
     copies: dict[str, str] = {}
     for projection in {name.rpartition(".")[0] for name in weights if "_global." in name}:
@@ -193,3 +217,92 @@ def _untrained_global_projections(weights: Mapping[str, Any]) -> dict[str, str]:
         if all(np.array_equal(weights[own], weights[local]) for own, local in pairs.items()):
             copies |= pairs
     return dict(sorted(copies.items()))
+
+
+def score_folder(
+    folder: str,
+    corpus: Corpus,
+    *,
+    length: int | None = None,
+    sequences: int | None = None,
+    attend_across_documents: bool = True,
+    **load_options: Any,
+) -> dict[str, float]:
+    kind: Any = read_family(Source(folder))[0].classes["masked_lm"]
+    model = assemble(kind, read_checkpoint(kind, Source(folder), {}), folder, needs_head=True, **load_options)
+    tokenizer = open_tokenizer(Source(folder))
+    check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
+    masker = Masker(tokenizer, MASK_RATE, attend_across_documents)
+    length = length or model.config.max_length or USUAL_LENGTH
+    ids = tokenize(corpus, tokenizer).ids[: sequences and sequences * (length - 2)]
+    if not (results := score(model, masker, ids, length)):
+        raise UsageError(f"None of the {len(ids)} tokens in {corpus.path} is masked. Give more text.")
+    return {"length": length, "tokens": len(ids), **results}
+
+
+def score(model: ForMaskedLM, masker: Masker, ids: np.ndarray, length: int) -> dict[str, float]:
+    """Reads all of `ids` in sequences of `length`, under the fixed masks. Empty if they mask nothing."""
+    length = min(length, len(ids) + 2)
+    starts = range(0, len(ids), length - 2)
+    rows = min(len(starts), max(1, _EVALUATION_TOKENS // length))
+    totals = np.zeros(3)
+    for first in tqdm(range(0, len(starts), rows), desc="Evaluating", disable=None, leave=False):
+        # Rows past the end of the text are empty, which keeps the shape.
+        batch = masker.evaluation_batch(ids, [(first + row) * (length - 2) for row in range(rows)], length)
+        totals += np.asarray(predict_masked(model, batch, None)).sum(axis=1, dtype=np.float64)
+    nats, right, count = totals.tolist()
+    if not math.isfinite(nats):
+        raise FloatingPointError("The model gives NaN or infinity on the evaluation text.")
+    if not count:
+        return {}
+    return {"bits_per_masked_token": nats / count / math.log(2), "accuracy": right / count, "masked_tokens": int(count)}
+
+
+@cards.jit
+def predict_masked(model: ForMaskedLM, batch: DeviceBatch, dropout_key: jax.Array | None) -> Scores:
+    """For each row: its summed loss, how many masked tokens it gets right, and how many there are."""
+    masks: dict[str, Any] = {name: batch[name] for name in ("attention_mask", "segment_ids") if name in batch}
+    if sequence_parts(batch["input_ids"]) == 1:
+        out = model(batch["input_ids"], logit_positions=batch["positions"], dropout_key=dropout_key, **masks)
+        return _score_logits(out.logits, batch["labels"])
+    hidden = model.backbone(batch["input_ids"], dropout_key=dropout_key, **masks).last_hidden_state
+    masked, head = (batch["positions"], batch["labels"]), (model.lm_head, model.backbone.word_embeddings)
+    return over_mesh(_score_own_masked, (hidden, masked, head), (BY_TOKEN, BY_ROW, SHARED), BY_ROW)
+
+
+def _score_masked(head: tuple[LMHead, jax.Array], hidden: jax.Array, positions: jax.Array, labels: jax.Array) -> Scores:
+    return _score_logits(head[0](jax.vmap(look_up)(hidden, positions), head[1]), labels)
+
+
+def _score_logits(logits: jax.Array, labels: jax.Array) -> Scores:
+    scored = labels != IGNORE_INDEX
+    # A gather's gradient would be one more array of the logits' size.
+    is_label = jnp.arange(logits.shape[-1]) == labels[..., None]
+    losses = jax.nn.logsumexp(logits, axis=-1) - jnp.where(is_label, logits, 0).sum(axis=-1)
+    return _summed(jnp.where(scored, losses, 0)), _summed(logits.argmax(-1) == labels), _summed(scored)
+
+
+def _summed(per_token: jax.Array) -> jax.Array:
+    return per_token.sum(axis=1, dtype=jnp.float32)
+
+
+def _score_own_masked(
+    shard: SequenceShard, hidden: jax.Array, masked: tuple[jax.Array, jax.Array], head: Any
+) -> Scores:
+    """No hidden state leaves its device. The masked positions are in order, so each device skips most runs of them."""
+    runs, (positions, labels) = _RUNS_PER_SHARD * shard.parts, masked
+    is_own = (positions >= shard.start) & (positions < shard.start + shard.size)
+    zeros = (jnp.zeros(len(hidden), jnp.float32),) * 3
+
+    def in_runs(array: jax.Array, filler: int) -> jax.Array:
+        padded = jnp.pad(
+            jnp.where(is_own, array, filler), ((0, 0), (0, -array.shape[1] % runs)), constant_values=filler
+        )
+        return padded.reshape(len(array), runs, -1).swapaxes(0, 1)
+
+    @jax.checkpoint
+    def score_run(run: tuple[jax.Array, jax.Array]) -> Scores:
+        return lax.cond((run[1] != IGNORE_INDEX).any(), lambda: _score_masked(head, hidden, *run), lambda: zeros)
+
+    by_run = lax.map(score_run, (in_runs(positions - shard.start, 0), in_runs(labels, IGNORE_INDEX)))
+    return jax.tree.map(lambda scores: shard.sum(scores.sum(axis=0)), by_run)

@@ -11,18 +11,20 @@ from scipy import special
 
 from longformer_jax.data.choices import how_labels_count, read_choices, right_choice
 from longformer_jax.data.examples import Example, Tally, text_in
-from longformer_jax.data.locations import Dataset
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.data.tables import Row
-from longformer_jax.errors import whole_number
-from longformer_jax.models.heads import LongformerForMultipleChoice
-from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.errors import option, whole_number
+from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
-from longformer_jax.tasks.task import Metric
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
 
 
-class Chooser(Predictor):
-    MODEL = LongformerForMultipleChoice
+class MultipleChoicePredictor(Predictor):
+    HEAD = "multiple_choice"
+    LEAST: ClassVar = {"max_question_tokens": 1}
+    CHOICES: ClassVar = {"label_kind": (None, "text", "index", "number", "letter")}
     COLUMNS: ClassVar = {
         "context": ("context", "supports", "text", "article", "passage", "story"),
         "question": ("question", "query"),
@@ -43,11 +45,13 @@ class Chooser(Predictor):
             if first is not None:
                 settings["first_label"] = first
             elif are_numbers and settings.get("first_label") is None:
-                tally.say(f"{data.path} may count its labels from 0 or 1. 0 is taken; label_kind changes that.")
+                tally.say(
+                    f"{data.path} may count its labels from 0 or 1. 0 is taken; {option('label_kind')} changes that."
+                )
         return super().read(data, settings | {"are_numbers": are_numbers}, tally, answers)
 
     @classmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         values = row.values
         if isinstance(values["context"], list):  # passages, each of them a paragraph
             row = row._replace(
@@ -82,8 +86,18 @@ class Chooser(Predictor):
 
 
 class MultipleChoiceTask(FineTuningTask):
-    PREDICTOR = Chooser
-    defaults = task_defaults(Chooser, **Chooser.SETTINGS, max_choices=8)
+    """Picks one of a question's candidate answers.
+
+    Keys:
+        data.max_question_tokens: A longer question or choice is cut.
+        data.label_kind: How a label names the right choice: text, letter, index (from 0) or number (from 1).
+        data.max_choices: How many choices training takes, with the right one among them.
+    """
+
+    NAME = "multiple_choice"
+    IS_DEFAULT = True
+    PREDICTOR = MultipleChoicePredictor
+    defaults = task_defaults(MultipleChoicePredictor, **MultipleChoicePredictor.SETTINGS, max_choices=8)
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -96,25 +110,25 @@ class MultipleChoiceTask(FineTuningTask):
     def metrics(self) -> Sequence[Metric]:
         return [Metric("accuracy")]
 
-    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         """The right choice comes first. The model scores each alone, so their order tells it nothing."""
         pieces, right = self.predictor.pieces(example, length), example.choices[example.answer]
         wrong = [piece for piece, choice in zip(pieces, example.choices, strict=True) if choice != right]
-        return [Lesson([pieces[example.answer], *wrong], None)]
+        return [TrainingRow([pieces[example.answer], *wrong], None)]
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
         """A row's sequences lie end to end, so that the loop counts all their tokens."""
         pieces = []
-        for own, _ in lessons:
+        for own, _ in rows:
             order = [0, *(1 + random.permutation(len(own) - 1))]
             pieces += [own[number] for number in np.resize(order, self._width)]
-        batch = self.predictor.layout.pad(pieces, length, slots)
-        is_choice = np.arange(self._width) < [[len(lesson.pieces)] for lesson in lessons]
-        return {name: array.reshape(len(lessons), -1) for name, array in batch.items()} | {"is_choice": is_choice}
+        batch = self.predictor.layout.pad(pieces, length, global_count)
+        is_choice = np.arange(self._width) < [[len(row.pieces)] for row in rows]
+        return {name: array.reshape(len(rows), -1) for name, array in batch.items()} | {"is_choice": is_choice}
 
-    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, int]:
         inputs = {name: jnp.reshape(x, (len(x), self._width, -1)) for name, x in model_arguments(batch).items()}
         logits = model(**inputs, dropout_key=dropout_key).logits
         return jax.nn.logsumexp(logits, axis=1, where=batch["is_choice"]) - logits[:, 0], 1

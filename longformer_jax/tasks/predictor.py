@@ -9,15 +9,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
-from longformer_jax.attention import compiler
-from longformer_jax.attention.device import target_device
-from longformer_jax.data.buckets import padded_length
-from longformer_jax.data.columns import Columns
+from longformer_jax.data.batching import padded_length
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
-from longformer_jax.data.locations import Dataset
+from longformer_jax.data.readers.columns import Columns
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Globals, Layout, Piece
-from longformer_jax.data.tables import ID_NAMES, Row, read_rows
-from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.devices import cards
+from longformer_jax.devices.cards import target_device
+from longformer_jax.errors import UsageError, one_of, option, whole_number
+from longformer_jax.tasks.task import Batch, DeviceBatch
+from longformer_jax.weights.folder import Json
+from longformer_jax.weights.tokenizer import Tokenizer
 
 Prediction = dict[str, Any]
 
@@ -29,49 +32,51 @@ SHORTEST_LENGTH = 16
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "global_indices")
 _CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 8192  # in one call
 _CALLS_SORTED_TOGETHER = 128
-_FEWEST_SLOTS = 32
-_LEAST = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1, "max_summary_tokens": 3, "seed": 0}
-_CHOICES: dict[str, tuple[Any, ...]] = {
-    "may_abstain": (True, False),
-    "join_sentences": (None, True, False),
-    "label_kind": (None, "text", "index", "number", "letter"),
-    "decimal_mark": (None, ".", ","),
-}
+_FEWEST_GLOBALS = 32
 
 
 class Predictor(abc.ABC):
     """What an end task does with a model, whether in training or after it.
 
     Attributes:
+        HEAD: Which of a family's classes it runs, such as "sequence_classification".
         COLUMNS: The usual names of each role's column.
         ANSWER: The role that only training and evaluation need.
         SETTINGS: The defaults of the task's settings. A model folder stores them, with `length` and the columns.
+        LEAST: The least value of each setting that is a whole number.
+        CHOICES: The values that each of the others may have, where those are few.
+        PAIR: Whether a sequence has two texts.
+        GLOBALS: Which tokens are global.
+        SPLITS_WORDS: Whether each word is tokenised by itself, with a space before it.
     """
 
-    MODEL: ClassVar[Any]
+    HEAD: ClassVar[str]
     COLUMNS: ClassVar[Mapping[str, tuple[str, ...]]]
     ANSWER: ClassVar[str | None] = None
     SETTINGS: ClassVar[Mapping[str, Any]] = {}
+    LEAST: ClassVar[Mapping[str, int]] = {}
+    CHOICES: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    SPLITS_WORDS: ClassVar[bool] = False
     PAIR: ClassVar[bool] = False
     GLOBALS: ClassVar[Globals] = "none"
     MOST_ROWS: ClassVar[int] = 128  # in one call
 
-    def __init__(self, config: Any, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, config: Any, tokenizer: Tokenizer, settings: Json) -> None:
         self.config, self.settings, self.tally = config, settings, Tally()
         self.layout = Layout(tokenizer, self.PAIR, self.global_tokens(), getattr(config, "type_vocab_size", 1))
-        self._outputs = compiler.jit(self.outputs)
+        self._outputs = cards.jit(self.outputs)
 
     @classmethod
-    def check_settings(cls, settings: Mapping[str, Any]) -> None:
+    def check_settings(cls, settings: Json) -> None:
         for key, value in settings.items():
-            if key in _CHOICES:
-                one_of(f"data.{key}", value, _CHOICES[key])
-            elif key in _LEAST and (value is not None or cls.SETTINGS.get(key) is not None):
-                whole_number(f"data.{key}", value, _LEAST[key])
+            if key in cls.CHOICES:
+                one_of(option(key), value, cls.CHOICES[key])
+            elif key in cls.LEAST and (value is not None or cls.SETTINGS.get(key) is not None):
+                whole_number(option(key), value, cls.LEAST[key])
             elif key == "label_separator" and value is not None and not (isinstance(value, str) and value):
-                raise UsageError(f"data.{key} must be a piece of text, not {value!r}.")
+                raise UsageError(f"{option(key)} must be a piece of text, not {value!r}.")
             elif key.endswith("_column") and not isinstance(value, str | int | None):
-                raise UsageError(f"data.{key} must name one column, not {value!r}. Join several into one first.")
+                raise UsageError(f"{option(key)} must name one column, not {value!r}. Join several into one first.")
 
     @classmethod
     def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
@@ -82,7 +87,7 @@ class Predictor(abc.ABC):
         return read_rows(data, *cls.columns(settings, answers), tally)
 
     @classmethod
-    def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
+    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
         """The required and the optional ones. A setting gives a column's name, or several to try."""
         usual = {role: names for role, names in cls.COLUMNS.items() if answers or role != cls.ANSWER}
         given = {role: settings.get(f"{role}_column") for role in (*usual, "id")}
@@ -91,7 +96,7 @@ class Predictor(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         """With its answer, if the row has that role."""
 
     def global_tokens(self) -> Globals:
@@ -101,8 +106,8 @@ class Predictor(abc.ABC):
         """The sequences that the model must read. By default, the document's start."""
         return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
 
-    def inputs(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
-        return self.layout.pad(pieces, length, slots)
+    def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
+        return self.layout.pad(pieces, length, global_count)
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
         """An array with one row for each piece, or a dict of them."""
@@ -147,12 +152,12 @@ class Predictor(abc.ABC):
             for part, piece in enumerate(pieces):
                 by_shape[self._shape(piece)].append((number, part, piece))
         outputs: list[dict[int, np.ndarray]] = [{} for _ in held]
-        for (length, slots), members in by_shape.items():
+        for (length, global_count), members in by_shape.items():
             rows = max(1, min(tokens // length, self.MOST_ROWS))
             for first in range(0, len(members), rows):
                 group = members[first : first + rows]
                 pieces = [group[row % len(group)][2] for row in range(rows)]  # repeats keep the shape
-                computed = jax.device_get(self._outputs(model, self.inputs(pieces, length, slots)))
+                computed = jax.device_get(self._outputs(model, self.inputs(pieces, length, global_count)))
                 for row, (number, part, _) in enumerate(group):
                     output = jax.tree.map(operator.itemgetter(row), computed)
                     if not all(np.isfinite(array).all() for array in jax.tree.leaves(output)):
@@ -165,8 +170,10 @@ class Predictor(abc.ABC):
 
     def _shape(self, piece: Piece) -> tuple[int, int]:
         length = padded_length(self.layout.length(piece), self.settings["length"])
-        slots = len(self.layout.global_positions(piece))
-        return length, min(length, max(_FEWEST_SLOTS, 1 << (slots - 1).bit_length())) if self.PAIR else slots
+        global_count = len(self.layout.global_positions(piece))
+        return length, min(
+            length, max(_FEWEST_GLOBALS, 1 << (global_count - 1).bit_length())
+        ) if self.PAIR else global_count
 
 
 def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
@@ -182,5 +189,5 @@ def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
     )
 
 
-def model_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:
+def model_arguments(batch: DeviceBatch) -> dict[str, Any]:
     return {name: batch[name] for name in _MODEL_ARGUMENTS if name in batch}

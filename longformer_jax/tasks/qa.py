@@ -11,16 +11,16 @@ from ml_collections import ConfigDict
 from scipy import special
 
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
-from longformer_jax.data.columns import Columns
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
 from longformer_jax.data.labels import list_in
+from longformer_jax.data.readers.columns import Columns
+from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, window_starts
-from longformer_jax.data.tables import Row
 from longformer_jax.errors import real_number
-from longformer_jax.models.heads import LongformerForQuestionAnswering
-from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults
+from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
-from longformer_jax.tasks.task import Metric
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
 
 _NO_ANSWER = 0  # the first token stands for it
 # The authors' TriviaQA code has these two limits.
@@ -34,8 +34,10 @@ class Window(NamedTuple):
     offsets: np.ndarray  # of each of its tokens in the context
 
 
-class Answerer(Predictor):
-    MODEL = LongformerForQuestionAnswering
+class QuestionAnsweringPredictor(Predictor):
+    HEAD = "question_answering"
+    LEAST: ClassVar = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1}
+    CHOICES: ClassVar = {"may_abstain": (True, False)}
     COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
     ANSWER = "answers"
     SETTINGS: ClassVar = _KEYS | {"may_abstain": False}
@@ -43,12 +45,12 @@ class Answerer(Predictor):
     GLOBALS = "first text"
 
     @classmethod
-    def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
+    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
         required, optional = super().columns(settings, answers)
         return required, {**optional, **({x: x for x in ("answer_start", "aliases")} if answers else {})}
 
     @classmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         place, values = row.place, row.values
         example = example_in(row, "context", tally, question=text_in(values["question"], place, "question").strip())
         tally.add("questions that are empty", not example.question)
@@ -120,8 +122,20 @@ class Answerer(Predictor):
 
 
 class QuestionAnsweringTask(FineTuningTask):
-    PREDICTOR = Answerer
-    defaults = task_defaults(Answerer, **_KEYS, negative_windows=None)
+    """Finds the answer to a question as a span of its context.
+
+    Keys:
+        data.max_question_tokens: A longer question is cut.
+        data.max_answer_tokens: The longest span that is predicted.
+        data.overlap: Tokens that two windows share. None is a quarter of a window, and at most 512.
+        data.negative_windows: How many windows without the answer are trained on, on average for each question. None
+            is all.
+    """
+
+    NAME = "qa"
+    IS_DEFAULT = True
+    PREDICTOR = QuestionAnsweringPredictor
+    defaults = task_defaults(QuestionAnsweringPredictor, **_KEYS, negative_windows=None)
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -135,8 +149,8 @@ class QuestionAnsweringTask(FineTuningTask):
     def metrics(self) -> Sequence[Metric]:
         return [Metric("f1"), Metric("exact_match")]
 
-    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
-        """A lesson's target is the first and last token of each answer in its window."""
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
+        """A row's target is the first and last token of each answer in its window."""
         (texts, spans), tally = example.answer, self.predictor.tally
         if texts and not spans:
             return []
@@ -153,9 +167,9 @@ class QuestionAnsweringTask(FineTuningTask):
             local = bounds - piece.anchors.start
             whole = local[(local[:, 0] >= 0) & (local[:, 1] < len(piece.anchors.offsets))]
             if len(whole):
-                positive.append(Lesson([piece], whole + self.predictor.layout.second_start(piece)))
+                positive.append(TrainingRow([piece], whole + self.predictor.layout.second_start(piece)))
             elif not ((local[:, 1] >= 0) & (local[:, 0] < len(piece.anchors.offsets))).any():
-                negative.append(Lesson([piece], np.full((1, 2), _NO_ANSWER)))
+                negative.append(TrainingRow([piece], np.full((1, 2), _NO_ANSWER)))
         tally.add("questions whose answer no window holds whole (raise data.overlap)", bool(spans and not positive))
         if (wanted := self.config.data.negative_windows) is not None:
             count = max(int(wanted + random.random()), not texts)  # rounded at random, so that a fraction works
@@ -163,16 +177,16 @@ class QuestionAnsweringTask(FineTuningTask):
         return positive + negative
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        candidates, correct = np.zeros((len(lessons), 1, length), bool), np.zeros((len(lessons), 2, length), bool)
-        for row, ((piece,), bounds) in enumerate(lessons):
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
+        candidates, correct = np.zeros((len(rows), 1, length), bool), np.zeros((len(rows), 2, length), bool)
+        for row, ((piece,), bounds) in enumerate(rows):
             first = self.predictor.layout.second_start(piece)
             candidates[row, 0, np.r_[_NO_ANSWER, first : first + len(piece.anchors.offsets)]] = True
             correct[row, [0, 1], bounds] = True
-        return super().collate(lessons, length, slots, random) | {"candidates": candidates, "correct": correct}
+        return super().collate(rows, length, global_count, random) | {"candidates": candidates, "correct": correct}
 
-    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, int]:
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, int]:
         """Clark and Gardner's loss: the probabilities of all correct positions add up."""
         logits = self.predictor.outputs(model, batch, dropout_key)
         total, correct = (jax.nn.logsumexp(logits, axis=2, where=batch[name]) for name in ("candidates", "correct"))

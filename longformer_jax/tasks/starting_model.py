@@ -1,21 +1,20 @@
-"""The pretrained encoder that a run starts from, and what the run keeps of it."""
+"""The pretrained model that a run starts from, and what the run keeps of it."""
 
-import contextlib
 import logging
-import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ml_collections import ConfigDict
 
+from longformer_jax.conversion.convert import lengthen
 from longformer_jax.errors import UsageError
 from longformer_jax.files import read_json
-from longformer_jax.models.conversion import as_long_config, convert
-from longformer_jax.models.led_config import LEDConfig
-from longformer_jax.models.loading import read_config
-from longformer_jax.models.pooling_config import POOLING_FIELDS
-from longformer_jax.weights.source import Source
+from longformer_jax.layers.dense import DType
+from longformer_jax.models.families import family_of, read_family
+from longformer_jax.models.longformer.config import POOLING_FIELDS
+from longformer_jax.models.pretrained import Checkpoint, read_checkpoint
+from longformer_jax.weights.folder import Source
+from longformer_jax.weights.tokenizer import Tokenizer, open_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -25,47 +24,50 @@ LAYER_KEYS = dict.fromkeys(("attention_window", "attention_dilation", *POOLING_F
 MODEL_KEYS = LAYER_KEYS | dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"))
 
 
-def model_overrides(config: ConfigDict) -> dict[str, Any]:
-    return {name: value for name, value in config.model.items() if value is not None}
+def open_starting_model(
+    name: str, head: str, run: ConfigDict, length: int | None, *, exactly: bool = False, positions: str = "copy"
+) -> tuple[Checkpoint, Tokenizer]:
+    """With the run's `model` keys applied. In memory, it is made `length` long or given a second level if need be."""
+    family, stored = read_family(source := Source(name))
+    if head not in family.classes:
+        wanted = "a BART or an LED" if head == "generation" else "an encoder, such as RoBERTa, BERT or a Longformer,"
+        raise UsageError(
+            f"{name} does not fit this task: {family.name} has no {head} head. Give {wanted} as init_from."
+        )
+    changes = {key: value for key, value in run.model.items() if value is not None}
+    if family.lengthener is not None:
+        own, is_short = family.lengthener.as_long_config(stored, None)
+        pooling = {key: changes[key] for key in POOLING_FIELDS if changes.get(key, ()) != ()}
+        if own.pooling_layers:
+            if changed := [key for key in pooling if key != "pooling_layers" and pooling[key] != getattr(own, key)]:
+                message = "%s has a second level, and model.%s changes how it works."
+                logger.warning(message, name, " and model.".join(changed))
+            pooling = {}
+        fits = own.max_length is None or length is None or own.max_length >= length
+        if is_short or pooling or not fits:
+            if fits and not (is_short and (exactly or length is None)):
+                length = own.max_length  # training on short sequences should not cost the model positions that it has
+            logger.info("Converting %s.", name)
+            sizes = pooling | {key: changes.get(key) for key in ("attention_window", "attention_dilation")}
+            long = lengthen(source, length, sizes, positions, run.seed)
+            logger.info("%s", "\n".join([f"It is now {long.summary}", *long.check(long.checkpoint)]))
+            config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
+            return long.checkpoint._replace(config=config), long.tokenizer
+    return read_checkpoint(family.classes[head], source, changes), open_tokenizer(source)
 
 
-def residual_dtype(config: ConfigDict, dtype: Any) -> Any:
+def model_class(config: Any, head: str) -> Any:
+    return family_of(config.to_dict()).classes[head]
+
+
+def residual_dtype(config: ConfigDict, dtype: DType) -> DType:
     """Unless the config says otherwise, that of the matmuls."""
     return config.residual_dtype or dtype
 
 
-@contextlib.contextmanager
-def long_enough(
-    name: str, kind: Any, config: ConfigDict, length: int | None, *, exactly: bool = False, positions: str = "copy"
-) -> Iterator[Source]:
-    """The model `name`, or a copy made `length` long or given a second level. `kind` is its config's class."""
-    own, is_short = as_long_config(read_config(Source(name)), name)
-    if type(own) is not kind:
-        wanted = "a BART or an LED" if kind is LEDConfig else "an encoder, such as RoBERTa, BERT or a Longformer"
-        raise UsageError(f"{name} does not fit this task. Give {wanted} as init_from.")
-    pooling = {key: config.model[key] for key in POOLING_FIELDS if not own.pooling_layers}
-    if changed := [
-        key
-        for key in POOLING_FIELDS
-        if key not in {"pooling_layers", *pooling} and config.model[key] not in (None, getattr(own, key))
-    ]:
-        logger.warning("%s has a second level, and model.%s changes how it works.", name, " and model.".join(changed))
-    fits = own.max_length is None or length is None or own.max_length >= length
-    if fits and not is_short and all(value in (None, ()) for value in pooling.values()):
-        yield Source(name)
-        return
-    if fits and not (is_short and (exactly or length is None)):
-        length = own.max_length  # training on short sequences should not cost the model positions that it has
-    logger.info("Converting %s.", name)
-    with tempfile.TemporaryDirectory() as scratch:
-        output = Path(scratch, "model")
-        sizes = pooling | {"window": config.model.attention_window, "dilation": config.model.attention_dilation}
-        report = convert(name, output, max_length=length, positions=positions, seed=config.seed, **sizes)
-        logger.info("%s", report.replace(f"Wrote {output}:", "It is now"))
-        yield Source(output)
-
-
-def read_record(assets: Path) -> dict[str, Any]:
+def read_record(assets: Path) -> tuple[Any, dict[str, Any]]:
+    """The model's config, and all that `save_assets` recorded."""
     if not (assets / RECORD).is_file():
         raise UsageError(f"{assets / RECORD} is missing. Restore the whole work directory.")
-    return read_json(assets / RECORD)
+    record = read_json(assets / RECORD)
+    return family_of(record["model"]).config.from_dict(record["model"]), record

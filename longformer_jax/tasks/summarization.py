@@ -9,25 +9,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.data.tables import Row
-from longformer_jax.errors import UsageError
-from longformer_jax.models import generation_settings
-from longformer_jax.models.led import (
-    UNSCORED,
-    LEDForConditionalGeneration,
+from longformer_jax.errors import UsageError, option
+from longformer_jax.models.led.config import GENERATION_KEYS, LEDConfig
+from longformer_jax.models.led.model import (
     check_generation,
     check_target_length,
-    write_and_teach,
+    generate_with_logits,
 )
-from longformer_jax.models.led_config import LEDConfig
-from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
+from longformer_jax.models.led.names import BIAS
+from longformer_jax.models.pretrained import Checkpoint
+from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults, token_losses
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.starting_model import LAYER_KEYS
-from longformer_jax.tasks.task import Metric
-from longformer_jax.weights.led_names import BIAS
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
+from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
-_DECODING = dict.fromkeys(generation_settings.NAMES)
+_DECODING = dict.fromkeys(GENERATION_KEYS)
 _USUAL_SUMMARY_TOKENS = 256
 _ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _STEMMED = tuple(f"{name}_stemmed" for name in _ROUGE)
@@ -36,24 +36,25 @@ _STEMMED = tuple(f"{name}_stemmed" for name in _ROUGE)
 class Summarizer(Predictor):
     """A piece's anchors are its summary's labels, if it has one."""
 
-    MODEL = LEDForConditionalGeneration
+    HEAD = "generation"
+    LEAST: ClassVar = {"max_summary_tokens": 3, "seed": 0}
     COLUMNS: ClassVar = {"text": ("document", "text", "article"), "summary": ("summary", "abstract", "highlights")}
     ANSWER = "summary"
     SETTINGS: ClassVar = {"max_summary_tokens": None, "seed": None, **_DECODING}
     GLOBALS = "first token"
     MOST_ROWS = 8  # each has its beams' caches, however short its document
 
-    def __init__(self, config: LEDConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, config: LEDConfig, tokenizer: Tokenizer, settings: Json) -> None:
         super().__init__(config, tokenizer, settings)
         self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings.get(x) is not None})
         self.summary_length = settings["max_summary_tokens"] or min(
             _USUAL_SUMMARY_TOKENS, config.max_decoder_position_embeddings
         )
         check_generation(config, self.generation)
-        check_target_length(config, "data.max_summary_tokens", self.summary_length)
+        check_target_length(config, option("max_summary_tokens"), self.summary_length)
 
     @classmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         summary = text_in(row.values["summary"], row.place, "summary").strip() if "summary" in row.values else None
         if summary == "":
             raise UsageError(f"{row.place} has no summary. Give it one, or take the row out.")
@@ -66,13 +67,13 @@ class Summarizer(Predictor):
             labels = self.layout.pad([summary], self.layout.length(summary), 0)["input_ids"][0]
         return [piece._replace(anchors=labels) for piece in super().pieces(example, length)]
 
-    def inputs(self, pieces: Sequence[Piece], length: int, slots: int) -> dict[str, np.ndarray]:
-        batch = super().inputs(pieces, length, slots)
+    def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
+        batch = super().inputs(pieces, length, global_count)
         return batch if pieces[0].anchors is None else batch | {"labels": padded_labels(pieces, self.summary_length)}
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
         keys = jnp.broadcast_to(jax.random.key(self.settings.get("seed") or 0), len(inputs["input_ids"]))
-        tokens, logits = write_and_teach(model, inputs, self.generation, keys)
+        tokens, logits = generate_with_logits(model, inputs, self.generation, keys)
         if logits is None:
             return {"tokens": tokens}
         loss, scored = token_losses(logits, inputs["labels"])
@@ -82,7 +83,7 @@ class Summarizer(Predictor):
         scores = dict(outputs[0])
         if (tokens := scores.pop("tokens"))[0] < 0:
             raise FloatingPointError(f"{example.place} makes the model give NaN.")
-        text = self.layout.tokenizer.decode(tokens.tolist(), skip_special_tokens=True).strip()
+        text = str(self.layout.tokenizer.decode(tokens.tolist(), skip_special_tokens=True)).strip()
         stopped = (
             self.config.eos_token_id in tokens[1 : -1 if self.generation.forced_eos_token_id is not None else None]
         )
@@ -113,6 +114,16 @@ class Summarizer(Predictor):
 
 
 class SummarizationTask(FineTuningTask):
+    """Writes a summary of a document, with an LED or from a BART.
+
+    Keys:
+        data.max_summary_tokens: A longer target is cut. None is 256. ROUGE is against the whole summary.
+        generation.*: The settings of `generate`, for validation and the saved model. None keeps the model's own;
+            without a `max_length`, that follows `data.max_summary_tokens`.
+    """
+
+    NAME = "summarization"
+    IS_DEFAULT = True
     PREDICTOR = Summarizer
     predictor: Summarizer
     defaults = task_defaults(Summarizer, max_summary_tokens=None) | {
@@ -123,8 +134,9 @@ class SummarizationTask(FineTuningTask):
 
     _label_width = 0  # of the longest summary in training
 
-    def with_head(self, config: LEDConfig, stored: Mapping[str, Any], head: Mapping[str, Any]) -> tuple[Any, bool]:
+    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[Any, bool]:
         """Every target is wrapped in the first and last token, so decoding forces them."""
+        config = checkpoint.config
         longest = min(
             (self.settings["max_summary_tokens"] or _USUAL_SUMMARY_TOKENS) + 1, config.max_decoder_position_embeddings
         )
@@ -139,24 +151,24 @@ class SummarizationTask(FineTuningTask):
     def is_trainable(self, name: str) -> bool:
         return name != BIAS  # a buffer in transformers
 
-    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         (piece,) = self.predictor.pieces(example, length)
         self._label_width = max(self._label_width, len(piece.anchors))
         shortest, longest = self.predictor.generation.min_length, self.predictor.generation.length
         outside = f"summaries outside generation.min_length and .max_length ({shortest} to {longest} tokens)"
         self.predictor.tally.add(outside, not shortest < len(piece.anchors) + 1 <= longest)
-        return [Lesson([piece], None)]
+        return [TrainingRow([piece], None)]
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        labels = padded_labels([lesson.pieces[0] for lesson in lessons], self._label_width)
-        return super().collate(lessons, length, slots, random) | {"labels": labels}
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
+        labels = padded_labels([row.pieces[0] for row in rows], self._label_width)
+        return super().collate(rows, length, global_count, random) | {"labels": labels}
 
-    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, Any]:
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, Any]:
         out = model(**model_arguments(batch), labels=batch["labels"], dropout_key=dropout_key)
         return token_losses(out.logits, batch["labels"])
 
 
 def padded_labels(pieces: Sequence[Piece], width: int) -> np.ndarray:
-    return np.array([np.pad(x.anchors, (0, width - len(x.anchors)), constant_values=UNSCORED) for x in pieces])
+    return np.array([np.pad(x.anchors, (0, width - len(x.anchors)), constant_values=IGNORE_INDEX) for x in pieces])

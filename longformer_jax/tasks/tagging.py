@@ -1,31 +1,31 @@
 """Token classification: a tag for each word, read from the word's first token."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 
-from longformer_jax.data import conll
-from longformer_jax.data.columns import Columns
 from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities, usual_spellings
 from longformer_jax.data.examples import Example, Tally, text_in
-from longformer_jax.data.labels import LabelNumbers, label_name, list_in
-from longformer_jax.data.locations import Dataset
-from longformer_jax.data.masking import UNSCORED
+from longformer_jax.data.labels import LabelNumbers, class_weights, label_name, list_in
+from longformer_jax.data.readers import conll
+from longformer_jax.data.readers.columns import Columns
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, window_starts
-from longformer_jax.data.tables import Row
-from longformer_jax.errors import UsageError
-from longformer_jax.models.encoder_config import LongformerConfig
-from longformer_jax.models.heads import LongformerForTokenClassification
-from longformer_jax.tasks.fine_tuning import FineTuningTask, Lesson, task_defaults, token_losses
+from longformer_jax.errors import UsageError, option
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults, token_losses
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
-from longformer_jax.tasks.task import Metric
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
+from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -39,12 +39,15 @@ _WORD = re.compile(
 class Tagger(Predictor):
     """A piece's anchors are the positions of the words that it tags. Each word is in exactly one."""
 
-    MODEL = LongformerForTokenClassification
+    HEAD = "token_classification"
+    LEAST: ClassVar = {"overlap": 0}
+    CHOICES: ClassVar = {"join_sentences": (None, True, False)}
+    SPLITS_WORDS = True
     COLUMNS: ClassVar = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
     ANSWER = "tags"
     SETTINGS: ClassVar = {"overlap": None, "join_sentences": None}
 
-    def __init__(self, config: LongformerConfig, tokenizer: Any, settings: Mapping[str, Any]) -> None:
+    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
         super().__init__(config, tokenizer, settings)
         self.labels = LabelNumbers(config.label_names)
         self._usual = usual_spellings(config.label_names)
@@ -57,13 +60,15 @@ class Tagger(Predictor):
         if not any(is_conll):
             return super().read(data, settings, tally, answers)
         if not all(is_conll):
-            raise UsageError(f"{data.path} holds both CoNLL files and others. Keep one kind there, or set data.format.")
+            raise UsageError(
+                f"{data.path} holds both CoNLL files and others. Keep one kind there, or set {option('format')}."
+            )
         if settings["join_sentences"] is None:
             settings["join_sentences"] = len(files) > 1 or conll.has_document_marks(files[0], data)
         return _read_conll(data, settings, tally, answers)
 
     @classmethod
-    def columns(cls, settings: Mapping[str, Any], answers: bool) -> tuple[Columns, Columns]:
+    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
         by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
         required, optional = super().columns(by_name, answers)
         if not answers and isinstance(required["tokens"], tuple):
@@ -71,7 +76,7 @@ class Tagger(Predictor):
         return required, optional
 
     @classmethod
-    def example(cls, row: Row, settings: Mapping[str, Any], tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         place, values = row.place, dict(row.values)
         for role in values.keys() & cls.COLUMNS.keys():
             if isinstance(values[role], str) and re.match(r"""\[(['"]|\d.*\]$)""", values[role], re.DOTALL):
@@ -80,7 +85,7 @@ class Tagger(Predictor):
             return example_in(row, "tokens", tally)
         for role in values.keys() & cls.COLUMNS.keys():
             if not isinstance(values[role], list | tuple):
-                raise UsageError(f"{place} has no list as its {role}. Give one, or set data.{role}_column.")
+                raise UsageError(f"{place} has no list as its {role}. Give one, or set {option(role + '_column')}.")
         words = [text_in(word, place, "tokens") for word in values["tokens"]]
         tags = [label_name(tag, place) for tag in values["tags"]] if "tags" in values else None
         if tags is not None and (len(tags) != len(words) or not all(tags)):
@@ -146,8 +151,20 @@ class Tagger(Predictor):
 
 
 class TaggingTask(FineTuningTask):
+    """Gives each word a tag.
+
+    Keys:
+        data.overlap: Tokens that two windows share. Each word is tagged in the one where it has the most context.
+        data.join_sentences: Whether an example is a whole CoNLL document: a file, or its part between `-DOCSTART-` or
+            `# newdoc` lines. None joins if there are such lines or several files.
+        data.class_weights: "balanced", a dict by tag, or a number for each tag.
+    """
+
+    NAME = "tagging"
+    IS_DEFAULT = True
     PREDICTOR = Tagger
-    defaults = task_defaults(Tagger, **Tagger.SETTINGS)
+    predictor: Tagger
+    defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None)
 
     def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
         places = {tag: example.place for example in reversed(examples) for tag in example.answer}
@@ -164,38 +181,39 @@ class TaggingTask(FineTuningTask):
         names = sorted(places) if plain else [OUTSIDE, *(prefix + kind for kind in sorted(kinds) for prefix in "BI")]
         if len(names) < 2:
             raise UsageError(
-                f"Every word has the tag {names[0]!r}, so there is nothing to learn. Set data.tags_column."
+                f"Every word has the tag {names[0]!r}, so there is nothing to learn. Set {option('tags_column')}."
             )
         return {"id2label": tuple(names)}
 
     def classes_in(self, example: Example) -> set[str]:
         return {entity.label for entity in find_entities(example.answer)}
 
-    def save_assets(self, assets: Path) -> None:
-        tokenizer = self.predictor.layout.tokenizer
-        if getattr(tokenizer, "add_prefix_space", None) is False:
-            # Every word was trained with a space before it. transformers gives split words one only if told to.
-            tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
-        super().save_assets(assets)
-
     def metrics(self) -> Sequence[Metric]:
         return [Metric(name) for name in ("f1", "precision", "recall", "accuracy")]
 
-    def lessons(self, example: Example, length: int, random: np.random.Generator) -> list[Lesson]:
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         pieces = self.predictor.pieces(example, length)
         targets = np.split(self.predictor.target(example), np.cumsum([len(piece.anchors) for piece in pieces])[:-1])
-        return [Lesson([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
+        return [TrainingRow([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
 
     def collate(
-        self, lessons: Sequence[Lesson], length: int, slots: int, random: np.random.Generator
-    ) -> dict[str, np.ndarray]:
-        targets = np.full((len(lessons), length), UNSCORED, np.int32)
-        for row, ((piece,), target) in enumerate(lessons):
+        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
+    ) -> Batch:
+        targets = np.full((len(rows), length), IGNORE_INDEX, np.int32)
+        for row, ((piece,), target) in enumerate(rows):
             targets[row, piece.anchors] = target
-        return super().collate(lessons, length, slots, random) | {"targets": targets}
+        return super().collate(rows, length, global_count, random) | {"targets": targets}
 
-    def lesson_losses(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[Any, Any]:
-        return token_losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"])
+    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, Any]:
+        return token_losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"], self._class_weights)
+
+    @functools.cached_property
+    def _class_weights(self) -> np.ndarray | None:
+        if (given := self.config.data.class_weights) is None:
+            return None
+        tags = np.concatenate([self.predictor.target(example) for example in self.training])
+        counts = np.maximum(1, np.bincount(tags, minlength=self.predictor.config.num_labels))
+        return class_weights(given, self.predictor.labels, len(tags) / (len(counts) * counts))
 
 
 def _in_bio(tags: list[str], tally: Tally) -> list[str]:
@@ -204,7 +222,7 @@ def _in_bio(tags: list[str], tally: Tally) -> list[str]:
     return rewritten
 
 
-def _read_conll(data: Dataset, settings: Mapping[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+def _read_conll(data: Dataset, settings: Json, tally: Tally, answers: bool) -> Iterator[Example]:
     files, joins = data.files(), settings["join_sentences"]
     form = conll.find_format(files, data, settings.get("tokens_column"), settings.get("tags_column"), answers)
     count, start = 0, ""

@@ -11,14 +11,18 @@ import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict
 
-from longformer_jax.models.loading import ChangedModelError
-from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.weights.folder import read_exactly, write_folder
-from longformer_jax.weights.source import Source
+from longformer_jax.layers.dense import DType
+from longformer_jax.models.pretrained import ChangedModelError, Params, named_arrays, read_weights, with_arrays
+from longformer_jax.weights.folder import Arrays, Source, write_folder
 
 logger = logging.getLogger(__name__)
 
 MODEL_FILES = "model_files"
+
+Stage = Any  # a FrozenConfigDict: one stage's value of each key under `config.stages`, and `first_step`
+Batch = dict[str, np.ndarray]
+DeviceBatch = Mapping[str, jax.Array]
+Losses = tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, Mapping[str, Any]]
 
 
 class Metric(NamedTuple):
@@ -33,11 +37,15 @@ class Task(abc.ABC):
     the number of steps before it.
 
     Attributes:
+        NAME: What `config.task` calls it, if its file is in this package.
+        needs_whole_batch: Whether `loss` couples the rows, as in-batch negatives do. It then gets each batch whole.
         defaults: The task's own config keys and their default values, nested as in the config.
         free_keys: Those of them, dotted, that may change when a run is resumed.
         inferred_stage_keys: The keys under `config.stages` that may be None, because `complete_stage` fills them in.
     """
 
+    NAME: ClassVar[str] = ""
+    needs_whole_batch: bool = False
     defaults: ClassVar[Mapping[str, Any]] = {}
     free_keys: ClassVar[tuple[str, ...]] = ()
     inferred_stage_keys: ClassVar[tuple[str, ...]] = ()
@@ -46,21 +54,24 @@ class Task(abc.ABC):
         self.config = config
 
     @abc.abstractmethod
-    def build_model(self, stage: Any, *, rngs: nnx.Rngs, dtype: Any, implementation: str | None, remat: bool) -> Any:
+    def build_model(
+        self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
+    ) -> Any:
         """A new NNX module without random state. Every stage's model must have the same parameters."""
 
     @abc.abstractmethod
-    def batch(self, stage: Any, step: int) -> Mapping[str, np.ndarray]:
+    def batch(self, stage: Stage, step: int) -> Mapping[str, np.ndarray]:
         """Up to `stage.batch_size` rows, determined by the seed and `step`, which counts from 0 over the whole run.
 
         Each array has rows on its first axis. Tokens per second are counted from the first array's first two axes.
         """
 
     @abc.abstractmethod
-    def loss(self, model: Any, batch: Mapping[str, jax.Array], dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def loss(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
         """For each row of a part of a batch, its summed loss and how many items that sum covers.
 
-        `dropout_key` has one key per row. The loop divides by the whole batch's count.
+        `dropout_key` has one key per row. The loop divides by the whole batch's count. A third result may be a dict of
+        figures to log: each a sum for each row, which is divided likewise, or a pair of a sum and its own count.
         """
 
     def start(self, source: str | None) -> None:  # noqa: B027
@@ -82,7 +93,7 @@ class Task(abc.ABC):
         """
         return stage
 
-    def steps_to_compile(self, stage: Any, step: int) -> Iterable[int]:
+    def steps_to_compile(self, stage: Stage, step: int) -> Iterable[int]:
         """From `step` on, the steps of this stage whose batches may have a new shape, to be compiled ahead."""
         return (step,)
 
@@ -114,8 +125,15 @@ class Task(abc.ABC):
 
         NumPy arrays go to the devices already sharded.
         """
-        shapes = {name: array.shape for name, array in named_arrays(model).items()}
-        return with_arrays(model, read_exactly(Source(source), shapes))
+        return with_arrays(model, self._with_new_head(named_arrays(model) | self._stored_weights(model, source)))
+
+    def _stored_weights(self, model: Any, source: str) -> Arrays:
+        """`model` may have only shapes. Unless `load_weights` is overridden, the loop draws only what this lacks."""
+        return read_weights(model, Source(source))
+
+    def _with_new_head(self, arrays: Params) -> Params:
+        """May adjust the weights that were drawn at random."""
+        return arrays
 
     def save_model(self, model: Any, folder: Path) -> None:
         """Writes the run's model folder."""

@@ -9,12 +9,12 @@ from typing import Any
 import jax
 
 from longformer_jax.attention.backends import UnsupportedCallError
+from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError
 from longformer_jax.files import write_json
-from longformer_jax.training import processes
-from longformer_jax.training.kernel_check import KernelCheck
+from longformer_jax.selfcheck.kernel_check import KernelCheck
+from longformer_jax.training.config import last_step
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step
-from longformer_jax.training.stages import last_step
 from longformer_jax.training.step import Batch, StageProgram
 
 _FALLBACKS = {"mosaic": "triton", "triton": "chunked"}
@@ -106,7 +106,7 @@ class StepCompiler:
 
     def _fell_back(self, program: StageProgram, say_waiting: Callable[[str], None]) -> bool:
         own = {name: f"{x.status}: {x.detail}" for name, x in self._check.failures(say_waiting).items()}
-        if not (failures := [failure for found in processes.everyones(own) for failure in found.items()]):
+        if not (failures := [failure for found in processes.all_gather(own) for failure in found.items()]):
             return False
         name, why = max(failures)
         failure = f"The {name} attention back end failed its check ({why})."

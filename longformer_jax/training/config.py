@@ -1,67 +1,65 @@
-"""Run configs: finding them, filling in defaults, and checking the keys that every task has."""
+"""Run configs: finding them, filling in defaults, checking the keys that every task has, and splitting the stages."""
 
 import numbers
 import os
 import runpy
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_collections import ConfigDict
+import optax
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
 from longformer_jax.files import shipped_configs
-from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.tasks.classification import ClassificationTask
-from longformer_jax.tasks.mlm import MaskedLMTask
-from longformer_jax.tasks.multiple_choice import MultipleChoiceTask
-from longformer_jax.tasks.qa import QuestionAnsweringTask
-from longformer_jax.tasks.summarization import SummarizationTask
-from longformer_jax.tasks.tagging import TaggingTask
-from longformer_jax.tasks.task import Task
+from longformer_jax.tasks.registry import is_shipped, task_class
+from longformer_jax.tasks.task import Stage, Task
 
-TASKS: dict[str, type[Task]] = {
-    "char_lm": CharLMTask,
-    "mlm": MaskedLMTask,
-    "classification": ClassificationTask,
-    "qa": QuestionAnsweringTask,
-    "multiple_choice": MultipleChoiceTask,
-    "tagging": TaggingTask,
-    "summarization": SummarizationTask,
-}
-
-# A key added later must default to the earlier behaviour: stored runs are compared with these filled in.
-DEFAULTS: dict[str, Any] = {
-    "task": None,
-    "seed": 0,
-    "max_steps": None,
-    "log_every": 10,
-    "eval_every": 1000,
-    "checkpoint_every": 1000,
-    "keep_checkpoints": 3,
-    "init_from": None,
-    "dtype": "auto",
-    "remat": False,
-    "micro_batch_size": None,
-    "implementation": None,
-    "mesh": {"data": None, "fsdp": 1, "sequence": 1},
-    "data": {"path": None, "eval_path": None},
-    "optimizer": {"b1": 0.9, "b2": 0.999, "eps": 1e-8, "weight_decay": 0.01, "clip_norm": None, "decay_power": 1.0},
-    "stages": {
-        "steps": None,
-        "length": None,
-        "batch_size": None,
-        "learning_rate": None,
-        "final_learning_rate": None,
-        "warmup_steps": 0,
-    },
+# Each key that every task has, with its default and its meaning. A key added later must default to the earlier
+# behaviour, since stored runs are compared with these filled in.
+KEYS: dict[str, tuple[object, str]] = {
+    "task": (None, "A task's name, or a subclass of `Task`."),
+    "seed": (0, "Fixes the weights, the batches and the dropout masks."),
+    "max_steps": (None, "Stops early without changing the schedule. Raise it to go on."),
+    "patience": (None, "Stops after this many evaluations without a better score, for a task that keeps its best."),
+    "log_every": (10, "It also logs, evaluates and saves at the end of each stage and at `max_steps`."),
+    "eval_every": (1000, "None is once an epoch, where a task has epochs."),
+    "checkpoint_every": (1000, "None is once an epoch, where a task has epochs."),
+    "keep_checkpoints": (3, "Older ones are deleted."),
+    "profile_steps": (None, "A step, or the first and last of several, to write a JAX profile of."),
+    "init_from": (None, "A model folder, work directory or hub id whose weights start the run."),
+    "dtype": ("auto", "Of matmuls: bfloat16 on accelerators that have it, otherwise float32. Weights are float32."),
+    "remat": (False, "Recomputes each layer in the backward pass. `auto` does so only where memory needs it."),
+    "micro_batch_size": (None, "Rows on a device at once. None chooses."),
+    "implementation": (None, "The attention back end. None takes the best one that passes its check."),
+    "mesh.data": (None, "Over how many devices the rows are split. None takes all that are left."),
+    "mesh.fsdp": (1, "Over how many devices the weights are split, and the rows too."),
+    "mesh.sequence": (1, "Over how many devices each sequence is split."),
+    "data.path": (None, "What to train on. When a run is resumed, the data may move but not change."),
+    "data.eval_path": (None, "What to validate on. Without it, a part of the training data is held out."),
+    "optimizer.b1": (0.9, "Adam's decay of its first moment."),
+    "optimizer.b2": (0.999, "Adam's decay of its second moment."),
+    "optimizer.eps": (1e-8, "Adam's epsilon."),
+    "optimizer.transform": (None, "An Optax transformation in place of Adam's scaling. The learning rate follows it."),
+    "optimizer.weight_decay": (0.01, "Decoupled, as in AdamW, and on matrices only."),
+    "optimizer.clip_norm": (None, "Clips the gradients by their global norm."),
+    "optimizer.decay_power": (1.0, "Of the polynomial schedule."),
+    "stages.steps": (None, "Required, unless the task works it out."),
+    "stages.length": (None, "The most tokens in a sequence. In fine-tuning, None is the model's limit, or 4,096."),
+    "stages.batch_size": (None, "Required. It counts the rows on all devices together."),
+    "stages.learning_rate": (None, "Required."),
+    "stages.final_learning_rate": (None, "Where the decay ends. None is no decay, or 0 for a cosine."),
+    "stages.schedule": ("polynomial", "The decay after the warm-up: `polynomial` or `cosine`."),
+    "stages.warmup_steps": (0, "A linear warm-up, in each stage."),
 }
 
 # These change a run's results by rounding at most, so they may differ when it is resumed.
 FREE_KEYS = (
     "max_steps",
+    "patience",
+    "profile_steps",
     "log_every",
     "eval_every",
     "checkpoint_every",
@@ -117,7 +115,7 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     task = task_class(given.get("task"))
     known = defaults(task)
     # A user's own task may read keys that it does not declare.
-    if task in TASKS.values():
+    if is_shipped(task):
         for key in sorted(given.keys() - known.keys()):
             raise UsageError(f"The config has an unknown key, {key}. {suggestion(key, known)}")
     values = known | given
@@ -125,23 +123,17 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
     return ConfigDict(nest(values), type_safe=False)
 
 
-def task_class(task: object) -> type[Task]:
-    if isinstance(task, type) and issubclass(task, Task):
-        return task
-    if isinstance(task, str) and task in TASKS:
-        return TASKS[task]
-    raise UsageError(f"config.task must be {', '.join(map(repr, TASKS))} or a subclass of Task, not {task!r}.")
-
-
 def defaults(task: type[Task]) -> dict[str, Any]:
-    return flatten(DEFAULTS) | flatten(task.defaults)
+    return {key: default for key, (default, _) in KEYS.items()} | flatten(task.defaults)
 
 
 def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Plain Python values by dotted key."""
     flat = {}
     for key, value in config.items():
-        if isinstance(value, ConfigDict | Mapping):
+        if isinstance(value, ConfigDict | Mapping) and key == "class_weights":  # its keys are labels
+            flat[f"{prefix}{key}"] = _plain([*value.items()])
+        elif isinstance(value, ConfigDict | Mapping):
             flat.update(flatten(value, f"{prefix}{key}."))
         else:
             flat[f"{prefix}{key}"] = _plain(value)
@@ -162,7 +154,7 @@ def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range) and not isinstance(value, optax.GradientTransformation):
         return tuple(map(_plain, value))
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
@@ -171,7 +163,7 @@ def _check(values: dict[str, Any]) -> None:
     whole_number("seed", values["seed"], 0)
     for key in ("log_every", "keep_checkpoints", "mesh.fsdp", "mesh.sequence"):
         whole_number(key, values[key], 1)
-    for key in ("max_steps", "eval_every", "checkpoint_every", "micro_batch_size", "mesh.data"):
+    for key in ("max_steps", "patience", "eval_every", "checkpoint_every", "micro_batch_size", "mesh.data"):
         if values[key] is not None:
             whole_number(key, values[key], 1)
     for key in PATH_KEYS:
@@ -185,6 +177,55 @@ def _check(values: dict[str, Any]) -> None:
         real_number(key, values[key], 0, below=1)
     for key in ("optimizer.eps", "optimizer.weight_decay", "optimizer.decay_power"):
         real_number(key, values[key], 0)
+    if not isinstance(transform := values["optimizer.transform"], optax.GradientTransformation | None):
+        raise UsageError(
+            f"optimizer.transform must be one of Optax's, such as optax.scale_by_lion(), not {transform!r}."
+        )
+    if (steps := values["profile_steps"]) is not None:
+        first, last = steps if isinstance(steps, tuple) and len(steps) == 2 else (steps, steps)
+        whole_number("The last of profile_steps", last, whole_number("profile_steps", first, 1))
     clip_norm = values["optimizer.clip_norm"]
     if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
         raise UsageError(f"optimizer.clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
+
+
+def stage_values(config: ConfigDict, may_be_none: Collection[str] = ()) -> list[dict[str, Any]]:
+    """Each key under `config.stages` holds one value for all stages, or a tuple with one for each."""
+    counted = "epochs" if config.stages.steps is None and "epochs" in config.stages else "steps"
+    count = len(config.stages[counted]) if isinstance(config.stages[counted], tuple) else 1
+    if not count:
+        raise UsageError(f"stages.{counted} is empty. Give the number of {counted} in each stage.")
+    columns = {}
+    for key, value in config.stages.items():
+        columns[key] = value if isinstance(value, tuple) else (value,) * count
+        if len(columns[key]) != count:
+            raise UsageError(
+                f"stages.{key} has {len(value)} entries and stages.{counted} has {count}. "
+                "Give one value, or one per stage."
+            )
+    return [_checked({key: column[index] for key, column in columns.items()}, may_be_none) for index in range(count)]
+
+
+def split_stages(config: ConfigDict, task: Task | None = None) -> list[Stage]:
+    """`task` must have started or resumed."""
+    stages, first_step = [], 0
+    for values in stage_values(config, () if task is None else task.inferred_stage_keys):
+        completed = values if task is None else _checked(dict(task.complete_stage(values)), ())
+        stages.append(FrozenConfigDict(completed | {"first_step": first_step}))
+        first_step += completed["steps"]
+    return stages
+
+
+def _checked(values: dict[str, Any], may_be_none: Collection[str]) -> dict[str, Any]:
+    for key, minimum in (("steps", 1), ("length", 1), ("batch_size", 1), ("warmup_steps", 0)):
+        if values[key] is not None or key not in may_be_none:
+            whole_number(f"stages.{key}", values[key], minimum)
+    real_number("stages.learning_rate", values["learning_rate"], 0)
+    one_of("stages.schedule", values["schedule"], ("polynomial", "cosine"))
+    if values["final_learning_rate"] is not None:
+        real_number("stages.final_learning_rate", values["final_learning_rate"], 0)
+    return values
+
+
+def last_step(stage: Stage) -> int:
+    return stage.first_step + stage.steps

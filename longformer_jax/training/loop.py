@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,27 +13,28 @@ import numpy as np
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
+from longformer_jax.devices import processes
+from longformer_jax.devices.mesh import evaluation_mesh, local_copy, place, run_mesh
 from longformer_jax.errors import UsageError, first_line
-from longformer_jax.models.loading import read_weights
-from longformer_jax.models.registry import describe
-from longformer_jax.models.state import with_arrays
+from longformer_jax.models.families import describe
+from longformer_jax.models.pretrained import Params, read_weights, with_arrays
 from longformer_jax.tasks.task import Task
-from longformer_jax.training import checkpoints, faults, processes
-from longformer_jax.training.best import BestCheckpoint
 from longformer_jax.training.compilation import StepCompiler
-from longformer_jax.training.config import resolve, task_class
-from longformer_jax.training.mesh import evaluation_mesh, local_copy, place, run_mesh
-from longformer_jax.training.metrics import MetricsFiles, MetricsLog
-from longformer_jax.training.progress import Progress, printable
-from longformer_jax.training.run_model import with_copies
-from longformer_jax.training.stages import last_step, stage_values
-from longformer_jax.training.start import Start, start_run
-from longformer_jax.training.stop_request import StopRequest, end_as_asked
-from longformer_jax.training.workdir import Workdir
-from longformer_jax.weights.source import Source
+from longformer_jax.training.config import last_step, resolve, stage_values, task_class
+from longformer_jax.training.run import checkpoints, faults
+from longformer_jax.training.run.faults import StopRequest, end_as_asked
+from longformer_jax.training.run.logs import MetricsFiles, MetricsLog, Progress, printable
+from longformer_jax.training.run.model import BestCheckpoint, with_copies
+from longformer_jax.training.run.start import Start, start_run
+from longformer_jax.training.run.workdir import Workdir
+from longformer_jax.weights.folder import Source
+
+Callback = Callable[[dict[str, Any]], object]
 
 
-def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str]) -> Any:
+def train(
+    config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str], callbacks: Iterable[Callback] = ()
+) -> Any:
     """Trains as `config` says, or resumes the run in `workdir`, and returns the model.
 
     A task that has a validation metric gives the model that scored best on it, and any other the last. After
@@ -42,6 +43,7 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
     Args:
         config: A run config, as from `load_config`. It is not changed.
         workdir: The folder for config.json, metrics.jsonl, TensorBoard events, checkpoints and the final model.
+        callbacks: Functions that are called with each line of metrics.jsonl, as a dict, in the first process.
 
     Raises:
         ValueError: If the config or the data is bad, or does not match the run in `workdir`.
@@ -50,14 +52,16 @@ def train(config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str
         KeyboardInterrupt: On Ctrl-C, once a checkpoint is saved. SIGTERM gives `SystemExit` likewise.
     """
     config = resolve(config)
+    if not isinstance(callbacks, Iterable) or not all(map(callable, callbacks := list(callbacks))):
+        raise UsageError("callbacks must be a list of functions, each of which takes a dict.")
     stage_values(config, task_class(config.task).inferred_stage_keys)  # a mistake there should not wait for the data
     folder = Workdir(Path(workdir).expanduser())
     with faults.explained(config, folder), folder.claimed(), contextlib.ExitStack() as cleanup:
-        mesh = run_mesh(config.mesh)
+        mesh = run_mesh(config.mesh.to_dict())
         with processes.together():
             folder.keep_residual_dtype(config)
             task = task_class(config.task)(config)
-        return Run(task, folder, start_run(task, folder, mesh), cleanup).finish()
+        return Run(task, folder, start_run(task, folder, mesh), cleanup, callbacks).finish()
 
 
 class PendingStep(NamedTuple):
@@ -69,9 +73,13 @@ class PendingStep(NamedTuple):
 
 
 class Run:
-    def __init__(self, task: Task, workdir: Workdir, start: Start, cleanup: contextlib.ExitStack) -> None:
+    def __init__(
+        self, task: Task, workdir: Workdir, start: Start, cleanup: contextlib.ExitStack, callbacks: Iterable[Callback]
+    ) -> None:
         self.task, self.config, self.workdir = task, task.config, workdir
         self.programs, self.step, self.state = start
+        self.callbacks, self._is_line_new = callbacks if processes.is_first() else (), False
+        self._profiling, self._is_profiling = cleanup.enter_context(contextlib.ExitStack()), False
         self.saved_step, self.request = self.step, StopRequest()
         program = self.program = next(program for program in self.programs if self.step <= last_step(program.stage))
         self.total = last_step(self.programs[-1].stage)
@@ -82,7 +90,7 @@ class Run:
         with processes.together():
             self.log = MetricsFiles(workdir.metrics_file, workdir.tensorboard, self.step) if is_first else MetricsLog()
         cleanup.callback(self.log.close)
-        self.log.last = processes.everyones(self.log.last)[0]
+        self.log.last = processes.all_gather(self.log.last)[0]
         self.writer = checkpoints.CheckpointWriter(workdir.checkpoints, self.config.keep_checkpoints)
         cleanup.callback(self.writer.close)
         self.progress = Progress([program.stage for program in self.programs], self.step, self.stop, quiet=not is_first)
@@ -99,7 +107,7 @@ class Run:
 
     def finish(self) -> Any:
         with self.request.listening():
-            if self.best is not None and processes.everyones(self.best.is_in_model_folder)[0]:
+            if self.best is not None and processes.all_gather(self.best.is_in_model_folder)[0]:
                 self._recover_best(self.best)
             # A run may have died between a checkpoint and that step's evaluation.
             if self.step and self._is_due(self.step, self.config.eval_every):
@@ -111,7 +119,7 @@ class Run:
                     self.program = program
                     self._train_stage()
             self.writer.wait()
-            self._stop_if_asked(max(processes.everyones(self.request.signal)))
+            self._stop_if_asked(max(processes.all_gather(self.request.signal)))
         self.progress.close()
         return self._export()
 
@@ -126,7 +134,7 @@ class Run:
             raise UsageError(
                 f"{self.workdir.model} cannot be read either ({first_line(error)}). Move it away to go on without it."
             ) from None
-        scores, signals = zip(*processes.everyones((self._scores(params), self.request.signal)), strict=True)
+        scores, signals = zip(*processes.all_gather((self._scores(params), self.request.signal)), strict=True)
         self._stop_if_asked(max(signals))
         best.offer(0, scores[0], params, self._metadata)
 
@@ -142,7 +150,8 @@ class Run:
                 step = self.compiler.wait_for(program, batch, self.step)
                 self.progress.restart_clock()
             read_signal = processes.start_maximum(program.mesh, self.request.signal)
-            self.state, metrics = step.run(self.state, *program.step_arguments(batch, step.rows_per_device))
+            with self._profiled(self.step + 1):
+                self.state, metrics = step.run(self.state, *program.step_arguments(batch, step.rows_per_device))
             self.step += 1
 
             # Reading metrics one step late keeps the device busy.
@@ -160,10 +169,31 @@ class Run:
                     self._evaluate()
                 self.progress.restart_clock()
 
+    @contextlib.contextmanager
+    def _profiled(self, number: int) -> Iterator[None]:
+        steps = self.config.profile_steps or 0
+        first, last = steps if isinstance(steps, tuple) else (steps, steps)
+        if not first <= number <= last:
+            yield
+            return
+        if not self._is_profiling:
+            jax.block_until_ready(self.state)
+            options = jax.profiler.ProfileOptions()
+            options.python_tracer_level = 0  # a compilation in the background would fill the profile
+            self._profiling.enter_context(jax.profiler.trace(self.workdir.tensorboard, profiler_options=options))
+            self._is_profiling = True
+        with jax.profiler.StepTraceAnnotation("train", step_num=number):
+            yield
+        if number == min(last, self.stop):
+            jax.block_until_ready(self.state)
+            self._profiling.close()
+            self.progress.say(f"The profile is in {self.workdir.tensorboard / 'plugins' / 'profile'}.")
+
     def _stop_if_asked(self, signal: int) -> None:
         """`signal` must be the same in every process."""
         if not signal:
             return
+        self._call_back()
         if self.saved_step != self.step:
             self.progress.say(f"Saving step {self.step} before stopping.")
             self._save()
@@ -212,6 +242,14 @@ class Run:
         rate = self.progress.advance(pending.number, self.program.stage, pending.tokens, metrics["loss"])
         if self._is_due(pending.number, self.config.log_every):
             self.log.write(pending.number, metrics | {"tokens_per_second": round(rate, 1)})
+            self._is_line_new = True
+            if not self._is_due(pending.number, self.config.eval_every):  # or the evaluation is still to join it
+                self._call_back()
+
+    def _call_back(self) -> None:
+        is_new, self._is_line_new = self._is_line_new, False
+        for callback in self.callbacks if is_new else ():
+            callback(dict(self.log.last))
 
     def _way_back(self) -> str:
         if not self.saved_step:
@@ -224,7 +262,7 @@ class Run:
 
     def _save(self) -> None:
         self.log.sync()
-        self.writer.save(self.step, self.state.items(), self._metadata)
+        self.writer.save(self.step, self.state._asdict(), self._metadata)
         self.saved_step = self.step
 
     @functools.cached_property
@@ -234,10 +272,12 @@ class Run:
     def _evaluate(self) -> None:
         if not self.log.evaluation(self.step):
             results, signals = zip(
-                *processes.everyones((self._scores(self.state.params), self.request.signal)), strict=True
+                *processes.all_gather((self._scores(self.state.params), self.request.signal)), strict=True
             )
             if results[0]:
                 self.log.write(self.step, results[0])
+                self._is_line_new = True
+            self._call_back()
             self._stop_if_asked(max(signals))
             if not results[0]:
                 return
@@ -249,8 +289,14 @@ class Run:
         if self.best is not None:
             self.writer.wait()  # two of Orbax's writers would meet at each other's barriers
             self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata)
+            waited = processes.all_gather(self.best.evaluations_since_improving(self.log.evaluations.values()))[0]
+            if self.step < self.stop and waited >= (self.config.patience or math.inf):
+                self.progress.say(f"The {self.best.metric} has not improved for {waited} evaluations.")
+                self.stop = self.total = self.step
+                if self.saved_step != self.step:
+                    self._save()
 
-    def _scores(self, params: dict[str, Any]) -> dict[str, float]:
+    def _scores(self, params: Params) -> dict[str, float]:
         """Every process evaluates, so that none waits for long in a collective. Empty if the run is asked to stop."""
         mesh = evaluation_mesh(self.program.mesh)
         model = self._model(params, mesh if mesh.size > 1 else None)
@@ -260,7 +306,7 @@ class Run:
             return {f"eval/{name}": np.asarray(value).item() for name, value in results.items()}
         return {}
 
-    def _model(self, params: dict[str, Any], mesh: Mesh | None) -> Any:
+    def _model(self, params: Params, mesh: Mesh | None) -> Any:
         params = {name: local_copy(array, mesh) for name, array in params.items()}
         model = self.compiler.as_checked(self.program).model
         return with_arrays(model, with_copies(params, self.task.copied_parameters()))

@@ -18,7 +18,7 @@ _LOOPS = ("scan", "while", "cond")
 def state_bytes(program: StageProgram) -> int:
     """The weights, the optimizer's state and the gradients."""
     state = program.abstract_state()
-    arrays = jax.tree.leaves((state, state.optimizer.mu))
+    arrays = jax.tree.leaves((state, [state.params[name] for name in program.trainable]))
     return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 

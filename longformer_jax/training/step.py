@@ -1,7 +1,6 @@
-"""One optimizer step: gradient accumulation over micro-batches on a mesh, and AdamW."""
+"""One optimizer step: gradient accumulation over micro-batches on a mesh, and the update."""
 
 import math
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,31 +11,21 @@ from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from longformer_jax.attention.compiler import COMPILER_OPTIONS
-from longformer_jax.attention.device import target_device
-from longformer_jax.attention.sharding import FSDP, ROW_AXES
+from longformer_jax.devices.cards import COMPILER_OPTIONS, target_device
+from longformer_jax.devices.mesh import place, weight_sharding
+from longformer_jax.devices.sharding import FSDP, ROW_AXES
 from longformer_jax.errors import UsageError
-from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.tasks.task import Task
-from longformer_jax.training.mesh import place, weight_sharding
-from longformer_jax.training.stages import Stage, learning_rate_schedule
+from longformer_jax.models.pretrained import Params, draw_only, named_arrays, with_arrays
+from longformer_jax.tasks.task import Batch, DeviceBatch, Stage, Task
+from longformer_jax.training.optimizer import Optimizer, State, learning_rate_schedule
 
-Batch = Mapping[str, np.ndarray]
-
+_OWN_FIGURES = ("step", "loss", "learning_rate", "gradient_norm", "parameter_norm", "tokens_per_second")
 _INITIAL_WEIGHTS, _DROPOUT = range(2)  # the random streams drawn from the seed
 
 
 class TrainState(NamedTuple):
-    params: dict[str, Any]
-    optimizer: optax.ScaleByAdamState  # for the trainable parameters only
-
-    def items(self) -> dict[str, Any]:
-        """As a checkpoint holds it."""
-        return {"params": self.params, "optimizer": self.optimizer._asdict()}
-
-    @classmethod
-    def from_items(cls, items: Mapping[str, Any]) -> "TrainState":
-        return cls(items["params"], optax.ScaleByAdamState(**items["optimizer"]))
+    params: Params
+    optimizer: State  # for the trainable parameters only
 
 
 class StageProgram:
@@ -50,13 +39,16 @@ class StageProgram:
         self.remat = remat or (task.config.remat != "auto" and bool(task.config.remat))
         self.implementation = implementation or task.config.implementation
         self.row_parts = math.prod(mesh.shape[name] for name in ROW_AXES)
-        # Token ids are small, so every stretch's device gets the whole row, and the model splits it.
+        # Token ids are small, so every shard's device gets the whole row, and the model splits it.
         self._by_row = NamedSharding(mesh, PartitionSpec(None, ROW_AXES))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.device = target_device()
         automatic = "bfloat16" if self.device.has_bfloat16 else "float32"
         self.dtype = jnp.dtype(automatic if task.config.dtype == "auto" else task.config.dtype)
         self.model = nnx.eval_shape(self.new_model)
+        self.trainable = {name: x for name, x in named_arrays(self.model).items() if task.is_trainable(name)}
+        self.optimizer = Optimizer(task.config.optimizer, self.trainable)
+        self.response = self.optimizer.response  # worked out here, as it cannot be while a step is traced
 
     def new_model(self) -> Any:
         config = self.task.config
@@ -72,14 +64,24 @@ class StageProgram:
         draw = jax.jit(lambda: named_arrays(self.new_model()), out_shardings=self._shardings(named_arrays(self.model)))
         return with_arrays(self.model, draw())
 
-    def first_state(self, weights: Mapping[str, Any]) -> TrainState:
+    def starting_weights(self, source: str | None) -> Params:
+        """What `init_from` supplies is not drawn first, unless the task's own `load_weights` may want it."""
+        task = self.task
+        if source is None:
+            return named_arrays(self.draw_model())
+        if type(task).load_weights is not Task.load_weights:
+            return named_arrays(task.load_weights(self.draw_model(), source))
+        stored = task._stored_weights(self.model, source)
+        return task._with_new_head(stored | draw_only(named_arrays(self.model).keys() - stored.keys(), self.new_model))
+
+    def first_state(self, weights: Params) -> TrainState:
         shardings = self._shardings(self.abstract_state())
-        optimizer = jax.jit(self._new_optimizer, out_shardings=shardings.optimizer)()
+        optimizer = jax.jit(self.optimizer.init, out_shardings=shardings.optimizer)()
         typed = {name: weights[name].astype(x.dtype, copy=False) for name, x in named_arrays(self.model).items()}
         return TrainState(jax.tree.map(place, typed, shardings.params), optimizer)
 
     def abstract_state(self) -> TrainState:
-        state = TrainState(named_arrays(self.model), jax.eval_shape(self._new_optimizer))
+        state = TrainState(named_arrays(self.model), jax.eval_shape(self.optimizer.init))
         return jax.tree.map(lambda x: _abstract(x, weight_sharding(x, self.mesh)), state)
 
     def batch(self, step: int) -> Batch:
@@ -105,10 +107,6 @@ class StageProgram:
         order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else {}
         return lowered.compile(COMPILER_OPTIONS | order)
 
-    def _new_optimizer(self) -> Any:
-        shapes = {name: x for name, x in named_arrays(self.model).items() if self.task.is_trainable(name)}
-        return optax.scale_by_adam().init({name: jnp.zeros(x.shape, x.dtype) for name, x in shapes.items()})
-
     def _shardings(self, arrays: Any) -> Any:
         return jax.tree.map(lambda array: weight_sharding(array, self.mesh), arrays)
 
@@ -118,62 +116,65 @@ class StageProgram:
         order = np.arange(-(-rows // size) * size).reshape(-1, size)
         return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
 
-    def _step(
-        self, state: TrainState, batch: Mapping[str, Any], weights: jax.Array
-    ) -> tuple[TrainState, dict[str, Any]]:
-        settings = self.task.config.optimizer
-        trainable = {name: state.params[name] for name in state.optimizer.mu}  # type: ignore[union-attr]
-        loss, gradients = self._mean_loss_and_gradients(trainable, state, batch, weights)
+    def _step(self, state: TrainState, batch: DeviceBatch, weights: jax.Array) -> tuple[TrainState, dict[str, Any]]:
+        trainable = {name: state.params[name] for name in self.trainable}
+        with jax.named_scope("loss"):
+            figures, gradients = self._means_and_gradients(trainable, state, batch, weights)
         masks = {name: mask for name in trainable if (mask := self.task.trainable_mask(name)) is not None}
         gradients |= {name: gradients[name] * mask for name, mask in masks.items()}
         gradient_norm = optax.tree.norm(gradients)
 
-        if settings.clip_norm is not None:
-            gradients, _ = optax.clip_by_global_norm(settings.clip_norm).update(gradients, optax.EmptyState())
-        # AdamW, with its parts apart so that the stored state is Adam's alone and no stage's schedule is in it.
-        updates, optimizer = optax.scale_by_adam(settings.b1, settings.b2, settings.eps).update(
-            gradients, state.optimizer
+        learning_rate = learning_rate_schedule(self.stage, self.task.config.optimizer.decay_power)(
+            state.optimizer["count"]
         )
-        decay = optax.add_decayed_weights(
-            settings.weight_decay, mask={name: x.ndim == 2 for name, x in trainable.items()}
-        )
-        updates, _ = decay.update(updates, decay.init(trainable), trainable)
-        learning_rate = learning_rate_schedule(self.stage, settings.decay_power)(state.optimizer.count)
-        trained: Any = optax.apply_updates(trainable, optax.tree.scale(-learning_rate, updates))
+        with jax.named_scope("optimizer"):
+            trained, optimizer = self.optimizer.update(gradients, state.optimizer, trainable, learning_rate)
         trained |= {name: jnp.where(mask, trained[name], trainable[name]) for name, mask in masks.items()}
 
-        metrics = {"loss": loss, "learning_rate": learning_rate, "gradient_norm": gradient_norm}
+        metrics = figures | {"learning_rate": learning_rate, "gradient_norm": gradient_norm}
         return TrainState(state.params | trained, optimizer), metrics | {"parameter_norm": optax.tree.norm(trained)}
 
-    def _mean_loss_and_gradients(
-        self, trainable: dict[str, Any], state: TrainState, batch: Mapping[str, Any], weights: jax.Array
-    ) -> tuple[jax.Array, Any]:
-        step_key = jax.random.fold_in(
-            jax.random.fold_in(jax.random.key(self.task.config.seed), _DROPOUT), state.optimizer.count
-        )
+    def _means_and_gradients(
+        self, trainable: Params, state: TrainState, batch: DeviceBatch, weights: jax.Array
+    ) -> tuple[dict[str, jax.Array], Params]:
+        """The loss and the task's other figures, over the whole batch."""
+        run_key = jax.random.fold_in(jax.random.key(self.task.config.seed), _DROPOUT)
+        step_key = jax.random.fold_in(run_key, state.optimizer["count"])
         row_numbers = jnp.arange(weights.size).reshape(weights.shape)
 
-        def summed_loss(
-            trainable: dict[str, Any], rows: Any, weights: jax.Array, numbers: jax.Array
-        ) -> tuple[Any, Any]:
+        def summed(trainable: Params, rows: Any, weights: jax.Array, numbers: jax.Array) -> tuple[jax.Array, Any]:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, numbers)
-            losses, counts = self.task.loss(with_arrays(self.model, state.params | trainable), rows, keys)
-            if jnp.shape(losses) != weights.shape or jnp.shape(counts) != weights.shape:
-                raise UsageError(
-                    "Task.loss must give a sum and a count for each row, "
-                    f"not shapes {jnp.shape(losses)} and {jnp.shape(counts)}."
-                )
-            return (losses * weights).sum(), (counts * weights).sum()
+            figures = per_row(
+                self.task.loss(with_arrays(self.model, state.params | trainable), rows, keys), len(weights)
+            )
+            sums = jax.tree.map(lambda array: (array * weights).sum(), figures)
+            return sums["loss"][0], sums
 
-        def accumulate(totals: Any, micro_batch: Any) -> tuple[Any, None]:
-            sums, gradients = jax.value_and_grad(summed_loss, has_aux=True)(trainable, *micro_batch)
-            gradients = lax.with_sharding_constraint(gradients, self._shardings(gradients))
-            return optax.tree.add(totals, (sums, gradients)), None
+        def accumulate(total: Params, micro_batch: Any) -> tuple[Any, Any]:
+            gradients, sums = jax.grad(summed, has_aux=True)(trainable, *micro_batch)
+            return optax.tree.add(total, lax.with_sharding_constraint(gradients, self._shardings(gradients))), sums
 
-        zeros = ((jnp.float32(0), jnp.float32(0)), optax.tree.zeros_like(trainable))
-        ((loss, count), gradients), _ = lax.scan(accumulate, zeros, (batch, weights, row_numbers))
-        count = jnp.where(count == 0, 1, count)
-        return loss / count, jax.tree.map(lambda gradient: gradient / count, gradients)
+        gradients, sums = lax.scan(accumulate, optax.tree.zeros_like(trainable), (batch, weights, row_numbers))
+        counts = {name: jnp.where(own.sum() == 0, 1, own.sum()) for name, (_, own) in sums.items()}
+        means = {name: own.sum() / counts[name] for name, (own, _) in sums.items()}
+        return means, jax.tree.map(lambda gradient: gradient / counts["loss"], gradients)
+
+
+def per_row(results: Any, rows: int) -> dict[str, tuple[jax.Array, jax.Array]]:
+    """What `Task.loss` gave, as a sum and a count for each figure."""
+    losses, counts, *rest = results
+    figures = {name: x if isinstance(x, tuple) else (x, counts) for name, x in (rest[0] if rest else {}).items()}
+    for name in figures:
+        if name in _OWN_FIGURES or name.startswith("eval/"):
+            raise UsageError(f"Task.loss gives a figure {name!r}, and the loop logs that itself. Rename it.")
+    figures["loss"] = (losses, counts)
+    for name, pair in figures.items():
+        if (shapes := [jnp.shape(array) for array in pair]) != [(rows,)] * 2:
+            raise UsageError(
+                f"Task.loss must give a sum and a count for each row, "
+                f"not shapes {shapes[0]} and {shapes[1]} for {name}."
+            )
+    return figures
 
 
 def _abstract(array: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:

@@ -1,5 +1,6 @@
-"""A model folder in Hugging Face's layout: config.json and the weights."""
+"""A model's files in Hugging Face's layout, in a folder or on the hub: config.json and the weights."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,51 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from longformer_jax.errors import UsageError
-from longformer_jax.files import check_format_version, read_json, replacing, write_json
-from longformer_jax.weights.source import CONFIG, Source
+from longformer_jax.errors import UsageError, first_line
+from longformer_jax.files import check_format_version, could_be_on_hub, read_json, replacing, write_json
 from longformer_jax.weights.torch_pickle import read_torch_file
 
+CONFIG = "config.json"
+
+
 WEIGHTS = "model.safetensors"
+
+Arrays = dict[str, np.ndarray]
+Json = Mapping[str, Any]  # a stored config or record
+
+
+class Source:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.on_hub = isinstance(name, str) and could_be_on_hub(name)
+        self.name = os.fspath(name if self.on_hub else Path(name).expanduser())
+        self.revision = revision
+        if revision is not None and not self.on_hub:
+            raise UsageError(f"{self.name} is a path, so it has no revision {revision}. Leave that out.")
+
+    def file(self, name: str) -> Path | None:
+        """The file's path on this machine, or None if the model has no such file."""
+        if not self.on_hub:
+            return path if (path := Path(self.name, name)).is_file() else None
+
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except (OSError, ValueError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
+            if name != CONFIG:
+                # Offline, a file that is not in the cache counts as absent, so that a cached .bin is still found.
+                was_absent = is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.revision)
+                responses = (getattr(x, "response", None) for x in (error, error.__cause__))
+                if was_absent or any(getattr(response, "status_code", None) == 404 for response in responses):
+                    return None
+                raise UsageError(
+                    f"The Hugging Face hub did not say whether {self.name} has a {name} "
+                    f"({first_line(error.__cause__ or error)}). Try again, or set HF_HUB_OFFLINE=1 to use the cache."
+                ) from None
+            raise UsageError(
+                f"{self.name} is not a model folder here, and the Hugging Face hub did not give its {name} "
+                f"({first_line(error)}). Check the name and the connection; a private model needs HF_TOKEN."
+            ) from None
 
 
 def write_folder(folder: Path, config: dict[str, Any], arrays: Mapping[str, Any]) -> None:
@@ -41,8 +81,8 @@ def read_config(source: Source, newest_version: int) -> dict[str, Any]:
     return config
 
 
-def read_arrays(source: Source) -> dict[str, np.ndarray]:
-    readers: dict[str, Callable[[Path], dict[str, np.ndarray]]] = {
+def read_arrays(source: Source) -> Arrays:
+    readers: dict[str, Callable[[Path], Arrays]] = {
         WEIGHTS: _read_safetensors,
         "pytorch_model.bin": read_torch_file,
     }
@@ -52,19 +92,6 @@ def read_arrays(source: Source) -> dict[str, np.ndarray]:
         if index := source.file(f"{name}.index.json"):
             return {key: x for shard in _shards(source, index) for key, x in read(_checked(shard)).items()}
     raise UsageError(f"{source.name} has no {' or '.join(readers)}. Copy, download or save the model again.")
-
-
-def read_exactly(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """The model's tensors, which must be exactly those in `shapes`."""
-    arrays = read_arrays(source)
-    for name in sorted(shapes.keys() | arrays.keys()):
-        found, wanted = arrays[name].shape if name in arrays else "absent", shapes.get(name, "absent")
-        if found != wanted:
-            raise UsageError(
-                f"Tensor {name} is {found} in {source.name} but {wanted} in the model. "
-                "Use the config it was saved with."
-            )
-    return arrays
 
 
 def _shards(source: Source, index: Path) -> list[Path]:
@@ -86,7 +113,7 @@ def _checked(path: Path) -> Path:
     return path
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+def _read_safetensors(path: Path) -> Arrays:
     try:
         return safetensors.numpy.load_file(path)
     except SafetensorError as error:

@@ -3,19 +3,30 @@
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from longformer_jax.errors import UsageError, first_line
-from longformer_jax.weights.source import Source
+from longformer_jax.weights.folder import Source
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase as Tokenizer
+else:
+    Tokenizer = object  # importing transformers takes seconds
 
 logger = logging.getLogger(__name__)
 
+IGNORE_INDEX = -100  # in labels, a position that is not scored, as in transformers
+
 _SAVE_IT = "Save the model's own tokenizer into its folder."
 _SETTINGS_FILES = ("tokenizer_config.json", "tokenizer.json", "special_tokens_map.json", "added_tokens.json")
+_PAIR = (
+    "Where did Zoë's naïve RÉSUMÉ go in 1999?",
+    " It went  to Köln, 東京 and Москва,\nand it didn't come back for 3.5 years (unbelievably).",
+)
 _NO_LIMIT = int(1e30)  # as transformers writes it
 
 
-def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Any:
+def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Tokenizer:
     if not source.on_hub and not Path(source.name).is_dir():
         raise UsageError(f"{source.name} is not a folder, so it has no tokenizer. Check the path.")
     from transformers import AutoTokenizer
@@ -33,7 +44,7 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Any:
 
 
 def check_tokenizer(
-    tokenizer: Any, vocab_size: int, pad_token_id: int, cure: str = _SAVE_IT, masks: bool = True
+    tokenizer: Tokenizer, vocab_size: int, pad_token_id: int, cure: str = _SAVE_IT, masks: bool = True
 ) -> None:
     """A model that never `masks` may lack that last token, as bart-large-cnn does."""
     sizes = f"The tokenizer has {len(tokenizer):,} tokens and the model has {vocab_size:,}."
@@ -47,8 +58,16 @@ def check_tokenizer(
         logger.warning("%s Check that it is the model's own.", sizes)
 
 
-def save_tokenizer(tokenizer: Any, folder: str | os.PathLike[str], max_length: int | None) -> None:
-    """Saved, not copied: beside a Longformer's config, copied files of BERT or XLM-R reopen with wrong ids."""
+def save_tokenizer(
+    tokenizer: Tokenizer, folder: str | os.PathLike[str], max_length: int | None, prefix_space: bool = False
+) -> None:
+    """Saved, not copied: beside a Longformer's config, copied files of BERT or XLM-R reopen with wrong ids.
+
+    With `prefix_space`, the saved one puts a space before a text, and so before each of several split words.
+    """
+    expected = sample_encoding(tokenizer, " " * prefix_space)
+    if prefix_space and getattr(tokenizer, "add_prefix_space", None) is False:
+        tokenizer.add_prefix_space = tokenizer.init_kwargs["add_prefix_space"] = True
     tokenizer.model_max_length = _NO_LIMIT if max_length is None else max_length
     if backend := getattr(tokenizer, "backend_tokenizer", None):
         backend.no_truncation()  # some tokenizer.json files carry the old limit
@@ -56,3 +75,11 @@ def save_tokenizer(tokenizer: Any, folder: str | os.PathLike[str], max_length: i
     for key in ("max_length", "max_len"):
         tokenizer.init_kwargs.pop(key, None)
     tokenizer.save_pretrained(folder)
+    if sample_encoding(open_tokenizer(Source(Path(folder))), " " * prefix_space) != expected:
+        raise UsageError(
+            "Saved and reopened, the model's tokenizer gives other ids. Convert it with another --tokenizer."
+        )
+
+
+def sample_encoding(tokenizer: Tokenizer, start: str = "") -> dict[str, list[int]]:
+    return dict(tokenizer(start + _PAIR[0], _PAIR[1], verbose=False))

@@ -10,8 +10,8 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.attention import backends
-from longformer_jax.attention.device import target_device
 from longformer_jax.attention.dropout import draw_seeds, keep_mask, row_keys
+from longformer_jax.devices.cards import target_device
 from tests.attention import oracle
 from tests.needs import REQUIRED, needs
 
@@ -51,6 +51,8 @@ class Case:
     dropout: float = 0.0
     dtype: str = "float32"
     magnitude: float = 1.0
+    group: int = 1  # of the query's heads, for each of the key's
+    cached: int = 0  # keys before the first query
 
     @property
     def sides(self):
@@ -80,8 +82,18 @@ class Case:
         return shapes, matrix
 
     def arrays(self):
+        arrays, d_out = self._square_arrays()
+        own = {name: x[:, :, :: self.group] for name, x in arrays.items() if name in ("key", "value")}
+        if self.bias is not None:
+            own["bias"] = arrays["bias"][:, :, self.cached * ("l" in self.bias) :]
+        return own | {"query": arrays["query"][:, self.cached :]}, d_out[:, self.cached :]
+
+    def _square_arrays(self):
+        """The same call with every query, and with each head's own keys."""
         random, (shapes, matrix) = np.random.default_rng(0), self.shapes()
         query, key, value, d_out = random.normal(size=(4, *matrix.shape))
+        key, value = (x[:, :, :: self.group].repeat(self.group, axis=2) for x in (key, value))
+        d_out[:, : self.cached] = 0
         arrays = {"query": query * self.magnitude, "key": key, "value": value}
         if self.bias is not None:
             arrays["bias"] = random.normal(size=shapes["bias"].shape)
@@ -132,14 +144,19 @@ class Case:
         return np.asarray(kept) / (1 - self.dropout)
 
     def expected(self, d_out=None, global_rows=True):
-        arrays, own_d_out = self.arrays()
-        return oracle.attention(
+        arrays, own_d_out = self._square_arrays()
+        results = oracle.attention(
             *(arrays.get(name) for name in ("query", "key", "value", "bias")),
             own_d_out if d_out is None else d_out,
             *self.pattern(global_rows),
             self.head_dim**-0.5 if self.scale is None else self.scale,
             self.dropout_factors(),
         )
+        for name in ("key", "value"):
+            results[name] = results[name].reshape(self.batch, self.length, -1, self.group, self.head_dim).sum(axis=3)
+        if self.bias is not None:
+            results["bias"] = results["bias"][:, :, self.cached * ("l" in self.bias) :]
+        return results | {name: results[name][:, self.cached :] for name in ("out", "query")}
 
     def function(self, implementation):
         """Maps (arrays, d_out, token arrays) to the output and the gradients."""

@@ -11,7 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 
 import longformer_jax as lf
 from longformer_jax.attention import backends
-from longformer_jax.attention.device import Device, describe_device, target_device
+from longformer_jax.devices.cards import Device, describe_device, target_device
 from tests.attention.cases import BACKENDS_WITH_BIAS, attention, slow_mosaic
 
 X = np.ones((2, 10, 3, 16), np.float32)
@@ -61,7 +61,7 @@ def test_a_traced_global_out_of_range_spoils_its_row_alone(implementation):
     np.testing.assert_allclose(out[1], 1, atol=1e-3)
 
 
-def test_no_global_slots_and_no_tokens_are_fine():
+def test_no_global_count_and_no_tokens_are_fine():
     np.testing.assert_allclose(lf.banded_attention(X, X, X, window=4, global_indices=[[], []]), 1, atol=1e-3)
     assert lf.banded_attention(X[:, :0], X[:, :0], X[:, :0], window=4).shape == (2, 0, 3, 16)
 
@@ -111,7 +111,7 @@ def test_a_fallback_is_logged_once_and_a_named_kernel_says_why_not(caplog, monke
 
 
 def test_a_jax_without_triton_falls_back(monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("longformer_jax.attention.triton")]:
+    for name in [name for name in sys.modules if name.startswith("longformer_jax.attention.backends.triton")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     monkeypatch.delattr("jax.experimental.pallas.triton", raising=False)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longformer_jax.attention.backends.chunked import step as plan
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
-from longformer_jax.attention.chunked import plan
 from longformer_jax.attention.op import attend
 from tests.attention import oracle
 from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention, slow_mosaic
@@ -45,6 +45,9 @@ CASES = {
     "causal with globals": Case(130, 10, causal=True, globals=((0, 64), (129, 70)), dropout=0.5, bias="h"),
     "whole tiles": Case(384, 256, batch=1, heads=1, dropout=0.2),
     "global rows over two parts": Case(600, 8, batch=1, heads=1, real=((70, 580),), globals=((90, 550),), dropout=0.2),
+    "grouped heads": Case(130, 40, heads=4, group=2, dilation=(1, 1, 1, 3), globals=((0, 70), (9, -1)), dropout=0.2),
+    "one head of keys, after a cache": dataclasses.replace(EVERYTHING, group=3, cached=67),
+    "one query": Case(100, 30, batch=1, heads=4, group=2, causal=True, cached=99),
     "negative scale": Case(70, 20, batch=1, scale=-0.2),
     "scale of zero": Case(70, 20, batch=1, scale=0.0),
     "large scores": Case(130, 64, magnitude=30, head_dim=32, scale=0.1),
@@ -74,12 +77,27 @@ def test_edges(name, implementation):
             "global rows over two parts",
             "causal with globals",
             "head size 128",
+            "grouped heads",
+            "one head of keys, after a cache",
+            "one query",
             "everything in bfloat16",
         )
     ],
 )
 def test_the_edges_on_mosaic_that_ci_has_time_for(name):
     CASES[name].check("mosaic")
+
+
+@pytest.mark.parametrize("implementation", ["chunked", "triton"])
+def test_grouped_heads_are_jaxs_own_and_no_key_is_repeated(implementation):
+    query, key, value = (
+        np.random.default_rng(n).normal(size=(1, 90, x, 16)).astype("f") for n, x in enumerate((6, 2, 2))
+    )
+    ours = jax.jit(lambda q, k, v: attention(implementation)(q, k, v, window=20, causal=True))
+    with jax.default_matmul_precision("highest"):
+        theirs = jax.nn.dot_product_attention(query, key, value, is_causal=True, local_window_size=(20, 0))
+        np.testing.assert_allclose(ours(query, key, value), theirs, atol=2e-5)
+    assert "f32[1,90,6,16]" not in str(jax.make_jaxpr(ours)(query[:, -8:], key, value))
 
 
 @st.composite

@@ -39,7 +39,7 @@ GLOBAL_KERNELS = {"forward_global_rows", "backward_global_rows", "backward_globa
     ids=lambda call: "-".join(map(str, call)),
 )
 def test_every_shipped_tiling_uses_the_tensor_cores_and_spills_little(call):
-    from longformer_jax.attention.mosaic.pipeline import REGISTERS
+    from longformer_jax.attention.backends.mosaic.pipeline import REGISTERS
 
     kernels = measure("h100", "mosaic", call)
     more = {"global": GLOBAL_KERNELS, "projected": {"backward_keys_of_rows"}}
@@ -90,7 +90,7 @@ def test_odd_sizes_and_mixed_dilation_compile_under_vmap():
 @pytest.mark.parametrize("owns_queries", [True, False])
 def test_the_compiled_shift_moves_each_number_where_it_should(owns_queries, tmp_path, monkeypatch):
     """The interpreter runs a plain equivalent of these few lines of PTX, so here they are run themselves."""
-    from longformer_jax.attention.mosaic import api, relative
+    from longformer_jax.attention.backends.mosaic import api, relative
 
     pitch = relative.PITCH
 

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.op import attend
-from longformer_jax.attention.tiles import Tiling, Tilings
 from tests.attention.cases import INTERPRET, Case, assert_matches, needs_mosaic, slow_mosaic
 
 pytestmark = needs_mosaic
@@ -78,7 +78,7 @@ def test_jobs_with_no_tiles():
 @pytest.mark.skipif(not INTERPRET, reason="would corrupt memory or hang on a card")
 @pytest.mark.parametrize("omitted", ["wait", "fence", "wait_for_stores"])
 def test_the_interpreter_notices_a_missing_synchronisation(omitted, monkeypatch):
-    from longformer_jax.attention.mosaic import api
+    from longformer_jax.attention.backends.mosaic import api
 
     original = getattr(api, omitted)
 
@@ -95,7 +95,7 @@ def test_the_interpreter_notices_a_missing_synchronisation(omitted, monkeypatch)
 
 def count_tiles(tiling, segments, length=4096):
     """Runs the real pipeline on one head, with arithmetic that counts each row's tiles, edges and segment masks."""
-    from longformer_jax.attention.mosaic import api, band, layout, pipeline
+    from longformer_jax.attention.backends.mosaic import api, band, layout, pipeline
 
     def visit(pairs, totals):
         is_masked = pairs.masked(api.full(pairs.shape, 0)).min(axis=1) < 0
@@ -114,7 +114,7 @@ def count_tiles(tiling, segments, length=4096):
 
 
 def test_the_headline_shape_computes_few_extra_pairs_and_masks_only_the_edges():
-    from longformer_jax.attention.mosaic.tiling import TILINGS
+    from longformer_jax.attention.backends.mosaic.tiling import TILINGS
 
     tiles, edges, _ = count_tiles(TILINGS[64].forward, None)
     useful = (np.abs(np.subtract.outer(np.arange(4096), np.arange(4096))) <= 256).sum()
@@ -137,7 +137,7 @@ def test_tiles_of_padding_or_of_another_document_are_skipped():
 @given(st.integers(0, 300), st.integers(0, 300), st.integers(-200, 200), st.integers(1, 4))
 @settings(max_examples=200)
 def test_the_edges_hide_exactly_what_lies_outside_the_band(before, after, shift, stride):
-    from longformer_jax.attention.mosaic.schedule import Edge, Reach
+    from longformer_jax.attention.backends.mosaic.schedule import Edge, Reach
 
     reach, row = Reach.of((before, after), shift, stride), np.arange(64)[:, None]
     edges = [*reach.leading, *[Edge(None, None)] * (reach.tiles - len(reach.leading + reach.trailing)), *reach.trailing]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from longformer_jax.attention import relative
+from longformer_jax.attention.backends import recompute as relative
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Relative
 from longformer_jax.attention.op import attend

@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from tests.attention.cases import Case, assert_matches, attention, slow_mosaic
 from tests.meshes import mesh_of, traffic
 
-GLOBALS = ((0, 63, 31, -1), (17, 17, 60, 32))  # at the stretches' edges, twice, and on padding
+GLOBALS = ((0, 63, 31, -1), (17, 17, 60, 32))  # at the shards' edges, twice, and on padding
 EVERYTHING = Case(
     64, 12, dilation=(1, 2), real=((0, 64), (3, 50)), segments=3, globals=GLOBALS, bias="bhl", dropout=0.3
 )
@@ -37,7 +37,7 @@ def sharded(case, mesh):
         ("chunked", EVERYTHING, {"data": 2, "sequence": 2}),
         ("chunked", CAUSAL, {"sequence": 4}),
         ("chunked", THREE_HOPS, {"sequence": 4}),
-        ("chunked", Case(5, 8, batch=1), {"sequence": 4}),  # the last stretch is empty
+        ("chunked", Case(5, 8, batch=1), {"sequence": 4}),  # the last shard is empty
         ("reference", CAUSAL, {"sequence": 4}),
         ("triton", EVERYTHING, {"sequence": 4}),
         ("triton", CAUSAL, {"sequence": 3}),

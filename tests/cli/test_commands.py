@@ -9,7 +9,7 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.cli.overrides import with_overrides
-from longformer_jax.models.state import named_arrays
+from longformer_jax.models.pretrained import named_arrays
 from tests.models import formula
 from tests.needs import ROOT, needs
 from tests.surface import parsers
@@ -141,7 +141,7 @@ for name in _COMMANDS:
 assert not {"jax", "numpy", "transformers"} & set(sys.modules)
 """
     text = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert text.count("usage: longformer-jax") == 7
+    assert text.count("usage: longformer-jax") == 8
     assert "quickstart" in text
     assert all(action.help for command in parsers().values() for action in command._actions)
 

@@ -3,7 +3,7 @@
 import json
 
 from longformer_jax.data.examples import Tally
-from longformer_jax.data.locations import Dataset
+from longformer_jax.data.readers.locations import Dataset
 
 
 def write(path, contents):

@@ -7,7 +7,7 @@ import zipfile
 
 import pytest
 
-from longformer_jax.data.byte_files import read_bytes
+from longformer_jax.data.readers.files import read_bytes
 
 CONTENTS = b"\xef\xbb\xbfBOM, CRLF\r\n" + bytes(range(256)) * 9
 

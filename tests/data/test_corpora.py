@@ -8,7 +8,7 @@ import threading
 import numpy as np
 import pytest
 
-from longformer_jax.data import corpora
+from longformer_jax.data.readers import corpora
 from tests.data.test_byte_files import CONTENTS, zipped
 
 WAYS_OUT = r"--config\.data\.path.*quickstart"

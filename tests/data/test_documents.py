@@ -5,8 +5,9 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from longformer_jax.data import text_files, token_cache
-from longformer_jax.data.documents import Corpus
+from longformer_jax.data import token_cache
+from longformer_jax.data.readers import files as text_files
+from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.data.token_cache import tokenize
 from tests.encoder.samples import TEXT, small_tokenizer
 

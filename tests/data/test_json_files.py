@@ -3,9 +3,9 @@ import json
 import pandas as pd
 import pytest
 
-from longformer_jax.data import text_files
+from longformer_jax.data.readers import files as text_files
 from longformer_jax.tasks.classification import Classifier
-from longformer_jax.tasks.qa import Answerer
+from longformer_jax.tasks.qa import QuestionAnsweringPredictor
 from longformer_jax.tasks.summarization import Summarizer
 from tests.data.reading import examples, write
 
@@ -82,7 +82,7 @@ def test_one_title_may_hold_more_than_a_record_may(tmp_path, monkeypatch):
         {"qas": [{"id": n, "question": "?", "answers": [n]}], "context": f"in {n}"} for n in range(1990, 2020)
     ]
     path = write(tmp_path / "a.json", {"data": [{"title": "t", "paragraphs": paragraphs}] * 2, "version": "1"})
-    found = [x.answer for x in examples(Answerer, path, True)]
+    found = [x.answer for x in examples(QuestionAnsweringPredictor, path, True)]
     assert found == [((str(n),), ((3, 7),)) for n in range(1990, 2020)] * 2
 
 
@@ -95,7 +95,7 @@ def test_one_title_may_hold_more_than_a_record_may(tmp_path, monkeypatch):
 )
 def test_hotpotqas_context_is_joined(context, tmp_path):
     path = write(tmp_path / "a.json", [{"_id": "x", "question": "?", "context": context, "answer": "Oslo"}])
-    (example,) = examples(Answerer, path, True)
+    (example,) = examples(QuestionAnsweringPredictor, path, True)
     assert example.document == "Rome\n\nA city. It is old.\n\nOslo\n\nAnother."
     assert example.answer.spans == ((26, 30),)
 

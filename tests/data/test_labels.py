@@ -3,8 +3,8 @@ import pytest
 
 from longformer_jax.data import labels
 from longformer_jax.data.examples import Example, Tally, split_off
-from longformer_jax.data.locations import Dataset
-from longformer_jax.data.tables import read_rows
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import read_rows
 from longformer_jax.tasks.classification import Classifier
 from tests.data import reading
 

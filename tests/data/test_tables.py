@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longformer_jax.data import text_files
 from longformer_jax.data.examples import Tally
-from longformer_jax.data.locations import Dataset
-from longformer_jax.data.tables import read_rows
+from longformer_jax.data.readers import files as text_files
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import read_rows
 from tests.data.reading import write
 from tests.data.test_byte_files import zipped
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from longformer_jax.data.locations import Dataset, check_one_split
+from longformer_jax.data.readers.locations import Dataset, check_one_split
 from longformer_jax.tasks.classification import Classifier
 from longformer_jax.tasks.summarization import Summarizer
 from longformer_jax.tasks.tagging import Tagger

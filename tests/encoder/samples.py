@@ -12,7 +12,7 @@ import tokenizers
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "intermediate_size": 40}
 TEXT = "\n".join(topics[name] for name in ("assignment", "for", "while", "try", "with"))

@@ -8,11 +8,11 @@ import transformers
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.data.documents import Corpus
-from longformer_jax.models import conversion
-from longformer_jax.tasks.mlm_scoring import score_folder
-from longformer_jax.weights.source import Source
-from longformer_jax.weights.tokenizer import open_tokenizer
+from longformer_jax.conversion import convert as conversion
+from longformer_jax.data.readers.documents import Corpus
+from longformer_jax.tasks.mlm import score_folder
+from longformer_jax.weights.folder import Source
+from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, weights, write_source
 from tests.needs import needs
 
@@ -130,15 +130,17 @@ def test_a_model_without_a_head_or_a_tokenizer_can_be_made_shorter(source, tmp_p
         score_folder(str(tmp_path / "long"), Corpus(__file__))
 
 
+def save_another_tokenizer(words, folder, length):
+    save = words.save_pretrained
+    words.save_pretrained = lambda folder: (words.add_tokens(["Köln"]), save(folder))
+    save_tokenizer(words, folder, length)
+
+
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
         ("lengthen_positions", lambda rows, length, *_: np.resize(rows[::-1], (length, 24)), "differs from"),
-        (
-            "save_tokenizer",
-            lambda words, folder, _: (words.add_tokens(["Köln"]), words.save_pretrained(folder)),
-            "gives other ids",
-        ),
+        ("save_tokenizer", save_another_tokenizer, "gives other ids"),
     ],
 )
 def test_the_checks_catch_a_fault_and_the_old_model_stays(source, tmp_path, monkeypatch, name, fault, message):
@@ -154,7 +156,7 @@ def test_the_checks_catch_a_fault_and_the_old_model_stays(source, tmp_path, monk
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"model_type": "distilbert"}, "", "is a 'distilbert'. Only RoBERTa"),
+        ({"model_type": "deberta"}, "", "is a 'deberta'. Only these are supported: roberta"),
         ({"position_embedding_type": "relative_key"}, "", "'relative_key' positions"),
         ({"is_decoder": True}, "", "decoder"),
         ({"max_position_embeddings": 30}, "", "position_embeddings.weight of shape (30, 24)"),

@@ -11,7 +11,7 @@ from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.encoder.samples import call, randomized, small_config, weights, write_source
 from tests.needs import needs
 from tests.tasks.samples import COLOURS, task_config, text_with, tiny_config, write_lines, write_model

@@ -5,8 +5,8 @@ import nbformat
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.data.documents import Corpus
-from longformer_jax.tasks.mlm_scoring import score_folder
+from longformer_jax.data.readers.documents import Corpus
+from longformer_jax.tasks.mlm import score_folder
 from tests.encoder.test_conversion import assert_transformers_agrees
 from tests.needs import DATA, ROOT, needs
 

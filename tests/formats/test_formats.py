@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.models import config as model_config
+from longformer_jax.layers import config as model_config
 from longformer_jax.tasks import predictor
-from longformer_jax.training import workdir
+from longformer_jax.training.run import workdir
 from tests.formats.write import logits, probabilities
 from tests.needs import needs
 from tests.training.runs import results

@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 import longformer_jax as lf
-from longformer_jax.models.decoding import SpecialTokens, decode
-from longformer_jax.models.generation_settings import GenerationSettings
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.led.config import GenerationSettings
+from longformer_jax.models.led.decoding import SpecialTokens, decode
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.encoder.samples import randomized
 from tests.led.samples import led_config, sources
 from tests.needs import needs
@@ -37,6 +37,8 @@ def varied_model(**fields):
         {"num_beams": 1, "no_repeat_ngram_size": 2},
         {"num_beams": 3, "early_stopping": False, "length_penalty": 0.7, "min_length": 0, "repetition_penalty": 1.5},
         {"num_beams": 2, "early_stopping": "never", "forced_eos_token_id": None, "max_new_tokens": 7},
+        {"num_beams": 3, "num_return_sequences": 2, "decoder_input_ids": [[0, 5]] * 24, "max_new_tokens": 8},
+        {"num_beams": 1, "decoder_input_ids": [[2, 0, 7]] * 24, "min_new_tokens": 3},
     ],
 )
 def test_tokens_equal_those_of_transformers(tmp_path, changes):
@@ -47,6 +49,7 @@ def test_tokens_equal_those_of_transformers(tmp_path, changes):
     ours = np.asarray(LED.from_pretrained(tmp_path).generate(ids, attention_mask=mask, **changes))
     first = torch.zeros(ids.shape, dtype=int).index_fill(1, torch.tensor([0]), 1)
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
+    changes = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in changes.items()}
     theirs = peer.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), global_attention_mask=first, **changes)
     np.testing.assert_equal(ours, np.pad(theirs, ((0, 0), (0, ours.shape[1] - theirs.shape[1])), constant_values=1))
     assert len(np.unique(ours, axis=0)) > 5
@@ -90,7 +93,7 @@ def test_samples_follow_the_cut_distribution(settings, expected):
         return jnp.broadcast_to(jnp.log(jnp.array([0.1, 0.4, 0.3, 0.2])), (len(tokens), 4)), cache
 
     chosen = GenerationSettings(do_sample=True, max_length=11, **settings)
-    sample = jax.jit(lambda keys: decode(step, None, 1000, SpecialTokens(0, 9, 9), chosen, keys))
+    sample = jax.jit(lambda keys: decode(step, None, jnp.zeros((1000, 1), int), SpecialTokens(9, 9), chosen, keys))
     tokens = np.asarray(sample(jax.random.split(jax.random.key(0), 1000)))[:, 1:]
     np.testing.assert_allclose(np.bincount(tokens.ravel(), minlength=4) / tokens.size, expected, atol=0.015)
     assert (tokens[:, 0] != tokens[:, 1]).mean() > 0.4
@@ -109,7 +112,7 @@ def test_a_row_of_nan_gives_no_tokens(beams):
         return jnp.repeat(jnp.array([[0.0, 1, 2, 3], [0, 1, jnp.nan, 3]]), beams, axis=0), cache
 
     settings = GenerationSettings(max_length=3, num_beams=beams)
-    tokens = jax.jit(lambda: decode(step, None, 2, SpecialTokens(0, 1, 2), settings, None))()
+    tokens = jax.jit(lambda: decode(step, None, jnp.zeros((2, 1), int), SpecialTokens(1, 2), settings, None))()
     assert tokens.tolist() == [[0, 3, 3], [-1, -1, -1]]
 
 
@@ -138,11 +141,27 @@ def test_a_stored_setting_that_is_ignored_is_said(caplog):
     [
         ({"temperature": 0, "top_k": -1, "forced_eos_token_id": [2]}, {"top_k": 0, "forced_eos_token_id": 2}, ""),
         ({"do_sample": True, "temperature": 0.0, "num_beams": 4.0, "use_cache": True}, {"num_beams": 4}, ""),
-        ({"forced_eos_token_id": [2, 3], "num_beams": 2}, {"num_beams": 2}, "forced_eos_token_id=[2, 3]"),
-        ({"dola_layers": "high", "transformers_version": "5"}, {}, "dola_layers='high'"),
-        ({"remove_invalid_values": True, "typical_p": 1.0}, {}, "remove_invalid_values=True"),
+        ({"forced_eos_token_id": [2, 3], "num_beams": 2}, {"num_beams": 2}, "forced_eos_token_id"),
+        ({"dola_layers": "high", "transformers_version": "5"}, {}, "dola_layers"),
+        ({"remove_invalid_values": True, "typical_p": 1.0}, {}, "remove_invalid_values"),
     ],
 )
 def test_stored_settings_open_and_what_is_dropped_is_said(stored, expected, dropped, caplog):
     assert GenerationSettings.from_dict(stored).to_dict() == expected
     assert re.findall("settings have (.*), which decoding ignores", caplog.text) == [dropped] * bool(dropped)
+
+
+def test_embeddings_stand_for_ids_and_samples_share_their_source():
+    model, (ids, mask) = varied_model(decoder_layers=1), sources(rows=2)
+    sampling = {"do_sample": True, "temperature": 9.0, "min_length": 9, "max_length": 9, "num_return_sequences": 3}
+
+    @jax.jit
+    def run(model, **given):
+        given |= {"attention_mask": mask}
+        whole, tokens = model(**given, labels=ids[:, :3]), model.generate(**given, key=jax.random.key(0), **sampling)
+        return model.encode(**given), whole.encoder_last_hidden_state, whole.logits, tokens
+
+    by_ids, by_embeddings = run(model, input_ids=ids), run(model, inputs_embeds=model.shared[...][ids])
+    for one, other in [*zip(by_ids, by_embeddings, strict=True), by_ids[:2]]:
+        np.testing.assert_allclose(one, other, atol=1e-5)
+    assert np.unique(by_ids[3], axis=0).shape == (6, 9)

@@ -10,9 +10,9 @@ from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.models.dropout import Noise
-from longformer_jax.models.state import named_arrays
-from longformer_jax.weights import led_names
+from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.models.led import names as led_names
+from longformer_jax.models.pretrained import named_arrays
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, randomized, weights
 from tests.led.samples import led_config, sources, write_bart
 from tests.needs import needs
@@ -68,7 +68,7 @@ def test_dropout_depends_on_each_rows_key_alone_and_reaches_every_site():
     @jax.jit
     def decoded(model, keys):
         tokens, context = model._read(ids, None, None, None, None)
-        return model._teach(jnp.ones((2, 24, 24)), context, tokens[:, :4], Noise(keys, context.positions))
+        return model._teach(jnp.ones((2, 24, 24)), context, tokens[:, :4], DropoutKeys(keys, context.positions))
 
     for name in ("attention_dropout", "activation_dropout"):
         model = randomized(LED, led_config(**quiet | {name: 0.5}))

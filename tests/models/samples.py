@@ -3,7 +3,7 @@ import numpy as np
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 
 TEXT = np.random.default_rng(0).integers(0, 256, 150).astype(np.uint8)
 

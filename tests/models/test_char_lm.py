@@ -7,10 +7,11 @@ import pytest
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.attention import op, relative
-from longformer_jax.models.dropout import Noise
-from longformer_jax.models.positions import rotate
-from longformer_jax.models.state import named_arrays
+from longformer_jax.attention import op
+from longformer_jax.attention.backends import recompute as relative
+from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.positions import rotate
+from longformer_jax.models.pretrained import named_arrays
 from tests.models import formula
 from tests.models.samples import TEXT, small_model
 
@@ -96,7 +97,7 @@ def test_dropout_follows_the_rows_key_and_the_position_alone(monkeypatch):
 
 
 def test_hidden_dropout_keeps_the_mean_and_differs_by_site():
-    noise = Noise(jax.random.split(jax.random.key(0)), jnp.arange(500))
+    noise = DropoutKeys(jax.random.split(jax.random.key(0)), jnp.arange(500))
     first, second = (np.asarray(noise.at(site).drop(jnp.ones((2, 500, 64)), 0.2)) for site in (0, 1))
     assert first.mean() == pytest.approx(1, abs=0.01)
     assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.2**2, abs=0.005)

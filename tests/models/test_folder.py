@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.models.state import named_arrays
+from longformer_jax.models.pretrained import named_arrays
 from tests.models.samples import small_model
 from tests.needs import needs
 

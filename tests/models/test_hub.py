@@ -5,11 +5,11 @@ import http.server
 import json
 import threading
 
-import huggingface_hub
+import huggingface_hub.constants
 import pytest
 
-from longformer_jax.models.loading import read_config
-from longformer_jax.weights.source import Source
+from longformer_jax.models.led.config import LEDConfig
+from longformer_jax.weights.folder import Source
 
 FILES = {"config.json": {"model_type": "led"}, "generation_config.json": {"num_beams": 4}}
 
@@ -56,7 +56,7 @@ def hub(monkeypatch, tmp_path):
 )
 def test_a_failed_request_is_tried_again(hub, answers, settings):
     hub.answers = list(answers)
-    assert read_config(Source("someone/led")).get("generation") == settings
+    assert LEDConfig.read(Source("someone/led")).get("generation") == settings
 
 
 @pytest.mark.parametrize("answer", [503, 429, "silence"])
@@ -65,5 +65,5 @@ def test_no_answer_is_not_taken_for_no_file(hub, answer, monkeypatch):
     monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.05)
     hub.answers = [answer] * 99
     with pytest.raises(ValueError, match=r"did not say whether someone/led has a generation_config\.json"):
-        read_config(Source("someone/led"))
+        LEDConfig.read(Source("someone/led"))
     assert len(hub.answers) < 98

@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from longformer_jax.models import char_lm_inference as inference
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.char_lm import inference
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.models import formula
 from tests.models.samples import TEXT, small_model
 

@@ -7,8 +7,8 @@ import pytest
 from jax.sharding import AxisType, NamedSharding
 
 import longformer_jax as lf
-from longformer_jax.models.state import named_arrays, with_weights
-from longformer_jax.tasks.mlm_scoring import predict_masked
+from longformer_jax.models.pretrained import named_arrays, with_weights
+from longformer_jax.tasks.mlm import predict_masked
 from tests.encoder.samples import randomized, small_config
 from tests.meshes import mesh_of, traffic
 from tests.models.samples import small_model

@@ -9,8 +9,8 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.attention.op import attend
-from longformer_jax.models import self_attention
-from longformer_jax.models.state import named_arrays
+from longformer_jax.layers import self_attention
+from longformer_jax.models.pretrained import named_arrays
 from tests.attention.cases import INTERPRET, slow_mosaic
 from tests.encoder.samples import randomized
 

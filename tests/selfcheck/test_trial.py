@@ -7,9 +7,10 @@ import jax
 import numpy as np
 import pytest
 
-from longformer_jax.attention import chunked, op
+from longformer_jax.attention import op
+from longformer_jax.attention.backends import chunked
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.kinds import CallKind
+from longformer_jax.attention.call import CallKind
 from longformer_jax.cli import main
 from longformer_jax.selfcheck import children, formula, trial
 from tests.attention.cases import INTERPRET, Case, slow_mosaic

@@ -6,9 +6,8 @@ import transformers
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.models.state import named_arrays, with_arrays
-from longformer_jax.training.config import resolve, task_class
-from longformer_jax.training.stages import split_stages
+from longformer_jax.models.pretrained import named_arrays, with_arrays
+from longformer_jax.training.config import resolve, split_stages, task_class
 from tests.encoder.samples import randomized, small_config
 
 FILLER = ["the", "of", "and", "to", "in", "was"]

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import tracemalloc
+import types
 
 import datasets
 import jax
@@ -98,7 +99,7 @@ def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, 
     assert "documents cut to fit 32 tokens: 1" in caplog.text
     monkeypatch.setattr(predictor, "_CPU_TOKENS", 16)
     monkeypatch.setattr(predictor, "_CALLS_SORTED_TOGETHER", 1)
-    monkeypatch.setattr("longformer_jax.data.buckets._SHORTEST", 8)
+    monkeypatch.setattr("longformer_jax.data.batching._SHORTEST", 8)
     table = write_csv(tmp_path / "a.csv", [(f"00{9 - n}", text) for n, text in enumerate(TEXTS)], ("Key", "body"))
     apart = command(capsys, "predict", home / "run" / "model", table, "--id_column=key", "--text_column=body")
     assert [x["id"] for x in apart] == ["009", "008", "007", "006", "005"]
@@ -420,3 +421,37 @@ def test_the_model_folder_is_kept_when_best_is_lost(home, tmp_path):
     edit_tensors(run / "model", lambda x: x | {"classifier.out_proj.weight": 2 * x["classifier.out_proj.weight"]})
     assert lf.predict(run, TEXTS) == lf.predict(run / "model", TEXTS) != lf.predict(home / "run", TEXTS)
     assert main(arguments(home, run)) == 0
+
+
+@pytest.mark.parametrize("given", ["balanced", {"red": 0.75, "Blue": 1.5}, (1.5, 0.75)])
+def test_class_weights_are_torchs(home, tmp_path, given):
+    rows = write_csv(tmp_path / "a.csv", [("the", "Red"), ("of", "Red"), ("to", "Blue")])
+    config = task_config(
+        "classification",
+        home / "start",
+        rows,
+        **{"data.eval_path": str(write_csv(tmp_path / "b.csv", [("in", "Red")]))},
+    )
+    config.data.class_weights = given
+    task, stage = started(config)
+    batch, logits = task.batch(stage, 0), np.array([[0.0, 1], [2, 0], [0, 3]])
+    losses, counts = task.loss(lambda **_: types.SimpleNamespace(logits=logits), batch, None)
+    weights = batch["targets"] @ [1.5, 0.75]
+    each = -(special.log_softmax(logits, axis=1) * batch["targets"]).sum(1)
+    assert losses.sum() / counts.sum() == pytest.approx(np.average(each, weights=weights))
+
+
+class Smoothed(lf.ClassificationTask):
+    def row_losses(self, model, batch, dropout_key):
+        losses, counts = super().row_losses(model, batch | {"targets": 0.9 * batch["targets"] + 0.1 / 3}, dropout_key)
+        return losses, counts, {"plain_loss": super().row_losses(model, batch, dropout_key)[0]}
+
+
+@needs("slow")
+def test_a_shipped_task_can_be_subclassed(home, tmp_path):
+    config = task_config("classification", home / "start", home / "train.csv")
+    config.task = Smoothed
+    lf.train(config, tmp_path)
+    last = read_metrics(tmp_path)[-1]
+    assert last["plain_loss"] < 0.15 < 0.29 < last["loss"]  # the smoothed targets' entropy
+    assert lf.predict(tmp_path, ["the red"])[0]["label"] == "Red"

@@ -4,8 +4,8 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.data.examples import Tally
-from longformer_jax.data.tables import Row
-from longformer_jax.tasks.multiple_choice import Chooser
+from longformer_jax.data.readers.tables import Row
+from longformer_jax.tasks.multiple_choice import MultipleChoicePredictor
 from tests.data import reading
 from tests.encoder.samples import small_tokenizer
 from tests.needs import DATA, needs
@@ -90,15 +90,15 @@ def test_transformers_gives_the_same_probabilities_and_loss(tmp_path):
     rows = [row, row | {"context": "other", "choices": list("abc")}]  # the first then has an empty place
     task, _ = started(task_config("multiple_choice", folder, write_lines(tmp_path / "a.jsonl", rows)))
     example = next(x for x in (*task.training, *task.validation) if len(x.choices) == 2)
-    batch = task.collate(task.lessons(example, 64, None), 64, 16, np.random.default_rng(0))
+    batch = task.collate(task.training_rows(example, 64, None), 64, 16, np.random.default_rng(0))
     assert batch["is_choice"].tolist() == [[True, True, False]]
-    losses, _ = jax.jit(task.lesson_losses)(lf.LongformerForMultipleChoice.from_pretrained(folder), batch, None)
+    losses, _ = jax.jit(task.row_losses)(lf.LongformerForMultipleChoice.from_pretrained(folder), batch, None)
     assert losses[0] == pytest.approx(theirs.loss.item(), abs=1e-5)
 
 
 def right_choice(label, choices, kind=None):
     values = {"id": None, "context": "", "question": "", "choices": choices, "label": label}
-    return Chooser.example(Row("Here", values), {"label_kind": kind}, Tally()).answer
+    return MultipleChoicePredictor.example(Row("Here", values), {"label_kind": kind}, Tally()).answer
 
 
 @pytest.mark.parametrize("label", ["no", " No", 1, "1", 1.0, "B"])
@@ -129,7 +129,7 @@ FORMS = {
 
 @pytest.mark.parametrize("name", FORMS)
 def test_each_layout_gives_the_same_questions(name, tmp_path):
-    found = reading.examples(Chooser, reading.write(tmp_path / name, FORMS[name]), True)
+    found = reading.examples(MultipleChoicePredictor, reading.write(tmp_path / name, FORMS[name]), True)
     assert [(x.document, x.question, x.choices, x.answer) for x in found] == [
         ("c", "q", ("x", "y's", "z"), answer) for answer in (2, 0)
     ]
@@ -138,7 +138,7 @@ def test_each_layout_gives_the_same_questions(name, tmp_path):
 def test_labels_that_do_not_show_where_they_start(tmp_path, caplog):
     def answers(*labels, **settings):
         path = reading.write(tmp_path / "a.json", [QUESTION | {"choices": list("xyz"), "label": n} for n in labels])
-        return [x.answer for x in reading.examples(Chooser, path, True, settings)]
+        return [x.answer for x in reading.examples(MultipleChoicePredictor, path, True, settings)]
 
     assert answers(1, 2, first_label=1) == answers(1, 2, label_kind="number") == [0, 1]
     assert "may count" not in caplog.text
@@ -150,7 +150,7 @@ def test_labels_that_do_not_show_where_they_start(tmp_path, caplog):
 
 @needs("data")
 def test_quality_has_its_questions_under_their_stories():
-    found = reading.examples(Chooser, DATA / "quality" / "dev.jsonl.gz", True)
+    found = reading.examples(MultipleChoicePredictor, DATA / "quality" / "dev.jsonl.gz", True)
     assert (len(found), len({x.document for x in found}), {x.answer for x in found}) == (437, 25, {0, 1, 2, 3})
 
 

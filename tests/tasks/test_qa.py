@@ -11,8 +11,8 @@ import longformer_jax as lf
 from longformer_jax.data import sequences
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.examples import Example, Tally
-from longformer_jax.data.locations import Dataset
-from longformer_jax.tasks.qa import Answerer
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.tasks.qa import QuestionAnsweringPredictor
 from tests.data import reading
 from tests.encoder.samples import TEXT, small_tokenizer
 from tests.needs import DATA, needs
@@ -103,7 +103,7 @@ def test_transformers_gives_the_same_span_and_probability(tmp_path):
 
 
 def answerer(tokenizer):
-    return Answerer(tiny_config(), tokenizer, Answerer.SETTINGS)
+    return QuestionAnsweringPredictor(tiny_config(), tokenizer, QuestionAnsweringPredictor.SETTINGS)
 
 
 @pytest.mark.parametrize("family", ["roberta", "bert", "xlm-roberta"])
@@ -141,10 +141,10 @@ def test_the_targets_of_every_window_decode_to_the_original_text(tmp_path):
         task_config("qa", tmp_path / "start", write_lines(tmp_path / "a.jsonl", rows), **{"data.overlap": 20})
     )
     for example in task.training:
-        lessons = task.lessons(example, 64, None)
-        assert len(lessons) > 2
-        batch = task.collate(lessons, 64, 16, None)
-        found = task.predictor.decide(example, [x.pieces[0] for x in lessons], 20.0 * batch["correct"])
+        rows = task.training_rows(example, 64, None)
+        assert len(rows) > 2
+        batch = task.collate(rows, 64, 16, None)
+        found = task.predictor.decide(example, [x.pieces[0] for x in rows], 20.0 * batch["correct"])
         assert (found["answer"], found["start"]) == (answer, example.document.index(answer))
 
 
@@ -161,11 +161,9 @@ def test_the_loss_adds_up_every_mention(home, tmp_path):
             **{"data.eval_path": str(home / "train.json")},
         )
     )
-    batch = task.collate([task.lessons(example, 32, None)[0] for example in task.training], 32, 16, None)
+    batch = task.collate([task.training_rows(example, 32, None)[0] for example in task.training], 32, 16, None)
     logits = np.random.default_rng(0).normal(size=(2, 2, 32))
-    losses, _ = task.lesson_losses(
-        lambda **_: SimpleNamespace(start_logits=logits[0], end_logits=logits[1]), batch, None
-    )
+    losses, _ = task.row_losses(lambda **_: SimpleNamespace(start_logits=logits[0], end_logits=logits[1]), batch, None)
     # [CLS] who ? [SEP] come before the context.
     starts, ends = special.softmax(logits[:, 0, [0, *range(4, 12)]], axis=1)
     none = special.softmax(logits[:, 1, [0, 4, 5]], axis=1)[:, 0]
@@ -176,7 +174,7 @@ def test_the_loss_adds_up_every_mention(home, tmp_path):
 def test_a_flat_table_has_offsets_beside_its_answers(tmp_path):
     (tmp_path / "a.csv").write_text("question,context,answer,answer_start\nwho,Ann or Ann,Ann,7\nwhy,Ann,,\n")
     tally = Tally()
-    assert [x.answer for x in Answerer.read(Dataset(str(tmp_path / "a.csv")), {}, tally, True)] == [
+    assert [x.answer for x in QuestionAnsweringPredictor.read(Dataset(str(tmp_path / "a.csv")), {}, tally, True)] == [
         (("Ann",), ((7, 10),)),
         ((), ()),
     ]
@@ -194,9 +192,9 @@ def test_negative_windows_can_be_thinned(home):
         task, _ = started(task_config("qa", home / "start", home / "train.json", **{"data.negative_windows": wanted}))
         random = np.random.default_rng(0)
         own = [
-            (bool(x.answer.texts), not lesson.target.any())
+            (bool(x.answer.texts), not row.target.any())
             for x in task.training
-            for lesson in task.lessons(x, 16, random)
+            for row in task.training_rows(x, 16, random)
         ]
         return [own.count(kind) for kind in ((True, False), (True, True), (False, True))], task
 
@@ -272,7 +270,7 @@ def test_triviaqas_aliases_are_scored_and_no_span_is_not_no_answer(home, tmp_pat
 def test_offsets_into_a_cell_with_crlf(start, tmp_path):
     cell = "a\r\nb\r\ncat cat\r\nsat"
     path = reading.write(tmp_path / "a.csv", f'question,context,answer,answer_start\r\n?,"{cell}",cat,{start}\r\n')
-    (example,) = reading.examples(Answerer, path, True)
+    (example,) = reading.examples(QuestionAnsweringPredictor, path, True)
     assert example.answer.spans == ((8, 11),)
     assert example.as_written(8, 15) == (10, 18, cell[10:18])
 
@@ -306,7 +304,9 @@ def test_a_users_own_special_token_is_one_id_and_a_long_text_is_read_in_parts(fa
 def test_covid_qas_shifted_answers_are_repaired_and_counted():
     tally = Tally()
     examples = list(
-        Answerer.read(Dataset(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True)
+        QuestionAnsweringPredictor.read(
+            Dataset(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True
+        )
     )
     assert len(examples) == 1235
     assert list((+tally.counts).values()) == [190]

@@ -1,5 +1,6 @@
 import gzip
 import re
+import types
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import transformers
 import longformer_jax as lf
 from longformer_jax.data.entities import find_entities
 from longformer_jax.data.examples import Example, Tally
-from longformer_jax.data.locations import Dataset
+from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.tasks.tagging import Tagger
 from tests.encoder.samples import write_source
 from tests.needs import DATA, needs
@@ -244,3 +245,15 @@ def test_the_real_corpora_have_their_published_sizes(caplog):
     assert "the tags from column 2" in caplog.text
     outer, _ = read(DATA / "litbank" / "entities", tags_column=3)
     assert 0 < sum(len(find_entities(x.answer)) for x in outer) < sum(len(find_entities(x.answer)) for x in books)
+
+
+def test_a_tags_weight_scales_its_loss_and_its_count(home):
+    config = task_config("tagging", home / "start", home / "train.conll")
+    config.data.class_weights = {"O": 0.25}
+    task, stage = started(config)
+    batch = task.batch(stage, 0)
+    losses, counts = task.loss(
+        lambda **_: types.SimpleNamespace(logits=np.zeros((*batch["targets"].shape, 5))), batch, None
+    )
+    expected = 0.25 * (batch["targets"] == 0).sum(1) + (batch["targets"] > 0).sum(1)
+    np.testing.assert_allclose([counts, losses], [expected, expected * np.log(5)], rtol=1e-5)

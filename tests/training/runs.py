@@ -8,8 +8,8 @@ import numpy as np
 from flax import nnx
 
 import longformer_jax as lf
+from longformer_jax.devices.mesh import arrange
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training.mesh import arrange
 
 
 def one_device():

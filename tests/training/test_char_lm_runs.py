@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.data.corpora import load_corpus
-from longformer_jax.models.state import named_arrays
+from longformer_jax.data.readers.corpora import load_corpus
+from longformer_jax.models.pretrained import named_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training.config import resolve
-from longformer_jax.training.stages import split_stages
+from longformer_jax.training.config import resolve, split_stages
 from tests.needs import DATA, needs
 from tests.training.commands import train
 from tests.training.runs import char_lm_config, read_metrics, results

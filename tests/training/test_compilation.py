@@ -6,13 +6,12 @@ import jax
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.attention.kinds import CallKind, kinds_in
+from longformer_jax.attention.call import CallKind, kinds_in
 from longformer_jax.cli.overrides import with_overrides
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training import micro_batch
-from longformer_jax.training.config import resolve
+from longformer_jax.training import memory as micro_batch
+from longformer_jax.training.config import resolve, split_stages
 from longformer_jax.training.micro_batch import fit_step
-from longformer_jax.training.stages import split_stages
 from longformer_jax.training.step import StageProgram
 from tests.needs import needs
 from tests.training.runs import Regression, char_lm_config, one_device, regression_config

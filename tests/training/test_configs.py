@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.attention.device import Device
-from longformer_jax.models.state import named_arrays
+from longformer_jax.devices.cards import Device
+from longformer_jax.models.pretrained import named_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training.stages import split_stages
+from longformer_jax.training.config import split_stages
 from longformer_jax.training.step import StageProgram
 from tests.training.runs import one_device
 

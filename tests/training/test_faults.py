@@ -15,7 +15,7 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.training.checkpoints import numbers as steps
+from longformer_jax.training.run.checkpoints import numbers as steps
 from tests.data.test_byte_files import zipped
 from tests.encoder.samples import TEXT, write_source
 from tests.needs import needs

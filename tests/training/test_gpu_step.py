@@ -11,7 +11,7 @@ from benchmarks.hlo import launches
 from benchmarks.million_tokens import compile_step
 from benchmarks.steps import shipped_step
 from benchmarks.training_memory import fit_stage
-from longformer_jax.training.stages import split_stages
+from longformer_jax.training.config import split_stages
 from longformer_jax.training.step import StageProgram
 from tests.attention.test_gpu_compilation import KERNELS, kernels_in
 from tests.meshes import collectives

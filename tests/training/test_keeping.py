@@ -11,7 +11,7 @@ from flax import nnx
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training.run_model import model_folder
+from longformer_jax.training.run.model import model_folder
 from tests.encoder.samples import edit_tensors, weights
 from tests.training.runs import char_lm_config
 

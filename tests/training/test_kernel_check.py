@@ -7,8 +7,8 @@ import jax
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.attention.kinds import CallKind
-from longformer_jax.training import kernel_check
+from longformer_jax.attention.call import CallKind
+from longformer_jax.selfcheck import kernel_check
 from longformer_jax.training.step import StageProgram
 from tests.selfcheck.children import PASSED, WRONG, stand_in
 from tests.training.runs import Regression, regression_config, results

@@ -12,11 +12,11 @@ import pytest
 from tensorboardX.proto.event_pb2 import Event
 
 import longformer_jax as lf
-from longformer_jax.models.state import named_arrays, with_arrays
+from longformer_jax.models.pretrained import named_arrays, with_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
-from longformer_jax.training import checkpoints
-from longformer_jax.training.config import resolve
-from longformer_jax.training.stages import learning_rate_schedule, split_stages
+from longformer_jax.training.config import resolve, split_stages
+from longformer_jax.training.optimizer import learning_rate_schedule
+from longformer_jax.training.run import checkpoints
 from longformer_jax.training.step import StageProgram
 from tests.meshes import mesh_of
 from tests.training.runs import Regression, char_lm_config, one_device, read_metrics, regression_config, results

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import longformer_jax as lf
-from longformer_jax.training.checkpoints import numbers as steps
+from longformer_jax.training.run.checkpoints import numbers as steps
 from tests.needs import needs
 from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
 from tests.training.runs import BestCharLM, char_lm_config, results
@@ -37,7 +37,7 @@ def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_die
     def saved():
         return max(steps(workdir / "checkpoints"), default=0)
 
-    # The stretches lie on both processes, and the halo takes three hops.
+    # The shards lie on both processes, and the halo takes three hops.
     with two_processes(config, workdir, "--config.mesh.sequence=4", "--config.max_steps=3") as (first, second):
         assert "on 4 x cpu (sequence 4)" in first.ends_with(0)
         assert "tep" not in second.ends_with(0)

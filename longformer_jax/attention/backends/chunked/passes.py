@@ -1,0 +1,99 @@
+"""The forward pass, and a backward pass that recomputes each step's weights from the log-sum-exp."""
+
+import functools
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from longformer_jax.attention.backends.chunked.step import FlatBias, Plan, Step, flatten_bias, make_plans
+from longformer_jax.attention.backends.recompute import Normalizer, Upstream
+from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
+from longformer_jax.attention.dropout import drop
+from longformer_jax.devices.cards import einsum_to_float32
+
+Results = TypeVar("Results")
+
+
+def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
+    batch, queries, heads, _ = operands.query.shape
+
+    def visit(step: Step, results: tuple[Array, Normalizer]) -> tuple[Array, Normalizer]:
+        scores = _scores(step, step.read(operands.query, step.i), step.read_keys(operands.key))
+        highest = scores.max(-1, keepdims=True, initial=LOWEST_SCORE)
+        weights = jnp.exp(scores - highest)
+        total = weights.sum(-1, keepdims=True)
+        out = _matmul(step, "qk,kd->qd", drop(weights, step.kept_pairs()), step.read_keys(operands.value))
+        no_key = (total == 0) | step.is_padding()
+        out = jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate)))
+        if tokens.validity is not None:
+            out *= tokens.validity[step.rows][..., None]
+        out = step.write_queries(results[0], out)
+        shift, log_total = results[1]
+        if log_total is None:
+            highest += jnp.log(total)
+        else:
+            log_total = step.write_statistic(log_total, jnp.where(no_key, 0, jnp.log(total)))
+        return out, Normalizer(step.write_statistic(shift, jnp.where(no_key, jnp.inf, highest)), log_total)
+
+    per_query = jnp.zeros((batch, heads, queries), jnp.float32)
+    empty = (jnp.zeros_like(operands.query), Normalizer(per_query, None if operands.bias is None else per_query))
+    return _visit_all(visit, empty, settings, operands, tokens)
+
+
+def backward(
+    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
+) -> Operands:
+    kept_share, delta = 1 - settings.dropout_rate, upstream.delta()
+
+    def visit(step: Step, gradients: Operands) -> Operands:
+        query, d_out = (step.read(x, step.i) for x in (operands.query, upstream.d_out))
+        key, value = (step.read_keys(x) for x in (operands.key, operands.value))
+        kept = step.kept_pairs()
+        shift, log_total = upstream.normalizer
+        exponents = _scores(step, query, key) - step.read_statistic(shift, jnp.inf)
+        weights = jnp.exp(exponents if log_total is None else exponents - step.read_statistic(log_total, 0.0))
+        d_weights = drop(_matmul(step, "qd,kd->qk", d_out, value), kept) / kept_share
+        d_scores = weights * (d_weights - step.read_statistic(delta, 0.0))
+        return Operands(
+            step.write_queries(gradients.query, settings.scale * _matmul(step, "qk,kd->qd", d_scores, key)),
+            step.add_to_keys(gradients.key, settings.scale * _matmul(step, "qk,qd->kd", d_scores, query)),
+            step.add_to_keys(gradients.value, _matmul(step, "qk,qd->kd", drop(weights, kept), d_out) / kept_share),
+            None if gradients.bias is None else step.add_to_bias(gradients.bias, d_scores),
+        )
+
+    zeros = Operands(
+        jnp.zeros_like(operands.query),
+        jnp.zeros_like(operands.key, jnp.float32),
+        jnp.zeros_like(operands.value, jnp.float32),
+        jnp.zeros_like(operands.bias, jnp.float32) if learned_bias and operands.bias is not None else None,
+    )
+    return _visit_all(visit, zeros, settings, operands, tokens)
+
+
+def _visit_all(
+    visit: Callable[[Step, Results], Results], results: Results, settings: Settings, operands: Operands, tokens: Tokens
+) -> Results:
+    def body(plan: Plan, bias: FlatBias | None, index: Array, results: Results) -> Results:
+        return visit(Step(index, plan, settings, operands, tokens, bias), results)
+
+    global_count = 0 if tokens.global_indices is None else tokens.global_indices.shape[1]
+    for plan in make_plans(settings, operands, global_count):
+        queries = operands.query.shape[1]
+        bias = None if operands.bias is None else flatten_bias(operands.bias, plan, queries, global_count)
+        results = lax.fori_loop(0, plan.steps, functools.partial(body, plan, bias), results)
+    return results
+
+
+def _scores(step: Step, query: Array, key: Array) -> Array:
+    # The two masks are added apart because each is far smaller than their sum.
+    scores = step.settings.scale * _matmul(step, "qd,kd->qk", query, key)
+    return scores + step.band_term() + jnp.where(step.visible(), jnp.float32(0), -jnp.inf)
+
+
+def _matmul(step: Step, axes: str, left: Array, right: Array) -> Array:
+    """A product for each block."""
+    batched = "..." + axes.replace(",", ",...").replace("->", "->...")
+    return einsum_to_float32(batched, left, right, step.settings.precision)

@@ -1,6 +1,0 @@
-"""Banded attention in plain jnp: a loop over blocks of queries, each against the keys that its band covers."""
-
-from longformer_jax.attention.chunked.passes import backward, forward
-from longformer_jax.attention.recompute import Passes
-
-PASSES = Passes(forward, backward)

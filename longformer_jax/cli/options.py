@@ -1,0 +1,168 @@
+"""The options of the commands that run a trained model, read a user's data and write JSON."""
+
+import argparse
+import itertools
+import json
+import re
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.files import replacing
+
+
+def add_model_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", required=True, metavar="DIR", help="a model folder, or a work directory, finished or not"
+    )
+    parser.add_argument(
+        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of matmuls (default: float32)"
+    )
+    parser.add_argument("--implementation", metavar="NAME", help="the attention back end (default: the device's best)")
+
+
+def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {"dtype": arguments.dtype, "implementation": arguments.implementation}
+
+
+def _boolean(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+INPUT_ROLES = ("text", "question", "context", "choices", "tokens")
+ANSWER_ROLES = ("label", "answers", "tags", "summary")
+
+TASK_SETTINGS: dict[str, Any] = {
+    "overlap": {"type": int, "metavar": "N", "help": "tokens that two windows share"},
+    "max_question_tokens": {"type": int, "metavar": "N", "help": "a longer question is cut"},
+    "max_answer_tokens": {"type": int, "metavar": "N", "help": "the longest span to give"},
+    "may_abstain": {"action": argparse.BooleanOptionalAction, "help": "whether a question may get no answer"},
+    "join_sentences": {"action": argparse.BooleanOptionalAction, "help": "whether a CoNLL document is one example"},
+    "num_beams": {"type": int, "metavar": "N", "help": "for a summary; 1 is greedy"},
+    "min_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
+    "max_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
+    "length_penalty": {"type": float, "metavar": "X", "help": "a higher one favours longer summaries"},
+    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "no run of N tokens occurs twice in a summary"},
+    "min_new_tokens": {"type": int, "metavar": "N", "help": "min_length, without the start token"},
+    "max_new_tokens": {"type": int, "metavar": "N", "help": "max_length, without the start token"},
+    "early_stopping": {"type": _boolean, "metavar": "true|false|never", "help": "for beams"},
+    "repetition_penalty": {"type": float, "metavar": "X", "help": "above 1, it discourages repeats"},
+    "forced_bos_token_id": {"type": int, "metavar": "ID", "help": "a summary's first token"},
+    "forced_eos_token_id": {"type": int, "metavar": "ID", "help": "its last, at max_length"},
+    "do_sample": {"action": argparse.BooleanOptionalAction, "help": "whether a summary is drawn at random"},
+    "temperature": {"type": float, "metavar": "X", "help": "for sampling"},
+    "top_k": {"type": int, "metavar": "K", "help": "for sampling; 0 keeps every token"},
+    "top_p": {"type": float, "metavar": "P", "help": "for sampling"},
+    "seed": {"type": int, "metavar": "N", "help": "for sampling"},
+}
+ANSWER_SETTINGS: dict[str, Any] = {
+    "label_separator": {"metavar": "TEXT", "help": "between a document's labels"},
+    "max_summary_tokens": {"type": int, "metavar": "N", "help": "how much of a summary the loss covers"},
+    "label_kind": {"choices": ("text", "index", "number", "letter"), "help": "an index is from 0, a number from 1"},
+    "decimal_mark": {"choices": (".", ","), "metavar": ".|,", "help": "in labels that are amounts"},
+}
+READING: dict[str, Any] = {
+    "encoding": {"help": "(default: UTF-8, or what the file shows)"},
+    "subset": {
+        "metavar": "NAME",
+        "help": "of a hub dataset; or a workbook's sheet, or the key of a JSON file's records",
+    },
+    "format": {"choices": ("table", "text", "conll"), "help": "where a file's suffix does not tell"},
+    "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1"},
+    "quoting": {"type": _boolean, "metavar": "true|false", "help": "whether a cell may be in quotation marks"},
+}
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
+_OUR_SCORES = re.compile(rb'\{\n(  "[^"]*": [^\[{\n]*\n)*?  "(examples|bytes|masked_tokens)": \d')
+
+
+def add_data_options(parser: argparse.ArgumentParser, roles: Iterable[str], split: str, length: str) -> None:
+    parser.add_argument("--data", required=True, metavar="FILE", help="a file, a folder of them, or a hub dataset")
+    parser.add_argument("--output", type=Path, metavar="FILE", help="where the JSON goes (default: standard output)")
+    parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
+    parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
+    reading = parser.add_argument_group("reading the data")
+    for name, options in READING.items():
+        reading.add_argument(f"--{name}", **options)
+    reading.add_argument("--split", help=split)
+    for role in roles:
+        numbered = "; in a CoNLL file, its number from 1" if role in ("tokens", "tags") else ""
+        reading.add_argument(f"--{role}_column", metavar="NAME", help=f"if it has another name{numbered}")
+
+
+def add_task_settings(parser: argparse.ArgumentParser, with_answers: bool) -> None:
+    group = parser.add_argument_group("in place of a fine-tuned model's own settings (docs/tasks.md)")
+    for name, options in (TASK_SETTINGS | (ANSWER_SETTINGS if with_answers else {})).items():
+        group.add_argument(f"--{name}", **options)
+
+
+def check_data_options(arguments: argparse.Namespace) -> None:
+    """Fails before hours of work, not after."""
+    if arguments.max_examples is not None:
+        whole_number("--max_examples", arguments.max_examples, 1)
+    if arguments.output is None:
+        return
+    output = arguments.output = arguments.output.expanduser()
+    data, model = Path(arguments.data).expanduser(), Path(arguments.model).expanduser()
+    if output.is_dir() or not output.parent.is_dir():
+        raise UsageError(f"--output {output} must name a file in a folder that exists.")
+    if output.exists() and (not output.is_file() or (data.exists() and output.samefile(data))):
+        raise UsageError(f"--output {output} is the data file or a device. Name another file, or leave it out.")
+    if output.suffix.lower() in _TABLE_SUFFIXES:
+        raise UsageError(f"The output is plain JSON, not {output.suffix}. Name it .jsonl or .json.")
+    in_data, in_model = (output.resolve().is_relative_to(folder.resolve()) for folder in (data, model))
+    if output.exists() and (in_data or in_model):
+        with output.open("rb") as file:
+            start = file.read(4096)
+        if not (_OUR_SCORES.match(start) or (not in_data and start.startswith(b'{"id": '))):
+            raise UsageError(f"--output {output} is a part of the model or the data. Name another file.")
+
+
+def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+    columns = {key: value for key, value in vars(arguments).items() if key.endswith("_column") and value is not None}
+    numbered = {key: int(x) for key, x in columns.items() if key in ("tokens_column", "tags_column") and x.isdecimal()}
+    return (
+        _other_settings(arguments.overrides)
+        | columns
+        | numbered
+        | {key: vars(arguments).get(key) for key in ("length", *TASK_SETTINGS, *ANSWER_SETTINGS)}
+    )
+
+
+def _other_settings(words: list[str]) -> dict[str, Any]:
+    """A task's settings and columns are flags even if they are not listed above."""
+    from longformer_jax.cli.overrides import parse_value
+
+    pairs = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    for name, value in itertools.zip_longest(pairs[::2], pairs[1::2]):
+        if not name.startswith("--") or value is None:
+            raise UsageError(f"Unexpected argument {name}. See --help.")
+    return {x[2:]: y if x.endswith("_column") else parse_value(y) for x, y in zip(pairs[::2], pairs[1::2], strict=True)}
+
+
+def split_from(arguments: argparse.Namespace, usual: str) -> str:
+    from longformer_jax.data.readers.locations import find_files
+
+    if find_files(arguments.data) and arguments.split not in (None, "all"):
+        raise UsageError(f"{arguments.data} is not a hub dataset, so it has no splits. Leave out --split.")
+    return arguments.split or usual
+
+
+def write_lines(records: Iterable[dict[str, Any]], output: Path | None) -> None:
+    """One JSON object on each line. A file appears only once it is whole."""
+    lines = (json.dumps(record, default=_plain, allow_nan=False) for record in records)
+    if output is None:
+        for line in lines:
+            tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
+        return
+    with replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
+        file.writelines(f"{line}\n" for line in lines)
+
+
+def _plain(value: Any) -> Any:
+    """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
+    return [float(f"{number:.9g}") for number in value.tolist()] if hasattr(value, "tolist") else str(value)

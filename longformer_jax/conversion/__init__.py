@@ -1,0 +1,1 @@
+"""Makes a short model long, and checks the result."""

@@ -1,0 +1,46 @@
+"""Which sequences a training step reads: buckets by length, so that few shapes are compiled, and epochs."""
+
+import functools
+
+import numpy as np
+
+_SHORTEST = 64
+_STEP = 128  # a multiple of the kernels' tiles
+
+
+def padded_length(length: int, limit: int) -> int:
+    """For a stream, whose lengths are not known beforehand: the next power of two."""
+    return min(limit, max(_SHORTEST, 1 << (length - 1).bit_length()))
+
+
+def choose_buckets(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:
+    """Each sequence's padded length, out of at most `count` that are chosen to waste little."""
+    rounded = np.minimum(limit, np.where(lengths <= _SHORTEST, _SHORTEST, -(-lengths // _STEP) * _STEP))
+    sizes, members = np.unique(rounded, return_counts=True)
+    while len(sizes) > count:
+        cheapest = np.argmin(members[:-1] * np.diff(sizes))  # to merge into the next longer one
+        members[cheapest + 1] += members[cheapest]
+        sizes, members = np.delete(sizes, cheapest), np.delete(members, cheapest)
+    return sizes[np.searchsorted(sizes, lengths)]
+
+
+def epoch_batches(buckets: np.ndarray, batch_size: int, seed: tuple[int, ...]) -> list[np.ndarray]:
+    """Every sequence's number once, in shuffled batches. The next bucket's sequences fill up a bucket's last batch."""
+    random = np.random.default_rng(seed)
+    shuffled = random.permutation(len(buckets))
+    longest_first = shuffled[np.argsort(-buckets[shuffled], kind="stable")]
+    batches = np.split(longest_first, range(batch_size, len(buckets), batch_size))
+    return [batches[number] for number in random.permutation(len(batches))]
+
+
+def sequence_starts(size: int, length: int, seed: tuple[int, ...], step: int, rows: int) -> list[int]:
+    """Within an epoch the sequences do not overlap, and are shuffled. `step` counts from 0."""
+    places = (divmod(draw, size // length) for draw in range(step * rows, (step + 1) * rows))
+    return [int(_epoch_starts(size, length, (*seed, epoch))[index]) for epoch, index in places]
+
+
+@functools.lru_cache(maxsize=2)
+def _epoch_starts(size: int, length: int, seed: tuple[int, ...]) -> np.ndarray:
+    """What is left over shifts the sequences, so that epochs cut at different places."""
+    random = np.random.default_rng(seed)
+    return random.integers(size % length + 1) + length * random.permutation(size // length)

@@ -1,0 +1,59 @@
+"""Finds the wanted columns among a table's own."""
+
+import re
+import string
+from collections.abc import Mapping, Sequence
+
+from longformer_jax.errors import UsageError, option
+
+Names = str | tuple[str, ...]  # a column's name, or its usual names in order of preference
+Columns = Mapping[str, Names]  # by role, such as "text"
+
+_MOST_LISTED = 20
+_OPTION = re.compile(r"((?:ending|option|choice|candidate|answer|sol|op)[ _.-]?)(\d\d?|[a-z])|()([a-z])")
+
+
+def plain(name: str) -> str:
+    """Letter case and spacing do not matter in a name."""
+    return " ".join(name.casefold().split())
+
+
+def find_columns(role: str, names: Names, found: Sequence[str]) -> list[int]:
+    """Those that may hold this role, the likeliest first."""
+    places = []
+    for name in (names,) if isinstance(names, str) else names:
+        exact = [number for number, column in enumerate(found) if column == name]
+        places += exact or [number for number, column in enumerate(found) if plain(column) == plain(name)]
+    return list(dict.fromkeys(places)) or (
+        option_columns(found) if role == "choices" and isinstance(names, tuple) else []
+    )
+
+
+def option_columns(found: Sequence[str]) -> list[int]:
+    """A series with one column for each choice, such as ending0, ending1 or A, B, C."""
+    series: dict[str, dict[str, int]] = {}
+    for number, column in enumerate(found):
+        if match := _OPTION.fullmatch(plain(column)):
+            series.setdefault(match[1] or "", {})[match[2] or match[4]] = number
+    whole = [
+        [own[str(mark)] for mark in marks]
+        for own in series.values()
+        for marks in (range(len(own)), range(1, len(own) + 1), string.ascii_lowercase[: len(own)])
+        if len(own) > 1 and own.keys() == set(map(str, marks))
+    ]
+    return whole[0] if len(whole) == 1 else []
+
+
+def has_columns(required: Columns, found: Sequence[str]) -> bool:
+    return all(find_columns(role, names, found) for role, names in required.items())
+
+
+def require_columns(required: Columns, found: Sequence[str], origin: str, other_cure: str = "") -> None:
+    for role, names in required.items():
+        if not find_columns(role, names, found):
+            wanted = repr(names) if isinstance(names, str) else " or ".join(map(repr, names))
+            listed = ", ".join(repr(column[:40]) for column in found[:_MOST_LISTED])
+            more = ", ..." if len(found) > _MOST_LISTED else ""
+            raise UsageError(
+                f"{origin} has no column {wanted}, only [{listed}{more}]. Set {option(role + '_column')}{other_cure}."
+            )

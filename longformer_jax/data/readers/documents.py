@@ -1,0 +1,57 @@
+"""Streams the documents in a file, a folder or a hub dataset."""
+
+import dataclasses
+from collections.abc import Iterable, Iterator
+
+from longformer_jax.data.examples import Tally, text_in
+from longformer_jax.data.readers.files import read_text
+from longformer_jax.data.readers.locations import Dataset, table_kind
+from longformer_jax.data.readers.tables import read_rows
+from longformer_jax.errors import UsageError, option
+
+Blocks = Iterator[str | None]  # a document's text in any number of blocks, then None
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus(Dataset):
+    text_column: str = "text"
+    document_separator: str | None = None
+
+    def read(self) -> Blocks:
+        files, tally = self.files(), Tally()
+        texts = [file for file in files if self.format == "text" or not (self.format or table_kind(file))]
+        if 0 < len(texts) < len(files):
+            table = next(filter(table_kind, files))
+            raise UsageError(
+                f"{self.path} holds both text ({texts[0].name}) and tables ({table.name}). Keep one kind there."
+            )
+        if texts and self.text_column != "text":
+            raise UsageError(
+                f"{self.path} is read as plain text, which has no columns. Set {option('format')} to table."
+            )
+        for file in texts:
+            yield from self._separated(read_text(file, self.encoding))
+        if texts:
+            tally.tell_read(self.path, "text", f"{len(texts):,} files", next(read_text(texts[0], self.encoding), ""))
+            return
+        for row in read_rows(self, {"text": self.text_column}, {}, tally, gaps=True):
+            text = text_in(row.values["text"], row.place, "text")
+            tally.add("rows that have no text, and are left out", not text)
+            yield from (text, None)
+        tally.report(self.path)
+
+    def _separated(self, blocks: Iterable[str]) -> Blocks:
+        separator, held = self.document_separator, ""
+        if separator is None:
+            yield from blocks
+        else:
+            # A shell passes these as two characters.
+            separator = separator.replace(r"\n", "\n").replace(r"\t", "\t").replace(r"\f", "\f")
+            for block in blocks:
+                *ended, rest = (held + block).split(separator)
+                for text in ended:
+                    yield from (text, None)
+                safe = max(0, len(rest) - len(separator) + 1)
+                held = rest[safe:]  # the separator may go on in the next block
+                yield rest[:safe]
+        yield from (held, None)

@@ -1,0 +1,119 @@
+"""What a data path names: a file, a folder of files, or a dataset on the hub."""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from longformer_jax.data.readers.files import COMPRESSIONS
+from longformer_jax.errors import UsageError, one_of, option, whole_number
+from longformer_jax.files import could_be_on_hub
+
+TABLE_KINDS = {
+    **dict.fromkeys((".csv", ".tsv"), "delimited"),
+    **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "spreadsheet"),
+    ".parquet": "parquet",
+}
+FORMATS = ("table", "text", "conll")
+# Read as text, these would train on their markup or their packing.
+_REFUSED = (".arrow", ".pdf", ".docx", ".zip", ".tar", ".tgz", ".zst", ".7z")
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    """Where data is, and the options that settle how to read it."""
+
+    path: str
+    encoding: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    format: str | None = None
+    header_line: int | None = None
+    quoting: bool | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in dataclasses.asdict(self).items():
+            if name not in ("header_line", "quoting") and value is not None and not (isinstance(value, str) and value):
+                raise UsageError(f"{option(name)} must be a piece of text, not {value!r}.")
+        one_of(option("format"), self.format, (None, *FORMATS))
+        one_of(option("quoting"), self.quoting, (None, True, False))
+        if self.header_line is not None:
+            whole_number(option("header_line"), self.header_line, 1)
+
+    @classmethod
+    def with_options(cls, options: Mapping[str, Any], path: str, split: str) -> Self:
+        """`options` may hold other things too, and None keeps a default."""
+        given: dict[str, Any] = {
+            x.name: options[x.name] for x in dataclasses.fields(cls) if options.get(x.name) is not None
+        }
+        return cls(**given | {"path": path, "split": split})
+
+    def files(self) -> list[Path]:
+        """Empty for a hub dataset."""
+        return find_files(self.path)
+
+    def name_of(self, file: Path) -> str:
+        root = Path(self.path).expanduser()
+        return file.name if file == root else file.relative_to(root).as_posix()
+
+
+READING_OPTIONS = ("encoding", "subset", "format", "header_line", "quoting")
+
+
+def find_files(name: str) -> list[Path]:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return [path]
+    if path.is_dir():
+        if files := list(_visible_files(path, set())):
+            return files
+        raise UsageError(f"{path} holds no files. Give a folder with text, CSV, JSON Lines or Parquet files.")
+    if could_be_on_hub(name) and path.suffix.lower() not in (*TABLE_KINDS, *_REFUSED, *COMPRESSIONS, ".txt", ".conll"):
+        return []
+    problem = "is not a regular file" if path.exists() else "does not exist"
+    raise UsageError(f"{path} {problem}. Give a file, a folder or the name of a dataset on the hub.")
+
+
+def table_kind(path: Path) -> str | None:
+    """By the suffix that names the format, past a compression's suffix or a shard's number. None for other text."""
+    suffixes = (suffix.lower() for suffix in reversed(path.suffixes))
+    suffix = next((x for x in suffixes if x not in COMPRESSIONS and not x[1:].isdigit()), path.suffix.lower())
+    if suffix in _REFUSED:
+        raise UsageError(f"{path} is a {suffix} file. Give the documents as text, CSV, JSON Lines or Parquet.")
+    return TABLE_KINDS.get(suffix)
+
+
+def check_apart(path: str, split: str, eval_path: str | None, eval_split: str) -> None:
+    """That the training and validation data exist, and are not the same."""
+    files = {file.resolve() for file in find_files(path)}
+    eval_files = [] if eval_path is None else find_files(eval_path)
+    if shared := [file for file in eval_files if file.resolve() in files]:
+        raise UsageError(f"{shared[0]} is in both data.path and data.eval_path. Keep them apart.")
+    if (path, split) == (eval_path, eval_split):
+        raise UsageError("data.split and data.eval_split are the same. Keep them apart.")
+    if (files and split != "train") or (eval_files and eval_split != "validation"):
+        raise UsageError("Only a hub dataset has splits. Give each split's own file or folder as its path.")
+
+
+def check_one_split(data: Dataset, has_label_folders: bool) -> None:
+    """A downloaded data set's folder would otherwise put its test set into training."""
+    names = [data.name_of(file) for file in data.files()]
+    names = [name.rpartition("/")[0] for name in names] if has_label_folders else names
+    held_out = [x for x in names if re.search(r"(?<![a-z])(dev|val|valid|validation|test[ab]?)(?![a-z])", x.lower())]
+    training = sorted({name for name in names if re.search(r"train(ing)?(?![a-z])", name.lower())} - {*held_out})
+    if held_out and training:
+        raise UsageError(f"{data.path} holds both {training[0]} and {held_out[0]}. Give each split its own path.")
+
+
+def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    """In order of name, without what Windows and Office leave behind. A linked folder is followed once."""
+    visited.add(folder.resolve())
+    for path in sorted(x for x in folder.iterdir() if not re.match(r"\.|~\$|Thumbs\.db$|desktop\.ini$", x.name)):
+        if not path.is_dir():
+            if not path.is_file():
+                raise UsageError(f"{path} is a broken link or not a regular file. Take it out of the folder.")
+            yield path
+        elif path.resolve() not in visited:
+            yield from _visible_files(path, visited)

@@ -1,0 +1,1 @@
+"""Cards, meshes, processes, and how arrays are split over them."""

@@ -1,0 +1,1 @@
+"""Runs a trained model on a user's inputs."""

@@ -1,0 +1,210 @@
+"""Frozen, validated model configs. Field names follow transformers."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Self, TypeVar
+
+from longformer_jax.attention.band import Band, parse_dilation
+from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
+from longformer_jax.files import read_json
+from longformer_jax.weights.folder import Json, Source, read_config
+
+FORMAT_VERSION = 1
+PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+
+Config = TypeVar("Config", bound="ModelConfig")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """What loading and the tasks ask of every family's config.
+
+    Attributes:
+        MODEL_TYPE: The `model_type` in config.json of a model that transformers cannot express.
+        EXTRA_FILES: Keys of `to_dict` that are stored in a JSON file of their own, with that file's name.
+    """
+
+    MODEL_TYPE: ClassVar[str]
+    EXTRA_FILES: ClassVar[Mapping[str, str]] = {}
+
+    vocab_size: int
+
+    @property
+    def max_length(self) -> int | None:
+        """The longest input, or None if there is no limit."""
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        """What config.json holds."""
+        return refused_by_transformers(self.MODEL_TYPE, dataclasses.asdict(self))
+
+    @classmethod
+    def from_dict(cls, stored: Json, **overrides: object) -> Self:
+        if stored["model_type"] != cls.MODEL_TYPE:
+            raise UsageError(f"The model is a {stored['model_type']!r}, not a {cls.MODEL_TYPE!r}. Check the path.")
+        return from_fields(cls, stored, overrides)
+
+    @classmethod
+    def read(cls, source: Source) -> dict[str, Any]:
+        """What `from_dict` takes, from a model's files."""
+        stored, paths = read_config(source, FORMAT_VERSION), {x: source.file(y) for x, y in cls.EXTRA_FILES.items()}
+        return stored | {key: read_json(path) for key, path in paths.items() if path is not None}
+
+    def _store(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BandedConfig(ModelConfig):
+    """What every stack of banded attention layers has."""
+
+    CAUSAL: ClassVar[bool] = False
+    POSITION_TYPES: ClassVar[tuple[str, ...]] = ("rotary",)
+
+    hidden_size: int
+    num_hidden_layers: int = 12
+    num_attention_heads: int
+    intermediate_size: int
+    attention_window: Any = 512
+    attention_dilation: Any = 1
+    position_embedding_type: str
+    rope_theta: float = 10_000.0
+    hidden_dropout_prob: float
+    attention_probs_dropout_prob: float
+    layer_norm_eps: float = 1e-5
+    initializer_range: float = 0.02
+
+    def __post_init__(self) -> None:
+        for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
+            self._store(name, whole_number(name, getattr(self, name), 1))
+        for name in ("hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps", "initializer_range"):
+            self._store(name, real_number(name, getattr(self, name), 0, below=1))
+        self._store("rope_theta", real_number("rope_theta", self.rope_theta, 1))
+        one_of("position_embedding_type", self.position_embedding_type, self.POSITION_TYPES)
+        in_pairs = self.position_embedding_type != "absolute"
+        if self.hidden_size % ((1 + in_pairs) * self.num_attention_heads):
+            raise UsageError(
+                f"hidden_size ({self.hidden_size}) must be a multiple of {'twice ' * in_pairs}num_attention_heads "
+                f"({self.num_attention_heads}){': positions are encoded in pairs of features' * in_pairs}."
+            )
+        windows, dilations = self.per_layer("attention_window"), self.per_layer("attention_dilation")
+        windows = tuple(whole_number("attention_window", window, 0) for window in windows)
+        dilations = tuple(parse_dilation(dilation, self.num_attention_heads) for dilation in dilations)
+        # One spelling for each meaning, and the shortest, so that configs compare equal and survive `replace`.
+        self._store("attention_window", _shortest(windows))
+        per_head = any(len(set(strides)) > 1 for strides in dilations)
+        per_layer = _shortest(tuple(strides[0] for strides in dilations))
+        self._store("attention_dilation", dilations if per_head else per_layer)
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def bands(self) -> tuple[Band, ...]:
+        layers = zip(self.per_layer("attention_window"), self.per_layer("attention_dilation"), strict=True)
+        return tuple(Band.parse(window, dilation, self.CAUSAL, self.num_attention_heads) for window, dilation in layers)
+
+    def per_layer(self, name: str) -> tuple[Any, ...]:
+        value = getattr(self, name)
+        if not isinstance(value, Sequence) or isinstance(value, str):
+            return (value,) * self.num_hidden_layers
+        if len(value) != self.num_hidden_layers:
+            raise UsageError(
+                f"{name} has {len(value)} entries for {self.num_hidden_layers} layers. Give one int, or one per layer."
+            )
+        return tuple(value)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EncoderConfig(BandedConfig):
+    """What the heads and the end tasks need besides. The defaults are those of a base-size RoBERTa."""
+
+    vocab_size: int = 50265
+    hidden_size: int = 768
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    position_embedding_type: str = "rotary"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    type_vocab_size: int = 1
+    pad_token_id: int = 1
+    tie_word_embeddings: bool = True
+    num_labels: Any = None
+    id2label: Any = None
+    problem_type: str | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        one_of("tie_word_embeddings", self.tie_word_embeddings, (True, False))
+        self._store("type_vocab_size", whole_number("type_vocab_size", self.type_vocab_size, 1))
+        self._store("pad_token_id", whole_number("pad_token_id", self.pad_token_id, 0))
+        if self.pad_token_id >= self.vocab_size:
+            raise UsageError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size}).")
+        one_of("problem_type", self.problem_type, (None, *PROBLEM_TYPES))
+        self._store("id2label", _label_names(self.id2label))
+        counted = 2 if self.id2label is None else len(self.id2label)
+        self._store(
+            "num_labels", whole_number("num_labels", counted if self.num_labels is None else self.num_labels, 1)
+        )
+        if self.id2label is not None and self.num_labels != counted:
+            raise UsageError(f"num_labels is {self.num_labels}, but id2label has {counted} names. Set one to None.")
+
+    @property
+    def label_names(self) -> tuple[str, ...]:
+        """Those of `id2label`. Labels that have none, or only transformers' LABEL_0, go by their numbers."""
+        numbers = tuple(map(str, range(self.num_labels)))
+        return numbers if self.id2label in (None, tuple(f"LABEL_{number}" for number in numbers)) else self.id2label
+
+    def to_dict(self) -> dict[str, Any]:
+        return self._with_labels(super().to_dict())
+
+    def _with_labels(self, stored: dict[str, Any]) -> dict[str, Any]:
+        if stored.pop("id2label") is not None:
+            stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
+            stored["label2id"] = {name: number for number, name in enumerate(self.id2label)}
+        return stored
+
+    @classmethod
+    def from_dict(cls, stored: Json, **overrides: object) -> Self:
+        return super().from_dict(cls._without_replaced_labels(stored, overrides), **overrides)
+
+    @staticmethod
+    def _without_replaced_labels(stored: Json, overrides: Json) -> Json:
+        if overrides.get("id2label") is not None or stored.get("id2label"):
+            stored = {**stored, "num_labels": None}
+        if overrides.get("num_labels") not in (None, len(stored.get("id2label") or ())):
+            stored = {**stored, "id2label": None}
+        return stored
+
+
+def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+    """For a model that it cannot express. Our type stops its `AutoModel`, and the null window its named classes."""
+    ours = {"attention_window": None, "layer_windows": fields["attention_window"]}
+    return {"model_type": model_type, "format_version": FORMAT_VERSION, **fields, **ours}
+
+
+def from_fields(kind: type[Config], stored: Json, overrides: Json) -> Config:
+    """A config of the class `kind`, from those of config.json's keys that it has."""
+    names = [field.name for field in dataclasses.fields(kind)]
+    for name in overrides.keys() - names:
+        raise UsageError(f"{kind.__name__} has no field {name}. {suggestion(name, names)}")
+    fields = {name: stored[name] for name in names if name in stored}
+    if stored["model_type"] == kind.MODEL_TYPE:
+        fields["attention_window"] = stored.get("layer_windows")
+    return kind(**fields | dict(overrides))
+
+
+def _shortest(values: tuple[int, ...]) -> int | tuple[int, ...]:
+    return values[0] if len(set(values)) == 1 else values
+
+
+def _label_names(given: Any) -> tuple[str, ...] | None:
+    if isinstance(given, Mapping):
+        by_number = {str(number): name for number, name in given.items()}
+        if by_number.keys() != {str(number) for number in range(len(given))}:
+            raise UsageError(f"id2label must number its labels from 0 with no gap, not {sorted(by_number)[:9]}.")
+        given = [by_number[str(number)] for number in range(len(given))]
+    if given is not None and not isinstance(given, list | tuple):
+        raise UsageError(f"id2label must be a list of names, or a dict from numbers to names, not {given!r}.")
+    return tuple(map(str, given)) if given else None

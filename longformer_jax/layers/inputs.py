@@ -1,0 +1,142 @@
+"""Checks a model's inputs. JAX does not raise on a bad index."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Array
+
+from longformer_jax.attention import checks
+from longformer_jax.attention.backends import IMPLEMENTATIONS
+from longformer_jax.attention.call import has_stray_values
+from longformer_jax.attention.dropout import row_keys
+from longformer_jax.devices.sharding import running_count
+from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.layers.dense import DType, named_dtype
+from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.self_attention import Context
+
+PerToken = ArrayLike | Sequence[Any]  # [batch, length], also as the nested lists that a tokenizer gives
+
+
+def compute_dtype(dtype: DType, implementation: str | None) -> np.dtype:
+    """Checks the options that every model takes."""
+    one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+    return named_dtype("dtype", dtype, checks.DTYPES)
+
+
+def indices(name: str, array: Any, size: int | None, cure: str, shape: tuple[int, ...] | None = None) -> Array:
+    """Integers of shape [batch, length], from 0 to below `size`. With `shape`, one row may stand for all."""
+    try:
+        values = checks.concrete(array)
+        ids = jnp.asarray(array if values is None else values)
+    except (ValueError, TypeError):
+        raise UsageError(f"{name} must be rows of integers, all of one length. Tokenize and pad first.") from None
+    if ids.ndim != 2 or ids.size == 0 or not jnp.issubdtype(ids.dtype, jnp.integer):
+        raise UsageError(f"{name} must be integers of shape [batch, length], not {ids.dtype} of shape {ids.shape}.")
+    if shape is not None and ids.shape not in (shape, (1, shape[1])):
+        raise UsageError(f"{name} must have shape [batch, length] = {shape}, not {ids.shape}.")
+    size = 2**31 if size is None else size
+    if values is not None and (stray := values[(values < 0) | (values >= size)]).size:
+        raise UsageError(f"{name} holds {stray[0]}, but ids run from 0 to {size - 1}. {cure}")
+    return ids.astype(jnp.int32)
+
+
+def token_ids(name: str, array: Any, vocab_size: int) -> Array:
+    return indices(name, array, vocab_size, "Use the model's own tokenizer, or call resize_token_embeddings.")
+
+
+def check_length(length: int, limit: int | None) -> None:
+    if limit is not None and length > limit:
+        raise UsageError(
+            f"The input has {length:,} tokens, and the model takes {limit:,}. "
+            "Cut it, or extend the model with convert_roberta.py --max_length."
+        )
+
+
+def vectors(name: str, array: Any, size: int) -> Array:
+    array = jnp.asarray(array)
+    if array.ndim != 3 or array.shape[2] != size or not array.size or not jnp.issubdtype(array.dtype, jnp.floating):
+        raise UsageError(
+            f"{name} must be floats of shape [batch, length, {size}], not {array.dtype} of shape {array.shape}."
+        )
+    return array
+
+
+def encoder_context(
+    shape: tuple[int, int],
+    *,
+    attention_mask: Any = None,
+    segment_ids: Any = None,
+    position_ids: Any = None,
+    global_attention_mask: Any = None,
+    global_indices: Any = None,
+    max_global_tokens: int | None = None,
+) -> Context:
+    mask = checks.attention_mask(attention_mask, shape)
+    if global_attention_mask is None:
+        places = checks.global_indices(global_indices, shape)
+    elif global_indices is None:
+        places = _global_places(global_attention_mask, attention_mask, max_global_tokens, shape)
+    else:
+        raise UsageError("Pass global_attention_mask or global_indices, not both.")
+    if position_ids is not None:
+        position_ids = indices("position_ids", position_ids, None, "Count positions from 0.", shape)
+    positions = jnp.arange(shape[1], dtype=jnp.int32)
+    return Context(positions, mask, checks.segment_ids(segment_ids, shape), None, places, position_ids)
+
+
+def first_real(attention_mask: Any) -> Array:
+    """Each row's first position that is not padding, as [batch, 1]."""
+    return (jnp.asarray(attention_mask) != 0).argmax(axis=1, keepdims=True).astype(jnp.int32)
+
+
+def first_states(hidden: Array, attention_mask: Any) -> Array:
+    """Those of each row's first real token, as [batch, 1, hidden]. A sum, unlike a gather, suits a split sequence."""
+    if attention_mask is None:
+        return hidden[:, :1]
+    is_first = jnp.arange(hidden.shape[1]) == first_real(attention_mask)
+    return hidden.sum(axis=1, keepdims=True, where=is_first[..., None])
+
+
+def dropout_keys(dropout_key: Array | None, batch: int, positions: Array) -> DropoutKeys:
+    return DropoutKeys(None if dropout_key is None else row_keys(dropout_key, batch), positions)
+
+
+def _global_places(
+    global_mask: Any, attention_mask: Any, global_count: int | None, shape: tuple[int, int]
+) -> Array | None:
+    marks = checks.global_attention_mask(global_mask, shape)
+    is_global = marks != 0
+    if attention_mask is not None:
+        is_global &= jnp.asarray(attention_mask) != 0
+    if global_count is not None:
+        global_count = whole_number("max_global_tokens", global_count, 1)
+
+    known = checks.concrete(global_mask)
+    real = True if attention_mask is None else checks.concrete(attention_mask)
+    if known is not None:
+        counts = np.logical_and(known, True if real is None else real).sum(axis=1)
+        if global_count is None:
+            global_count = int(counts.max())
+        elif real is not None and counts.max() > global_count:
+            raise UsageError(
+                f"Row {counts.argmax()} has {counts.max()} global tokens, "
+                f"and max_global_tokens is {global_count}. Raise it."
+            )
+    elif global_count is None:
+        raise UsageError(
+            "Under jit the number of global tokens must be known. Pass max_global_tokens, or global_indices."
+        )
+    if not global_count:
+        return None
+    numbers = jnp.where(is_global, running_count(is_global) - 1, global_count)
+    places = jax.vmap(lambda own: jnp.full(global_count, -1).at[own].add(1 + jnp.arange(shape[1]), mode="drop"))(
+        numbers
+    )
+    # An index out of range makes the row NaN.
+    is_bad = (is_global.sum(axis=1) > global_count) | has_stray_values(marks)
+    return jnp.where(is_bad[:, None], shape[1], places).astype(jnp.int32)

@@ -1,0 +1,356 @@
+"""The Longformer encoder: its embeddings, its attention, its layers and the whole."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float
+
+from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.devices.sharding import by_token, gathered, running_count
+from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.layers import inputs
+from longformer_jax.layers.dense import (
+    DType,
+    Linear,
+    activate,
+    layer_norm,
+    look_up,
+    look_up_tokens,
+    named_dtype,
+    new_table,
+)
+from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.inputs import PerToken
+from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
+from longformer_jax.models import heads
+from longformer_jax.models.heads import EncoderOutput
+from longformer_jax.models.longformer.config import LongformerConfig
+from longformer_jax.models.longformer.names import NAMES
+from longformer_jax.models.longformer.pooling import PooledAttention
+from longformer_jax.models.pretrained import Pretrained
+
+
+class Embeddings(nnx.Module):
+    def __init__(self, config: LongformerConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.word = new_table(config, config.vocab_size, rngs)
+        self.position = None if config.max_length is None else new_table(config, config.max_position_embeddings, rngs)
+        self.token_type = new_table(config, config.type_vocab_size, rngs)
+        self.norm = layer_norm(config, rngs)
+
+    def __call__(
+        self, input_ids: Any, inputs_embeds: Any, token_type_ids: Any, position_ids: Any
+    ) -> Float[Array, "batch length hidden"]:
+        config = self.config
+        if (input_ids is None) == (inputs_embeds is None):
+            raise UsageError("Pass either input_ids or inputs_embeds.")
+        if input_ids is None:
+            hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.hidden_size).astype(jnp.float32)
+        else:
+            input_ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
+            hidden = look_up_tokens(self.word[...], input_ids, config.pad_token_id)
+        shape = hidden.shape[:2]
+        if self.position is not None:
+            hidden += look_up_tokens(
+                self.position[...], self._position_ids(position_ids, input_ids, shape), config.pad_token_id
+            )
+        if token_type_ids is None:
+            return self.norm(hidden + gathered(self.token_type[...])[0])
+        cure = f"The model's type_vocab_size is {config.type_vocab_size}; leave them out for RoBERTa."
+        types = inputs.indices("token_type_ids", token_type_ids, config.type_vocab_size, cure, shape)
+        return self.norm(hidden + look_up(gathered(self.token_type[...]), types))
+
+    def _position_ids(self, given: Any, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
+        config = self.config
+        if given is not None:
+            cure = f"A text's first token has position {config.first_position}."
+            return inputs.indices("position_ids", given, config.max_position_embeddings, cure, shape)
+        inputs.check_length(shape[1], config.max_length)
+        if input_ids is None:
+            return config.first_position + jnp.arange(shape[1])[None]
+        # As in transformers, these follow the token ids and not the mask.
+        real = input_ids != config.pad_token_id
+        return config.pad_token_id + real * running_count(real)
+
+
+class LongformerSelfAttention(SelfAttention):
+    """Sliding-window attention with its local and global projections. As in transformers, it has no output projection.
+
+    Args:
+        config: Gives the sizes, the dropout rate, and whether positions are rotary.
+        layer_id: Which layer's window and dilation to take.
+        rngs: Draws the initial weights. The module keeps no random state.
+        dtype: The dtype of matmuls and of the result; float32 by default.
+        implementation: The attention back end, as in `banded_attention`.
+
+    Example:
+        >>> import longformer_jax as lf, numpy as np
+        >>> from flax import nnx
+        >>> config = lf.LongformerConfig(hidden_size=64, num_attention_heads=4, attention_window=32)
+        >>> layer = lf.LongformerSelfAttention(config, rngs=nnx.Rngs(0))
+        >>> layer(np.ones((1, 100, 64)), global_indices=[[0]]).shape
+        (1, 100, 64)
+    """
+
+    def __init__(
+        self,
+        config: LongformerConfig,
+        layer_id: int = 0,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DType = None,
+        implementation: str | None = None,
+    ) -> None:
+        if whole_number("layer_id", layer_id, 0) >= config.num_hidden_layers:
+            raise UsageError(f"layer_id is {layer_id}, but the layers run from 0 to {config.num_hidden_layers - 1}.")
+        dtype = inputs.compute_dtype(dtype, implementation)
+        super().__init__(
+            config,
+            config.bands[layer_id],
+            dtype=dtype,
+            implementation=implementation,
+            rngs=rngs,
+            global_projections=True,
+        )
+        self.pooled = PooledAttention(config, dtype=dtype, rngs=rngs) if layer_id in config.pooling_layers else None
+
+    def __call__(  # type: ignore[override]
+        self,
+        hidden_states: ArrayLike,
+        *,
+        attention_mask: PerToken | None = None,
+        position_ids: PerToken | None = None,
+        segment_ids: PerToken | None = None,
+        global_attention_mask: PerToken | None = None,
+        global_indices: PerToken | None = None,
+        max_global_tokens: int | None = None,
+        dropout_key: Array | None = None,
+    ) -> Float[Array, "batch length hidden"]:
+        """Attends over `[batch, length, hidden_size]`. The other arguments are those of `LongformerModel`."""
+        hidden, context = self._checked(
+            hidden_states,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            segment_ids=segment_ids,
+            global_attention_mask=global_attention_mask,
+            global_indices=global_indices,
+            max_global_tokens=max_global_tokens,
+        )
+        return self._both_levels(hidden, context, inputs.dropout_keys(dropout_key, len(hidden), context.positions))
+
+    def _both_levels(
+        self, hidden: Array, context: Context, dropout: DropoutKeys
+    ) -> Float[Array, "batch length hidden"]:
+        out, _ = self.attend(hidden, context, dropout, None)
+        if self.pooled is None:
+            return out
+        return out + self.pooled(hidden if self.pooled.config.pooling_mix else out, self, context, dropout.at(0))
+
+    def attention_weights(self, hidden_states: ArrayLike, **arguments: Any) -> AttentionWeights:
+        """The weights that a call with these arguments uses, before dropout. A second level is not among them."""
+        return self.weights(*self._checked(hidden_states, **arguments))
+
+    def _checked(self, hidden_states: ArrayLike, **arguments: Any) -> tuple[Array, Context]:
+        hidden = inputs.vectors("hidden_states", hidden_states, self.config.hidden_size)
+        if arguments.get("position_ids") is not None and self.config.position_embedding_type != "rotary":
+            raise UsageError("This layer has no use for position_ids. Set position_embedding_type='rotary'.")
+        return hidden, inputs.encoder_context((hidden.shape[0], hidden.shape[1]), **arguments)
+
+
+_OWN_CALL = LongformerSelfAttention.__call__
+
+
+class EncoderLayer(nnx.Module):
+    """Post-LN, as in BERT."""
+
+    def __init__(
+        self,
+        config: LongformerConfig,
+        number: int,
+        *,
+        dtype: DType,
+        implementation: str | None,
+        rngs: nnx.Rngs,
+        residual_dtype: DType = None,
+        activation_dropout: float = 0.0,
+    ) -> None:
+        size, wide = config.hidden_size, config.intermediate_size
+        linear = functools.partial(Linear, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
+        self.dropout_rate, self.activation = config.hidden_dropout_prob, config.hidden_act
+        self.activation_dropout, self.is_rotary = activation_dropout, config.position_embedding_type == "rotary"
+        self.attention = LongformerSelfAttention(config, number, dtype=dtype, implementation=implementation, rngs=rngs)
+        self.attention_output = linear(size, size)
+        self.attention_norm = layer_norm(config, rngs, residual_dtype)
+        self.intermediate = linear(size, wide)
+        self.output = linear(wide, size)
+        self.output_norm = layer_norm(config, rngs, residual_dtype)
+
+    def __call__(
+        self, hidden: Float[Array, "batch length hidden"], context: Context, dropout: DropoutKeys
+    ) -> Float[Array, "batch length hidden"]:
+        with jax.named_scope("attention"):
+            attended = self.attention_output(self._attend(hidden, context, dropout.at(0)))
+            hidden = self.attention_norm(hidden + dropout.at(1).drop(attended, self.dropout_rate))
+        with jax.named_scope("feed_forward"):
+            wide = dropout.at(3).drop(activate(self.activation, self.intermediate(hidden)), self.activation_dropout)
+            return by_token(self.output_norm(hidden + dropout.at(2).drop(self.output(wide), self.dropout_rate)))
+
+    def _attend(self, hidden: Array, context: Context, dropout: DropoutKeys) -> Array:
+        if type(self.attention).__call__ is _OWN_CALL:  # the same result, from the seeds that are drawn already
+            return self.attention._both_levels(hidden, context, dropout)
+        given = {name: getattr(context, name) for name in ("attention_mask", "segment_ids", "global_indices")}
+        given |= {"position_ids": context.position_ids} if self.is_rotary else {}
+        return self.attention(hidden, **given, dropout_key=dropout.keys)
+
+
+def run_layers(
+    layers: Sequence[Any],
+    hidden: Array,
+    context: Context,
+    dropout: DropoutKeys,
+    *,
+    head_count: int,
+    remat: bool,
+    keep_all: bool = False,
+) -> list[Array]:
+    """The last layer's output, in float32. With `keep_all`, the input and the other layers' come before it."""
+    states = [by_token(hidden)]
+    for layer, own in zip(layers, dropout.for_layers(1, len(layers), sites=4, heads=head_count), strict=True):
+        states.append(call_layer(layer, states[-1] if keep_all else states.pop(), context, own, remat=remat))
+    return [state.astype(jnp.float32) for state in states]
+
+
+class LongformerModel(Pretrained):
+    """The encoder without a head.
+
+    Args:
+        config: The architecture.
+        rngs: Draws the initial weights. The model keeps no random state.
+        dtype: The dtype of matmuls; float32 by default. Weights and outputs stay float32.
+        implementation: The attention back end, as in `banded_attention`.
+        remat: Recompute each layer in the backward pass instead of keeping its activations.
+        residual_dtype: The dtype of the hidden states inside the layers: float32, the default, or bfloat16.
+        add_pooling_layer: Whether to have BERT's pooler, which gives `pooler_output`.
+
+    Example:
+        >>> import longformer_jax as lf
+        >>> from flax import nnx
+        >>> config = lf.LongformerConfig(vocab_size=99, hidden_size=48, num_hidden_layers=2, attention_window=(4, 8))
+        >>> lf.LongformerModel(config, rngs=nnx.Rngs(0))([[0, 7, 8, 2]], global_indices=[[0]]).last_hidden_state.shape
+        (1, 4, 48)
+    """
+
+    CONFIG = LongformerConfig
+    NAMES = NAMES
+    PER_TOKEN = ("embeddings.word",)
+
+    def __init__(
+        self,
+        config: LongformerConfig,
+        *,
+        rngs: nnx.Rngs,
+        dtype: DType = None,
+        implementation: str | None = None,
+        remat: bool = False,
+        residual_dtype: DType = None,
+        add_pooling_layer: bool = True,
+    ) -> None:
+        dtype = inputs.compute_dtype(dtype, implementation)
+        self.config, self.dtype, self.remat = config, dtype, remat
+        self.residual_dtype = named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
+        self.embeddings = Embeddings(config, rngs)
+        options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "residual_dtype": residual_dtype}
+        self.layers = nnx.List([EncoderLayer(config, n, rngs=rngs, **options) for n in range(config.num_hidden_layers)])
+        size, spread = config.hidden_size, config.initializer_range
+        self.pooler = (
+            Linear(size, size, use_bias=True, spread=spread, dtype=dtype, rngs=rngs) if add_pooling_layer else None
+        )
+
+    @property
+    def word_embeddings(self) -> Array:
+        return self.embeddings.word[...]
+
+    def __call__(
+        self,
+        input_ids: PerToken | None = None,
+        *,
+        attention_mask: PerToken | None = None,
+        token_type_ids: PerToken | None = None,
+        position_ids: PerToken | None = None,
+        segment_ids: PerToken | None = None,
+        global_attention_mask: PerToken | None = None,
+        global_indices: PerToken | None = None,
+        max_global_tokens: int | None = None,
+        inputs_embeds: ArrayLike | None = None,
+        dropout_key: Array | None = None,
+        output_hidden_states: bool = False,
+        output_attentions: bool = False,
+    ) -> EncoderOutput:
+        """Encodes a batch. An id out of range, or too many global tokens, is an error, and gives NaN under `jit`.
+
+        Args:
+            input_ids: `[batch, length]`.
+            attention_mask: `[batch, length]`, 1 at real tokens and 0 at padding.
+            token_type_ids: `[batch, length]`; zeros by default.
+            position_ids: `[batch, length]`. By default, tokens other than padding count from `pad_token_id + 1`.
+            segment_ids: `[batch, length]`. Tokens see only their own segment.
+            global_attention_mask: `[batch, length]`, 1 at global tokens. Padding is never global.
+            global_indices: In place of that mask, `[batch, globals]` positions; -1 marks an unused entry.
+            max_global_tokens: The most that a row of the mask may have. Needed under `jit`.
+            inputs_embeds: `[batch, length, hidden_size]`, in place of `input_ids`.
+            dropout_key: One PRNG key, or one per row. Without it there is no dropout.
+            output_hidden_states: Also give the embeddings and every layer's output.
+            output_attentions: Also give every layer's `AttentionWeights`.
+        """
+        with jax.named_scope("embeddings"):
+            hidden = self.embeddings(input_ids, inputs_embeds, token_type_ids, position_ids)
+        context = inputs.encoder_context(
+            (hidden.shape[0], hidden.shape[1]),
+            attention_mask=attention_mask,
+            segment_ids=segment_ids,
+            position_ids=position_ids,
+            global_attention_mask=global_attention_mask,
+            global_indices=global_indices,
+            max_global_tokens=max_global_tokens,
+        )
+        dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
+        hidden = dropout.at(0).drop(hidden, self.config.hidden_dropout_prob).astype(self.residual_dtype)
+        keep_all, count = output_hidden_states or output_attentions, self.config.num_attention_heads
+        states = run_layers(
+            list(self.layers), hidden, context, dropout, head_count=count, remat=self.remat, keep_all=keep_all
+        )
+        attentions = (
+            layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
+        )
+        first = inputs.first_states(states[-1], context.attention_mask)[:, 0]
+        return EncoderOutput(
+            states[-1],
+            None if self.pooler is None else jnp.tanh(self.pooler(first).astype(jnp.float32)),
+            tuple(states) if output_hidden_states else None,
+            tuple(attentions) if output_attentions else None,
+        )
+
+
+class LongformerForMaskedLM(heads.ForMaskedLM, encoder=LongformerModel):
+    """Predicts masked tokens. The arguments are those of `LongformerModel`."""
+
+
+class LongformerForSequenceClassification(heads.ForSequenceClassification, encoder=LongformerModel):
+    """Scores a whole text, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+
+
+class LongformerForTokenClassification(heads.ForTokenClassification, encoder=LongformerModel):
+    """Scores each token, for `config.num_labels` labels. The arguments are those of `LongformerModel`."""
+
+
+class LongformerForQuestionAnswering(heads.ForQuestionAnswering, encoder=LongformerModel):
+    """Scores each token as the start and as the end of an answer. The arguments are those of `LongformerModel`."""
+
+
+class LongformerForMultipleChoice(heads.ForMultipleChoice, encoder=LongformerModel):
+    """Scores one sequence for each candidate answer. The arguments are those of `LongformerModel`."""
