@@ -22,10 +22,10 @@ import jax.numpy as jnp
 
 from benchmarks.cards import CARDS, can_cross_compile, compile_for
 from benchmarks.sass import tile_instructions
-from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
+from longformer_jax.attention.tiles import Tiling, Tilings
 from longformer_jax.devices.sharding import SequenceShard
 
 KERNEL_CARDS = ("a100", "l4", "h100", "b200")

@@ -14,11 +14,12 @@ from typing import Any
 
 import longformer_jax as lf
 from longformer_jax.data.readers.documents import Corpus
-from longformer_jax.tasks.mlm import score_folder
+from longformer_jax.inference.trained import TrainedModel
 
 TOLERANCE = 0.06
 
-# A window of 1,024 over 512 tokens is full attention, so the first row is the source model itself.
+# A window of 1,024 over 512 tokens is full attention, so the first row is the source model itself. As in the paper,
+# no token is global.
 ROWS: dict[str, tuple[dict[str, Any], float, float]] = {
     "roberta-base, 512": ({"max_length": 512, "window": 1024}, 2.536 - TOLERANCE, 2.536 + TOLERANCE),
     "4,096, copy": ({"positions": "copy"}, 2.652 - TOLERANCE, 2.652 + TOLERANCE),
@@ -35,8 +36,8 @@ def main() -> int:
     print("model                 bits per masked token  masked tokens")
     for name, (options, lowest, highest) in ROWS.items():
         with tempfile.TemporaryDirectory() as scratch:
-            lf.convert("FacebookAI/roberta-base", Path(scratch, "model"), **options)
-            scores = score_folder(f"{scratch}/model", Corpus(arguments.data))
+            lf.convert("FacebookAI/roberta-base", Path(scratch, "model"), global_tokens="none", **options)
+            scores = TrainedModel(f"{scratch}/model").score_masked(Corpus(arguments.data))
         bits = scores["bits_per_masked_token"]
         met = lowest <= bits <= highest
         verdict = f"{lowest:.3f} to {highest:.3f}: {'met' if met else 'MISSED'}" if lowest else ""

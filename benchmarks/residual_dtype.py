@@ -22,14 +22,14 @@ def main() -> int:
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_allow_excess_precision=false"
     import longformer_jax as lf
     from longformer_jax.data.readers.documents import Corpus
-    from longformer_jax.tasks.mlm import score_folder
+    from longformer_jax.inference.trained import TrainedModel
 
     bits = {}
     with tempfile.TemporaryDirectory() as scratch:
         lf.convert("FacebookAI/roberta-base", f"{scratch}/model")
         for residual in ("float32", "bfloat16"):
             options = {"sequences": arguments.sequences, "dtype": "bfloat16", "residual_dtype": residual}
-            scores = score_folder(f"{scratch}/model", Corpus(arguments.data), **options)
+            scores = TrainedModel(f"{scratch}/model", **options).score_masked(Corpus(arguments.data))
             bits[residual] = scores["bits_per_masked_token"]
             print(f"{residual:9}{bits[residual]:.4f} bits on {scores['masked_tokens']:,} masked tokens", flush=True)
     difference = abs(bits["bfloat16"] - bits["float32"])

@@ -8,9 +8,9 @@ if TYPE_CHECKING:
     from longformer_jax.attention.inspection import plot_attention_pattern
     from longformer_jax.attention.op import banded_attention
     from longformer_jax.conversion.convert import convert
-    from longformer_jax.inference.pipeline import embed, predict
+    from longformer_jax.conversion.opening import load_model
+    from longformer_jax.inference.pipeline import Pipeline, embed, predict
     from longformer_jax.models.char_lm.model import CharLM, CharLMConfig
-    from longformer_jax.models.families import load_model
     from longformer_jax.models.led.config import LEDConfig
     from longformer_jax.models.led.model import LEDForConditionalGeneration
     from longformer_jax.models.longformer.config import LongformerConfig
@@ -22,6 +22,15 @@ if TYPE_CHECKING:
         LongformerForTokenClassification,
         LongformerModel,
         LongformerSelfAttention,
+    )
+    from longformer_jax.models.modernbert.config import ModernBertConfig
+    from longformer_jax.models.modernbert.encoder import (
+        ModernBertForMaskedLM,
+        ModernBertForMultipleChoice,
+        ModernBertForQuestionAnswering,
+        ModernBertForSequenceClassification,
+        ModernBertForTokenClassification,
+        ModernBertModel,
     )
     from longformer_jax.tasks.char_lm import CharLMTask
     from longformer_jax.tasks.classification import ClassificationTask
@@ -50,7 +59,15 @@ __all__ = [
     "LongformerModel",
     "LongformerSelfAttention",
     "MaskedLMTask",
+    "ModernBertConfig",
+    "ModernBertForMaskedLM",
+    "ModernBertForMultipleChoice",
+    "ModernBertForQuestionAnswering",
+    "ModernBertForSequenceClassification",
+    "ModernBertForTokenClassification",
+    "ModernBertModel",
     "MultipleChoiceTask",
+    "Pipeline",
     "QuestionAnsweringTask",
     "SummarizationTask",
     "TaggingTask",
@@ -83,7 +100,14 @@ _MODULES = {
     "LongformerForQuestionAnswering": "models.longformer.encoder",
     "LongformerForSequenceClassification": "models.longformer.encoder",
     "LongformerForTokenClassification": "models.longformer.encoder",
-    "load_model": "models.families",
+    "ModernBertConfig": "models.modernbert.config",
+    "ModernBertForMaskedLM": "models.modernbert.encoder",
+    "ModernBertForMultipleChoice": "models.modernbert.encoder",
+    "ModernBertForQuestionAnswering": "models.modernbert.encoder",
+    "ModernBertForSequenceClassification": "models.modernbert.encoder",
+    "ModernBertForTokenClassification": "models.modernbert.encoder",
+    "ModernBertModel": "models.modernbert.encoder",
+    "load_model": "conversion.opening",
     "convert": "conversion.convert",
     "Task": "tasks.task",
     "CharLMTask": "tasks.char_lm",
@@ -95,6 +119,7 @@ _MODULES = {
     "TaggingTask": "tasks.tagging",
     "load_config": "training.config",
     "train": "training.loop",
+    "Pipeline": "inference.pipeline",
     "embed": "inference.pipeline",
     "predict": "inference.pipeline",
 }

@@ -12,8 +12,12 @@ from tests.surface import surface
 
 def test_importing_everything_changes_no_jax_setting_and_loads_no_peer():
     script = """
-import sys, jax
+import importlib, sys, jax, longformer_jax
 before = dict(jax.config.values)
+for module in sorted(set(longformer_jax._MODULES.values())):  # a cycle shows only if one of its members comes first
+    importlib.import_module(f"longformer_jax.{module}")
+    for name in [name for name in sys.modules if name.startswith("longformer_jax.")]:
+        del sys.modules[name]
 from longformer_jax import *
 assert {name: jax.config.values[name] for name in before} == before
 assert not {"torch", "transformers", "datasets"} & set(sys.modules)

@@ -10,11 +10,11 @@ import numpy as np
 from jax import lax
 
 from benchmarks.attention.workload import Workload, dropout_key
-from longformer_jax.attention.backends.tiles import Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.op import attend
+from longformer_jax.attention.tiles import Tilings
 from longformer_jax.devices.cards import COMPILER_OPTIONS
 from longformer_jax.training.micro_batch import device_memory
 

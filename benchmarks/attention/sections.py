@@ -12,9 +12,9 @@ from benchmarks.attention.contenders import Runner, in_jax, on_gpu
 from benchmarks.attention.timing import Entry, Timer
 from benchmarks.attention.workload import Workload
 from longformer_jax.attention import backends
-from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings
+from longformer_jax.attention.tiles import Tiling, Tilings
 from longformer_jax.devices.cards import target_device
 
 OURS = ("mosaic", "triton", "chunked")

@@ -10,6 +10,8 @@ from jaxtyping import Array
 
 from longformer_jax.errors import UsageError, whole_number
 
+FULL_REACH = 2**30  # as a band's sides, full attention
+
 
 @dataclasses.dataclass(frozen=True)
 class Band:

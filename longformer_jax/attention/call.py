@@ -12,8 +12,8 @@ import numpy as np
 from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from longformer_jax.attention.backends.tiles import Tilings
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.tiles import Tilings
 from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceShard, sequence_parts
 
 # Two ids that no document uses. They differ, so that one comparison of segments also masks padding.

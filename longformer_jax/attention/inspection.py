@@ -58,6 +58,7 @@ def local_weights(
     key: Float[Array, "batch length heads head_dim"],
     tokens: Tokens,
     global_indices: Int[Array, "batch globals"],
+    bias: Array | None = None,
 ) -> tuple[Float[Array, "batch heads length slots"], Float[Array, "batch heads length globals"]]:
     """The weights on the band and on the global keys. A global query has none here."""
     band, (batch, length, heads, _) = settings.band, query.shape
@@ -69,6 +70,8 @@ def local_weights(
         return einsum_to_float32("bqhd,bqhd->bqh", query, shifted)
 
     in_band = lax.map(slot_scores, jnp.moveaxis(j[0], 2, 0)).transpose(1, 3, 2, 0)
+    if bias is not None:
+        in_band += bias / settings.scale
     rows = jnp.arange(batch)[:, None]
     to_globals = einsum_to_float32("bqhd,bghd->bhqg", query, key[rows, global_indices])
 

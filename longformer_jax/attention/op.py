@@ -11,7 +11,6 @@ from jaxtyping import Array
 
 from longformer_jax.attention import backends, checks
 from longformer_jax.attention.backends import reference
-from longformer_jax.attention.backends.tiles import Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import (
     HIDDEN,
@@ -26,6 +25,7 @@ from longformer_jax.attention.call import (
     nan_in_rows,
 )
 from longformer_jax.attention.dropout import draw_seeds, row_keys
+from longformer_jax.attention.tiles import Tilings
 from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.sharding import BY_TOKEN, SequenceShard, over_mesh
 from longformer_jax.errors import UsageError, real_number

@@ -1,4 +1,4 @@
-"""Make a RoBERTa, XLM-R, CamemBERT, BERT or BART long, or a long model longer."""
+"""Make a short encoder or a BART long, with its head, or a long model longer."""
 
 import argparse
 import ast
@@ -23,9 +23,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--positions",
-        choices=("copy", "interpolate", "random"),
-        default="copy",
-        help="repeat the source's position rows, stretch them, or keep them and draw the rest (default: copy)",
+        choices=("copy", "inner", "interpolate", "random"),
+        help="repeat the source's position rows or those inside its ends, stretch them, or keep them and draw the rest "
+        "(default: copy for a language model, and otherwise inner)",
+    )
+    parser.add_argument(
+        "--global_tokens",
+        choices=("special", "none"),
+        help="which are global unless a caller names some (default: a long model's own, or special)",
     )
     parser.add_argument("--seed", type=int, default=0, help="for random positions (default: 0)")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
@@ -50,7 +55,8 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.conversion.convert import convert
     from longformer_jax.training.run.model import model_folder
 
-    names = ("max_length", "window", "dilation", "positions", "seed", "revision", "tokenizer", "overwrite")
+    names = ["max_length", "window", "dilation", "positions", "global_tokens"]
+    names += ["seed", "revision", "tokenizer", "overwrite"]
     options = {name: value for name, value in vars(arguments).items() if name in names or name.startswith("pooling_")}
     with model_folder(arguments.model) as model:
         print(convert(model, arguments.output, **options))

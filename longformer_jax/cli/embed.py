@@ -1,4 +1,4 @@
-"""Write one vector for each document in a file, as lines of JSON."""
+"""Write one vector for each document in a file, as lines of JSON, an .npy array or Parquet."""
 
 import argparse
 
@@ -6,11 +6,13 @@ from longformer_jax.cli import predict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    predict.add_shared_arguments(parser, roles=("text",))
+    predict.add_shared_arguments(parser, ("text",), (".npy", ".parquet"))
     parser.add_argument(
-        "--pooling", choices=("mean", "first"), default="mean", help="over the last layer's tokens (default: mean)"
+        "--pooling", choices=("mean", "first"), help="over the last layer's tokens (default: the model's own, or mean)"
     )
+    parser.add_argument("--prompt", metavar="TEXT", help="put before each document (default: the model's own, or none)")
+    parser.add_argument("--prompt_name", metavar="NAME", help="one of a sentence-transformers folder's prompts")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    predict.run(arguments, arguments.pooling)
+    predict.run(arguments, {name: getattr(arguments, name) for name in ("pooling", "prompt", "prompt_name")})

@@ -15,6 +15,7 @@ _FLAGS = {
     "character LM": ("protocol", "stride"),
     "masked LM": ("text_column", "document_separator", *options.READING, "within_documents"),
     "fine-tuned model": (
+        "batch_size",
         *options.READING,
         *(f"{role}_column" for role in _ROLES),
         *options.TASK_SETTINGS,
@@ -43,39 +44,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.inference.pipeline import predictor_class
-    from longformer_jax.models.families import read_family
+    from longformer_jax.data.readers.locations import Dataset
+    from longformer_jax.inference.trained import TrainedModel
     from longformer_jax.training.run.model import model_folder
-    from longformer_jax.weights.folder import Source
 
     options.check_data_options(arguments)
     with model_folder(arguments.model) as folder:
-        if "next_byte" in read_family(Source(folder))[0].classes:
-            kind, score = "character LM", _score_characters
-        elif predictor_class(Source(folder)):
-            kind, score = "fine-tuned model", _score_task
-        else:
-            kind, score = "masked LM", _score_masked_tokens
+        trained = TrainedModel(folder, arguments.length, arguments.batch_size, **load_options(arguments))
+        is_fine_tuned = trained.predictor_class() is not None
+        kind = "fine-tuned model" if is_fine_tuned else "character LM" if trained.head == "next_byte" else "masked LM"
         for other, flags in _FLAGS.items():
             for name in flags:
                 if name not in _FLAGS[kind] and getattr(arguments, name) is not None:
                     raise UsageError(f"--{name} is for a {other}. Leave it out.")
-        if arguments.overrides and score is not _score_task:
+        if is_fine_tuned:
+            data = Dataset.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
+            job = trained.predicting(options.settings_from(arguments))
+            results = job.predictor.score(job.on_data(data, arguments.max_examples, answers=True))
+        elif arguments.overrides:
             raise UsageError(f"Unexpected argument {arguments.overrides[0]}. See --help.")
-        results = score(folder, arguments)
+        else:
+            results = (
+                _score_characters(folder, arguments) if kind == "character LM" else _score_masked(trained, arguments)
+            )
     if arguments.output is None:
         print(json.dumps(results, indent=2, allow_nan=False))
     else:
         write_json(arguments.output, results)
-
-
-def _score_task(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
-    from longformer_jax.data.readers.locations import Dataset
-    from longformer_jax.inference.pipeline import TrainedModel
-
-    data = Dataset.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
-    trained = TrainedModel(folder, options.settings_from(arguments), **load_options(arguments))
-    return trained.predictor.score(trained.on_data(data, arguments.max_examples, answers=True))
 
 
 def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
@@ -98,18 +93,15 @@ def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, A
     return results
 
 
-def _score_masked_tokens(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
+def _score_masked(trained: Any, arguments: argparse.Namespace) -> dict[str, Any]:
     from longformer_jax.data.readers.documents import Corpus
-    from longformer_jax.tasks.mlm import score_folder
 
     corpus = Corpus.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
-    return score_folder(
-        folder,
+    return trained.score_masked(
         corpus,
         length=None if arguments.length is None else whole_number("--length", arguments.length, 3),
         sequences=arguments.max_examples,
         attend_across_documents=not arguments.within_documents,
-        **load_options(arguments),
     )
 
 

@@ -1,24 +1,17 @@
-"""The options of the commands that run a trained model, read a user's data and write JSON."""
+"""The options of the commands that run a trained model on a user's data."""
 
 import argparse
 import itertools
-import json
 import re
-import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.files import replacing
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", required=True, metavar="DIR", help="a model folder, or a work directory, finished or not"
-    )
+    parser.add_argument("--model", required=True, metavar="DIR", help="a model folder, a hub id, or a work directory")
     parser.add_argument(
         "--dtype", choices=("float32", "bfloat16"), default="float32", help="of matmuls (default: float32)"
     )
@@ -33,7 +26,7 @@ def _boolean(text: str) -> bool | str:
     return {"true": True, "false": False}.get(text.lower(), text)
 
 
-INPUT_ROLES = ("text", "question", "context", "choices", "tokens")
+INPUT_ROLES = ("text", "text_pair", "question", "context", "choices", "tokens")
 ANSWER_ROLES = ("label", "answers", "tags", "summary")
 
 TASK_SETTINGS: dict[str, Any] = {
@@ -80,9 +73,15 @@ _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", "
 _OUR_SCORES = re.compile(rb'\{\n(  "[^"]*": [^\[{\n]*\n)*?  "(examples|bytes|masked_tokens)": \d')
 
 
-def add_data_options(parser: argparse.ArgumentParser, roles: Iterable[str], split: str, length: str) -> None:
+def add_data_options(
+    parser: argparse.ArgumentParser, roles: Iterable[str], split: str, length: str, formats: tuple[str, ...] = ()
+) -> None:
+    """`formats` are the suffixes that the command writes besides JSON."""
+    parser.set_defaults(formats=formats)
+    kinds = f"JSON, or by its suffix {' or '.join(formats)}" if formats else "JSON"
     parser.add_argument("--data", required=True, metavar="FILE", help="a file, a folder of them, or a hub dataset")
-    parser.add_argument("--output", type=Path, metavar="FILE", help="where the JSON goes (default: standard output)")
+    parser.add_argument("--output", type=Path, metavar="FILE", help=f"{kinds} (default: standard output)")
+    parser.add_argument("--batch_size", type=int, metavar="N", help="sequences in one call (default: by their length)")
     parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
     reading = parser.add_argument_group("reading the data")
@@ -112,13 +111,17 @@ def check_data_options(arguments: argparse.Namespace) -> None:
         raise UsageError(f"--output {output} must name a file in a folder that exists.")
     if output.exists() and (not output.is_file() or (data.exists() and output.samefile(data))):
         raise UsageError(f"--output {output} is the data file or a device. Name another file, or leave it out.")
-    if output.suffix.lower() in _TABLE_SUFFIXES:
-        raise UsageError(f"The output is plain JSON, not {output.suffix}. Name it .jsonl or .json.")
+    if output.suffix.lower() in set(_TABLE_SUFFIXES) - set(arguments.formats):
+        names = " or ".join((".jsonl", ".json", *arguments.formats))
+        raise UsageError(f"This command does not write {output.suffix}. Name the output {names}.")
     in_data, in_model = (output.resolve().is_relative_to(folder.resolve()) for folder in (data, model))
     if output.exists() and (in_data or in_model):
         with output.open("rb") as file:
             start = file.read(4096)
-        if not (_OUR_SCORES.match(start) or (not in_data and start.startswith(b'{"id": '))):
+        if not (
+            _OUR_SCORES.match(start)
+            or (not in_data and start.startswith((b'{"id": ', b'"id",', b"\x93NUMPY", b"PAR1")))
+        ):
             raise UsageError(f"--output {output} is a part of the model or the data. Name another file.")
 
 
@@ -150,19 +153,3 @@ def split_from(arguments: argparse.Namespace, usual: str) -> str:
     if find_files(arguments.data) and arguments.split not in (None, "all"):
         raise UsageError(f"{arguments.data} is not a hub dataset, so it has no splits. Leave out --split.")
     return arguments.split or usual
-
-
-def write_lines(records: Iterable[dict[str, Any]], output: Path | None) -> None:
-    """One JSON object on each line. A file appears only once it is whole."""
-    lines = (json.dumps(record, default=_plain, allow_nan=False) for record in records)
-    if output is None:
-        for line in lines:
-            tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
-        return
-    with replacing(output) as temporary, temporary.open("w", encoding="utf-8") as file:
-        file.writelines(f"{line}\n" for line in lines)
-
-
-def _plain(value: Any) -> Any:
-    """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
-    return [float(f"{number:.9g}") for number in value.tolist()] if hasattr(value, "tolist") else str(value)

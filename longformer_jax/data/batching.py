@@ -8,9 +8,10 @@ _SHORTEST = 64
 _STEP = 128  # a multiple of the kernels' tiles
 
 
-def padded_length(length: int, limit: int) -> int:
-    """For a stream, whose lengths are not known beforehand: the next power of two."""
-    return min(limit, max(_SHORTEST, 1 << (length - 1).bit_length()))
+def padded_length(length: int, limit: int, finely: bool = False) -> int:
+    """For a stream, whose lengths are not known beforehand: the next power of two, or `finely` three quarters of it."""
+    power = max(_SHORTEST // 2, 1 << (length - 1).bit_length())
+    return min(limit, power * 3 // 4 if finely and 1024 < length <= power * 3 // 4 else power)
 
 
 def choose_buckets(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:

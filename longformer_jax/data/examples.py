@@ -30,6 +30,7 @@ class Example:
     words: tuple[str, ...] | None = None  # if the document came in words
     aliases: tuple[str, ...] = ()  # TriviaQA's right answers, whether or not the document has them
     written: str | None = None  # the document as its file has it, if the line breaks there are not newlines
+    pair: str | None = None  # a second text
 
     def as_written(self, start: int, end: int) -> tuple[int, int, str]:
         """A span of the document: its offsets and its text in the user's own copy."""
@@ -140,6 +141,7 @@ def digest(examples: Iterable[Example]) -> str:
     hashed = hashlib.sha256()
     for example in examples:
         hashed.update(ascii((example.document, example.question, example.choices, example.answer)).encode())
+        hashed.update(b"" if example.pair is None else ascii(example.pair).encode())
     return hashed.hexdigest()
 
 

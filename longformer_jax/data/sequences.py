@@ -85,22 +85,42 @@ def window_starts(size: int, room: int, overlap: int | None) -> list[int]:
     return [0] if size <= room else list(range(0, size - overlap, room - overlap))
 
 
-class Layout:
-    """Where a tokenizer puts one text or a pair among its special tokens, as its own `sequence_ids` tell."""
+class _Template(NamedTuple):
+    specials: list[np.ndarray]  # before, between and after the texts
+    types: list[np.ndarray]  # of those, and of the texts in between
 
-    def __init__(self, tokenizer: Tokenizer, pair: bool, global_tokens: Globals, type_vocab_size: int) -> None:
-        if not getattr(tokenizer, "is_fast", False):
-            raise UsageError("The tokenizer gives no offsets. Save one with a tokenizer.json into the model's folder.")
-        self.tokenizer, self.encoder, self.global_tokens = tokenizer, TextEncoder(tokenizer), global_tokens
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, pair: bool) -> "_Template":
         sample = tokenizer("a", "b" if pair else None, return_token_type_ids=True)
         owners, ids = sample.sequence_ids(), np.array(sample["input_ids"], np.int32)
         texts = [[at for at, owner in enumerate(owners) if owner == number] for number in range(1 + pair)]
         cuts = [cut for text in texts for cut in (text[0], text[-1] + 1)]
-        self._specials = np.split(ids, cuts)[::2]  # before, between and after the texts
-        self._types = np.split(np.array(sample["token_type_ids"], np.int32), cuts)
-        self._typed = 0 < max(sample["token_type_ids"]) < type_vocab_size
-        self.special_count = sum(map(len, self._specials))
-        self.first_start = len(self._specials[0])
+        return cls(np.split(ids, cuts)[::2], np.split(np.array(sample["token_type_ids"], np.int32), cuts))
+
+
+class Layout:
+    """Where a tokenizer puts one text or a pair among its special tokens, as its own `sequence_ids` tell.
+
+    With `special_are_global`, so are those tokens, besides `global_tokens`. A task that names no text of a pair then
+    also gets up to `most_of_shorter_text` tokens of the shorter one.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        global_tokens: Globals,
+        type_vocab_size: int,
+        special_are_global: bool = False,
+        most_of_shorter_text: int = 0,
+    ) -> None:
+        if not getattr(tokenizer, "is_fast", False):
+            raise UsageError("The tokenizer gives no offsets. Save one with a tokenizer.json into the model's folder.")
+        self.tokenizer, self.encoder, self.global_tokens = tokenizer, TextEncoder(tokenizer), global_tokens
+        self._special_are_global, self._most_of_shorter_text = special_are_global, most_of_shorter_text
+        self._single, self._pair = (_Template.of(tokenizer, pair) for pair in (False, True))
+        self._typed = 0 < np.concatenate(self._pair.types).max() < type_vocab_size
+        self.special_count, self.pair_special_count = (sum(map(len, x.specials)) for x in (self._single, self._pair))
+        self.first_start = len(self._single.specials[0])
         # Questions on one document come one after another.
         self.tokens_and_offsets = functools.lru_cache(maxsize=8)(self.encoder.ids_and_offsets)
 
@@ -112,18 +132,30 @@ class Layout:
         return (ids[:most].copy(), True) if len(ids) > most else (ids, False)
 
     def length(self, piece: Piece) -> int:
-        return self.special_count + len(piece.first) + (0 if piece.second is None else len(piece.second))
+        if piece.second is None:
+            return self.special_count + len(piece.first)
+        return self.pair_special_count + len(piece.first) + len(piece.second)
 
     def second_start(self, piece: Piece) -> int:
-        return self.first_start + len(piece.first) + len(self._specials[1])
+        return self.first_start + len(piece.first) + len(self._pair.specials[1])
 
-    def global_positions(self, piece: Piece) -> range:
-        """They take in the special tokens on their outer side, as transformers' defaults do."""
-        if self.global_tokens == "first text":
-            return range(self.first_start + len(piece.first))
-        if self.global_tokens == "second text":
-            return range(self.second_start(piece), self.length(piece))
-        return range(self.global_tokens == "first token")
+    def global_positions(self, piece: Piece) -> list[int]:
+        """A text takes in the special tokens on its outer side, as in transformers' defaults."""
+        first, length = range(self.first_start, self.first_start + len(piece.first)), self.length(piece)
+        second = (
+            range(0) if piece.second is None else range(start := self.second_start(piece), start + len(piece.second))
+        )
+        named = {"first text": range(first.stop), "second text": range(second.start, length)}
+        positions = set(named.get(self.global_tokens, range(self.global_tokens == "first token")))
+        if self._special_are_global:
+            positions |= {
+                *range(first.start),
+                *range(first.stop, second.start),
+                *range(second.stop or first.stop, length),
+            }
+            if self.global_tokens not in named:
+                positions |= set(min(first, second, key=len)[: self._most_of_shorter_text])
+        return sorted(positions)
 
     def pad(self, pieces: Sequence[Piece], length: int, global_count: int) -> dict[str, np.ndarray]:
         """The model's arguments, with `global_count` global positions in each row."""
@@ -131,14 +163,15 @@ class Layout:
         types, mask = np.zeros_like(input_ids), np.zeros(input_ids.shape, bool)
         global_indices = np.full((len(pieces), global_count), -1, np.int32)
         for row, piece in enumerate(pieces):
-            parts = [self._specials[0], piece.first, self._specials[1]]
-            parts += [] if piece.second is None else [piece.second, self._specials[2]]
+            specials, own_types = self._single if piece.second is None else self._pair
+            parts = [specials[0], piece.first, specials[1]]
+            parts += [] if piece.second is None else [piece.second, specials[2]]
             size, positions = self.length(piece), self.global_positions(piece)
             input_ids[row, :size], mask[row, :size] = np.concatenate(parts), True
-            types[row, :size] = np.concatenate(list(map(np.resize, self._types, map(len, parts))))
+            types[row, :size] = np.concatenate(list(map(np.resize, own_types, map(len, parts))))
             global_indices[row, : len(positions)] = positions
         return (
             {"input_ids": input_ids, "attention_mask": mask}
-            | ({"token_type_ids": types} if self._typed else {})
+            | ({"token_type_ids": types} if self._typed and pieces[0].second is not None else {})
             | ({"global_indices": global_indices} if global_count else {})
         )

@@ -10,30 +10,80 @@ import numpy as np
 from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Globals, Piece
+from longformer_jax.errors import UsageError, option
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.task import Batch
 from longformer_jax.weights.folder import Json
-
-POOLINGS = ("mean", "first")
+from longformer_jax.weights.sentence_modules import Dense, SentenceModules
+from longformer_jax.weights.tokenizer import Tokenizer
 
 
 class Embedder(Predictor):
+    """A piece's anchor is how many of its first tokens the pooling leaves out."""
+
     HEAD = "encoder"
-    COLUMNS: ClassVar = {"text": ("text",)}
-    SETTINGS: ClassVar = {"pooling": "mean", "is_classifier": False}
+    COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",)}
+    OPTIONAL = ("text_pair",)
+    CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
+    SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
+
+    def __init__(self, config: Any, tokenizer: Tokenizer, settings: Json) -> None:
+        self.modules: SentenceModules = settings["modules"]
+        self.poolings = self.modules.poolings if settings["pooling"] is None else (settings["pooling"],)
+        super().__init__(config, tokenizer, settings)
+        self.choose_prompt(settings["prompt"], settings["prompt_name"])
+        size = len(self.poolings) * config.hidden_size
+        for step in (step for step in self.modules.steps if isinstance(step, Dense)):
+            if step.weight.shape[1] != size:
+                raise UsageError(f"The model's dense layer does not fit that pooling. Leave out {option('pooling')}.")
+            size = len(step.weight)
+        self.size = min(size, self.modules.most_features or size)
+
+    def choose_prompt(self, prompt: str | None, name: str | None) -> None:
+        prompts = self.modules.prompts
+        if prompt is not None and (name is not None or not isinstance(prompt, str)):
+            raise UsageError(f"Give either a text as {option('prompt')} or a name as {option('prompt_name')}.")
+        if name is not None and name not in prompts:
+            known = ", ".join(map(repr, prompts)) or "none"
+            raise UsageError(f"The model has no prompt {name!r}; it has {known}. Give the text as {option('prompt')}.")
+        self.prompt = (prompts.get(name or self.modules.default_prompt_name or "") or "") if prompt is None else prompt
 
     @classmethod
     def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+        if "text_pair" in row.columns:
+            tally.say(f"A vector is of one text, so text_pair is not read. {option('text_column')} can choose it.")
         return example_in(row, "text", tally)
 
     def global_tokens(self) -> Globals:
         """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
-        return "first token" if self.settings["pooling"] == "first" or self.settings["is_classifier"] else "none"
+        return "first token" if "first" in self.poolings or self.settings["is_classifier"] else "none"
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        prompt, text = (x.lower() if self.modules.lowers_case else x for x in (self.prompt, example.document))
+        ids, skipped = self.cut(prompt + text, length - self.layout.special_count, "documents", length), 0
+        if prompt and not self.modules.pools_prompt:
+            skipped = self.layout.first_start + min(len(ids), len(self.layout.tokens_and_offsets(prompt)[0]))
+        return [Piece(ids, anchors=skipped)]
+
+    def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
+        return super().inputs(pieces, length, global_count) | {"skipped": np.array([[x.anchors] for x in pieces])}
 
     def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
-        hidden = model(**model_arguments(inputs)).last_hidden_state
-        if self.settings["pooling"] == "first":
-            return hidden[:, 0]
-        return jnp.mean(hidden, axis=1, where=inputs["attention_mask"][..., None])
+        hidden, places = model(**model_arguments(inputs)).last_hidden_state, jnp.arange(inputs["input_ids"].shape[1])
+        counted = inputs["attention_mask"] & (places >= inputs["skipped"])
+        weights = {
+            "first": places == inputs["skipped"],
+            "last": places == inputs["attention_mask"].sum(axis=1, keepdims=True) - 1,
+            "weighted_mean": counted * (places + 1),
+        }
+
+        def pool(name: str) -> jax.Array:
+            if name == "max":
+                return hidden.max(axis=1, where=counted[..., None], initial=-jnp.inf)
+            own = weights.get(name, counted).astype(jnp.float32)[..., None]
+            return (hidden * own).sum(axis=1) / own.sum(axis=1) ** (0.5 if name == "mean_sqrt_length" else 1)
+
+        return jnp.concatenate(list(map(pool, self.poolings)), axis=1)
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        return {"embedding": outputs[0]}
+        return {"embedding": self.modules(outputs[0])}

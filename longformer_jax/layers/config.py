@@ -10,7 +10,10 @@ from longformer_jax.files import read_json
 from longformer_jax.weights.folder import Json, Source, read_config
 
 FORMAT_VERSION = 1
+NEWEST_VERSION = 2  # only of a model that an earlier release would misread
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
+GLOBAL_TOKENS = ("none", "special")
+MOST_GLOBAL_TEXT_TOKENS = 60  # with a pair's special tokens, one tile of the kernels
 
 Config = TypeVar("Config", bound="ModelConfig")
 
@@ -47,7 +50,7 @@ class ModelConfig:
     @classmethod
     def read(cls, source: Source) -> dict[str, Any]:
         """What `from_dict` takes, from a model's files."""
-        stored, paths = read_config(source, FORMAT_VERSION), {x: source.file(y) for x, y in cls.EXTRA_FILES.items()}
+        stored, paths = read_config(source, NEWEST_VERSION), {x: source.file(y) for x, y in cls.EXTRA_FILES.items()}
         return stored | {key: read_json(path) for key, path in paths.items() if path is not None}
 
     def _store(self, name: str, value: object) -> None:
@@ -87,6 +90,9 @@ class BandedConfig(ModelConfig):
                 f"hidden_size ({self.hidden_size}) must be a multiple of {'twice ' * in_pairs}num_attention_heads "
                 f"({self.num_attention_heads}){': positions are encoded in pairs of features' * in_pairs}."
             )
+        self._check_bands()
+
+    def _check_bands(self) -> None:
         windows, dilations = self.per_layer("attention_window"), self.per_layer("attention_dilation")
         windows = tuple(whole_number("attention_window", window, 0) for window in windows)
         dilations = tuple(parse_dilation(dilation, self.num_attention_heads) for dilation in dilations)
@@ -120,6 +126,9 @@ class BandedConfig(ModelConfig):
 class EncoderConfig(BandedConfig):
     """What the heads and the end tasks need besides. The defaults are those of a base-size RoBERTa."""
 
+    # An earlier release would pass over these fields, so they are stored only where they are used.
+    SINCE_VERSION_2: ClassVar[tuple[str, ...]] = ("global_tokens", "dense_length", "classifier_activation")
+
     vocab_size: int = 50265
     hidden_size: int = 768
     num_attention_heads: int = 12
@@ -133,6 +142,10 @@ class EncoderConfig(BandedConfig):
     num_labels: Any = None
     id2label: Any = None
     problem_type: str | None = None
+    classifier_activation: str = "tanh"
+    sep_token_id: int | None = None
+    global_tokens: str = "none"
+    dense_length: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,6 +154,9 @@ class EncoderConfig(BandedConfig):
         self._store("pad_token_id", whole_number("pad_token_id", self.pad_token_id, 0))
         if self.pad_token_id >= self.vocab_size:
             raise UsageError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size}).")
+        one_of("global_tokens", self.global_tokens, GLOBAL_TOKENS)
+        if self.dense_length is not None:
+            self._store("dense_length", whole_number("dense_length", self.dense_length, 1))
         one_of("problem_type", self.problem_type, (None, *PROBLEM_TYPES))
         self._store("id2label", _label_names(self.id2label))
         counted = 2 if self.id2label is None else len(self.id2label)
@@ -151,15 +167,34 @@ class EncoderConfig(BandedConfig):
             raise UsageError(f"num_labels is {self.num_labels}, but id2label has {counted} names. Set one to None.")
 
     @property
+    def word_size(self) -> int:
+        """The width of the word embeddings."""
+        return self.hidden_size
+
+    @property
+    def needs_global_tokens(self) -> bool:
+        """False if some layers have full attention."""
+        return True
+
+    def with_full_attention(self, length: int) -> Self:
+        """For input of up to that length."""
+        return dataclasses.replace(self, attention_window=2 * length)
+
+    @property
     def label_names(self) -> tuple[str, ...]:
         """Those of `id2label`. Labels that have none, or only transformers' LABEL_0, go by their numbers."""
         numbers = tuple(map(str, range(self.num_labels)))
         return numbers if self.id2label in (None, tuple(f"LABEL_{number}" for number in numbers)) else self.id2label
 
     def to_dict(self) -> dict[str, Any]:
-        return self._with_labels(super().to_dict())
+        return self._as_stored(super().to_dict())
 
-    def _with_labels(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def _as_stored(self, stored: dict[str, Any]) -> dict[str, Any]:
+        for name in self.SINCE_VERSION_2:
+            if getattr(self, name) == getattr(type(self), name):
+                del stored[name]
+            else:
+                stored["format_version"] = NEWEST_VERSION
         if stored.pop("id2label") is not None:
             stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
             stored["label2id"] = {name: number for number, name in enumerate(self.id2label)}
@@ -186,7 +221,7 @@ def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> dict[
 
 def from_fields(kind: type[Config], stored: Json, overrides: Json) -> Config:
     """A config of the class `kind`, from those of config.json's keys that it has."""
-    names = [field.name for field in dataclasses.fields(kind)]
+    names = [field.name for field in dataclasses.fields(kind) if field.init]
     for name in overrides.keys() - names:
         raise UsageError(f"{kind.__name__} has no field {name}. {suggestion(name, names)}")
     fields = {name: stored[name] for name in names if name in stored}

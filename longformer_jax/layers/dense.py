@@ -72,6 +72,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
+    "tanh": jnp.tanh,
 }
 
 
@@ -93,18 +94,18 @@ def look_up_tokens(table: Array, ids: Array, pad_token_id: int) -> Array:
     return jnp.where((ids == pad_token_id)[..., None], lax.stop_gradient(rows), rows)
 
 
-def new_table(config: BandedConfig, rows: int, rngs: nnx.Rngs) -> nnx.Param:
-    return nnx.Param(
-        config.initializer_range * jax.random.normal(rngs.params(), (rows, config.hidden_size), jnp.float32)
-    )
+def new_table(config: BandedConfig, rows: int, rngs: nnx.Rngs, size: int | None = None) -> nnx.Param:
+    shape = (rows, size or config.hidden_size)
+    return nnx.Param(config.initializer_range * jax.random.normal(rngs.params(), shape, jnp.float32))
 
 
-def layer_norm(config: BandedConfig, rngs: nnx.Rngs, residual_dtype: DType = None) -> nnx.LayerNorm:
+def layer_norm(
+    config: BandedConfig, rngs: nnx.Rngs, residual_dtype: DType = None, size: int | None = None, use_bias: bool = True
+) -> nnx.LayerNorm:
     """It computes in float32. Rounding to bfloat16 loses more than a variance in one pass does."""
     dtype = named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
-    return nnx.LayerNorm(
-        config.hidden_size, epsilon=config.layer_norm_eps, dtype=dtype, use_fast_variance=dtype != "float32", rngs=rngs
-    )
+    options = {"use_bias": use_bias, "use_fast_variance": dtype != "float32"}
+    return nnx.LayerNorm(size or config.hidden_size, epsilon=config.layer_norm_eps, dtype=dtype, rngs=rngs, **options)  # type: ignore[arg-type]
 
 
 def named_dtype(option: str, dtype: DType, choices: tuple[str, ...]) -> np.dtype:

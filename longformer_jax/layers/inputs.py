@@ -15,6 +15,7 @@ from longformer_jax.attention.call import has_stray_values
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices.sharding import running_count
 from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, EncoderConfig
 from longformer_jax.layers.dense import DType, named_dtype
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.self_attention import Context
@@ -87,6 +88,36 @@ def encoder_context(
         position_ids = indices("position_ids", position_ids, None, "Count positions from 0.", shape)
     positions = jnp.arange(shape[1], dtype=jnp.int32)
     return Context(positions, mask, checks.segment_ids(segment_ids, shape), None, places, position_ids)
+
+
+def special_indices(
+    config: EncoderConfig, input_ids: Any, inputs_embeds: Any, attention_mask: Any, with_shorter_text: bool = False
+) -> Array:
+    """The global tokens that `global_tokens="special"` stands for: each row's ends, and what separates a pair."""
+    ids = None if input_ids is None else token_ids("input_ids", input_ids, config.vocab_size)
+    shape = (vectors("inputs_embeds", inputs_embeds, config.word_size) if ids is None else ids).shape[:2]
+    mask, places = checks.attention_mask(attention_mask, (shape[0], shape[1])), jnp.arange(shape[1])
+    real = jnp.ones(shape, bool) if mask is None else mask != 0
+    if mask is None and ids is not None:
+        real = ids != config.pad_token_id
+
+    def first(marks: Array) -> Array:
+        return jnp.where(marks, places, shape[1]).min(axis=1, keepdims=True)
+
+    start, end = first(real), jnp.where(real, places, -1).max(axis=1, keepdims=True)
+    parts = [start, end]
+    if ids is not None and config.sep_token_id is not None:
+        separates, known = real & (ids == config.sep_token_id), checks.concrete(input_ids)
+        middle = first(separates)
+        second = first(real & ~separates & (places > middle))  # RoBERTa has two separators there
+        parts += [middle, jnp.minimum(second - 1, end)]
+        may_be_pair = known is None or (known == config.sep_token_id).sum(axis=1).max() > 1
+        if with_shorter_text and may_be_pair:
+            sizes, steps = (middle - start - 1, end - second), jnp.arange(MOST_GLOBAL_TEXT_TOKENS)
+            text = jnp.where(sizes[0] <= sizes[1], start + 1, second) + steps
+            parts.append(jnp.where(steps < jnp.minimum(*sizes), text, -1))
+    indices = jnp.concatenate(parts, axis=1)
+    return jnp.where(indices < shape[1], indices, -1).astype(jnp.int32)
 
 
 def first_real(attention_mask: Any) -> Array:

@@ -1,6 +1,6 @@
-"""Rotary embeddings, and Transformer-XL's relative positions.
+"""Rotary embeddings, MPNet's bias for distances, and Transformer-XL's relative positions.
 
-In the latter, score(i, j) = (q_i + u) . k_j + (q_i + v) . W_R R(i - j). The op computes the second term from the band's
+In the last, score(i, j) = (q_i + u) . k_j + (q_i + v) . W_R R(i - j). The op computes the second term from the band's
 projected distances.
 """
 
@@ -12,6 +12,8 @@ from jaxtyping import Array, Float, Integer
 
 from longformer_jax.attention.band import Band, by_dilation, take_heads
 from longformer_jax.layers.dense import Linear
+
+_FURTHEST = 128  # MPNet's last bucket holds every distance from here on
 
 
 def sinusoids(distances: Integer[Array, " slots"], size: int) -> Float[Array, "slots size"]:
@@ -56,3 +58,33 @@ def project_distances(
         return jnp.einsum("sf,fhd->hsd", table.astype(per_head.dtype), take_heads(per_head, heads, axis=1))
 
     return by_dilation(band, project, axis=0)
+
+
+def distance_bias(table: Float[Array, "buckets heads"], offsets: Array) -> Float[Array, "..."]:
+    """MPNet's bias for keys that lie `offsets` after their queries, with a last axis of heads.
+
+    Each direction has a bucket for each distance below 8, and 8 more that widen geometrically.
+    """
+    signed = np.arange(-_FURTHEST, _FURTHEST + 1)
+    size = np.abs(signed)
+    buckets = np.where(size < 8, size, np.minimum(15, np.log2(np.maximum(size, 8) ** 2 / 64).astype(int) + 8))
+    return table[buckets + 16 * (signed > 0)][jnp.clip(offsets, -_FURTHEST, _FURTHEST) + _FURTHEST]
+
+
+def band_bias(table: Float[Array, "buckets heads"], band: Band) -> Float[Array, "1 heads 1 slots"]:
+    offsets = np.outer(band.dilation, np.arange(-band.left, band.right + 1))
+    return jnp.diagonal(distance_bias(table, jnp.asarray(offsets)), axis1=0, axis2=2).T[None, :, None]
+
+
+def with_bias_to_globals(
+    table: Float[Array, "buckets heads"], query: Array, key: Array, indices: Array, scale: float
+) -> tuple[Array, Array]:
+    """The op's bias does not reach global keys, so each gets one more feature: 1 in that key, the bias in a query."""
+    places = jnp.arange(query.shape[1])[:, None]
+    is_repeat = jnp.tril(indices[:, :, None] == indices[:, None, :], -1).any(axis=2)
+    marks = ((indices[:, None] == places) & ~is_repeat[:, None])[:, :, None]
+    biases = distance_bias(table, indices[:, None] - places).swapaxes(2, 3) / scale
+    return (
+        jnp.concatenate([query, biases.astype(query.dtype)], axis=3),
+        jnp.concatenate([key, jnp.broadcast_to(marks, biases.shape).astype(key.dtype)], axis=3),
+    )

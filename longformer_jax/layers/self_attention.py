@@ -1,5 +1,6 @@
 """The self-attention module: projections, positions, global tokens and the key/value cache around the op."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, cast
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from longformer_jax.attention.backends.recompute import KEEP_ATTENTION_RESULTS
 from longformer_jax.attention.backends.reference import global_weights
-from longformer_jax.attention.band import Band
+from longformer_jax.attention.band import FULL_REACH, Band
 from longformer_jax.attention.call import (
     Operands,
     Relative,
@@ -26,9 +27,9 @@ from longformer_jax.attention.op import attend, attend_rows_in_kernel
 from longformer_jax.devices.cards import einsum_to_float32
 from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceShard, over_mesh
 from longformer_jax.layers.config import BandedConfig
-from longformer_jax.layers.dense import DType, Linear
+from longformer_jax.layers.dense import DType, Linear, new_table
 from longformer_jax.layers.dropout import DropoutKeys
-from longformer_jax.layers.positions import project_distances, rotate
+from longformer_jax.layers.positions import band_bias, distance_bias, project_distances, rotate, with_bias_to_globals
 
 Projections = tuple[Any, Any, Any]  # `Linear`s, or modules that a user has put in their place
 
@@ -63,6 +64,8 @@ class SelfAttention(nnx.Module):
         band: One of `config.bands`.
         use_bias: Whether the projections have biases.
         global_projections: Whether global tokens have projections of their own, as in Longformer.
+        rope_theta: This layer's own rotary base, in place of the config's.
+        distance_buckets: The rows of a learned bias for the distance between two tokens, as in MPNet.
     """
 
     def __init__(
@@ -75,6 +78,8 @@ class SelfAttention(nnx.Module):
         rngs: nnx.Rngs,
         use_bias: bool = True,
         global_projections: bool = False,
+        rope_theta: float | None = None,
+        distance_buckets: int | None = None,
     ) -> None:
         self.config, self.band, self.dtype, self.implementation = (
             config,
@@ -89,6 +94,8 @@ class SelfAttention(nnx.Module):
         if global_projections:
             self.query_global, self.key_global, self.value_global = linear(), linear(), linear()
         self.position = linear() if config.position_embedding_type == "relative" else None
+        self.rope_theta, heads = rope_theta or config.rope_theta, config.num_attention_heads
+        self.distance_bias = None if distance_buckets is None else new_table(config, distance_buckets, rngs, heads)
 
     def __call__(self, hidden: Array, context: Context, dropout: DropoutKeys, cache: LayerCache | None = None) -> Any:
         """An array like `hidden`. With a cache, that and the next cache."""
@@ -122,14 +129,19 @@ class SelfAttention(nnx.Module):
             content_shift, position_shift = context.query_shifts
             query = (query + content_shift).astype(query.dtype)
             relative = Relative(distances, position_shift - content_shift)
-        if context.global_indices is not None and self.has_global_projections:
+        table, scale = self._bias_table(), config.head_dim**-0.5
+        if context.global_indices is not None and (self.has_global_projections or table is not None):
             arrays, positions = _token_arrays(context, seeds), self.rotary_positions(context)
-            inputs = (self._global_projections(), hidden, arrays, positions)
-            global_out = projected_rows(self._settings(), self.implementation, self.dtype, config.rope_theta, *inputs)
+            inputs = (self._global_projections(), hidden, arrays, positions, table)
+            global_out = projected_rows(self._settings(), self.implementation, self.dtype, self.rope_theta, *inputs)
+            if table is not None:
+                query, key = with_bias_to_globals(table, query, key, context.global_indices, scale)
+                wider = ((0, 0), (0, 0), (0, 0), (0, key.shape[3] - config.head_dim))
+                value, global_out = jnp.pad(value, wider), jnp.pad(global_out, wider)
         out = attend(
-            Operands(query, key, value, None, relative, global_out),
+            Operands(query, key, value, None if table is None else band_bias(table, band), relative, global_out),
             band,
-            scale=config.head_dim**-0.5,
+            scale=scale,
             attention_mask=mask,
             segment_ids=context.segment_ids,
             global_indices=context.global_indices,
@@ -139,25 +151,26 @@ class SelfAttention(nnx.Module):
             position_offset=context.positions[0] - past,
             implementation=self.implementation,
         )
-        return out.reshape(hidden.shape), cache
+        return out[..., : config.head_dim].reshape(hidden.shape), cache
 
     def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:
         """For the encoder: it knows neither the cache nor relative positions."""
         batch, length, _ = hidden.shape
-        tokens = describe_tokens(SequenceShard(length), batch, _token_arrays(context, None))
+        shard, settings, table = SequenceShard(length), self._settings(), self._bias_table()
+        if self.band.left == FULL_REACH:
+            settings = dataclasses.replace(settings, band=self.band.trimmed(length))
+        tokens = describe_tokens(shard, batch, _token_arrays(context, None))
+        query, key, _ = self._project(hidden, context)
         if (places := tokens.global_indices) is None:
             places = jnp.zeros((batch, 0), jnp.int32)
             from_globals = jnp.zeros((batch, len(self.band.dilation), 0, length))
         else:
-            inputs = (self._global_projections(), hidden, tokens, self.rotary_positions(context))
-            from_globals = cast(
-                Array,
-                attend_from_globals(
-                    SequenceShard(length), self._settings(), self.dtype, self.config.rope_theta, *inputs
-                )[1],
-            )
-        query, key, _ = self._project(hidden, context)
-        parts = [*local_weights(self._settings(), query, key, tokens, places), from_globals]
+            inputs = (self._global_projections(), hidden, tokens, self.rotary_positions(context), table)
+            from_globals = cast(Array, attend_from_globals(shard, settings, self.dtype, self.rope_theta, *inputs)[1])
+            if table is not None:
+                query, key = with_bias_to_globals(table, query, key, places, settings.scale)
+        bias = None if table is None else band_bias(table, settings.band)
+        parts = [*local_weights(settings, query, key, tokens, places, bias), from_globals]
         parts = [times_validity(part, tokens.validity) for part in parts]
         return AttentionWeights(parts[0], parts[1], parts[2], places, self.band.dilation)
 
@@ -170,7 +183,7 @@ class SelfAttention(nnx.Module):
         heads = (*hidden.shape[:2], self.config.num_attention_heads, self.config.head_dim)
         query, key, value = (x(hidden).astype(self.dtype).reshape(heads) for x in (self.query, self.key, self.value))
         if (positions := self.rotary_positions(context)) is not None:
-            query, key = (rotate(x, positions, self.config.rope_theta) for x in (query, key))
+            query, key = (rotate(x, positions, self.rope_theta) for x in (query, key))
         return query, key, value
 
     def rotary_positions(self, context: Context) -> Array | None:
@@ -182,6 +195,9 @@ class SelfAttention(nnx.Module):
         if not self.has_global_projections:
             return self.query, self.key, self.value
         return self.query_global, self.key_global, self.value_global
+
+    def _bias_table(self) -> Array | None:
+        return None if self.distance_bias is None else self.distance_bias[...]
 
     def _settings(self) -> Settings:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
@@ -218,12 +234,14 @@ def projected_rows(
     hidden: Float[Array, "batch length hidden"],
     arrays: TokenArrays,
     rotary_positions: Array | None,
+    bias_table: Array | None,
 ) -> Float[Array, "batch globals heads head_dim"]:
     """For the op to write into its output."""
 
     def on_one_device(
-        shard: SequenceShard, hidden: Array, positions: Array | None, arrays: TokenArrays, own: Projections
+        shard: SequenceShard, hidden: Array, positions: Array | None, arrays: TokenArrays, weights: Any
     ) -> Array:
+        own, table = weights
         in_kernel = functools.partial(attend_rows_in_kernel, implementation=implementation)
         attend = functools.partial(
             attend_from_globals, shard, settings, dtype, rope_theta, kernel=in_kernel if shard.parts == 1 else None
@@ -232,12 +250,12 @@ def projected_rows(
         # A few folded rows keep next to nothing for the backward pass, and recomputing them reads all tokens twice.
         is_small = positions is None and arrays.global_indices.shape[1] <= _FEW_GLOBALS
         return (attend if is_small else jax.checkpoint(attend))(
-            own, hidden, describe_tokens(shard, len(hidden), arrays), positions
+            own, hidden, describe_tokens(shard, len(hidden), arrays), positions, table
         )[0]
 
     positions = None if rotary_positions is None else jnp.atleast_2d(rotary_positions)
     layouts = (BY_TOKEN, BY_TOKEN, TokenArrays.layouts(), SHARED)
-    return over_mesh(on_one_device, (hidden, positions, arrays, projections), layouts, BY_ROW)
+    return over_mesh(on_one_device, (hidden, positions, arrays, (projections, bias_table)), layouts, BY_ROW)
 
 
 def attend_from_globals(
@@ -249,6 +267,7 @@ def attend_from_globals(
     hidden: Float[Array, "batch length hidden"],
     tokens: Tokens,
     rotary_positions: Array | None,
+    bias_table: Array | None,
     kernel: Callable[..., Array | None] | None = None,
 ) -> tuple[Float[Array, "batch globals heads head_dim"], Float[Array, "batch heads globals length"] | None]:
     """The global queries' outputs, and their weights before dropout unless `kernel` computed them."""
@@ -278,10 +297,12 @@ def attend_from_globals(
                 rotate(query, shard.read_rows(positions, indices), rope_theta),
                 rotate(key, positions, rope_theta),
             )
-        if kernel is not None and (out := kernel(settings, query, key, value, tokens)) is not None:
+        if kernel and bias_table is None and (out := kernel(settings, query, key, value, tokens)) is not None:
             return out, None
         scores = einsum("bghd,bkhd->bhgk", query, key)
 
+    if bias_table is not None:
+        scores += jnp.moveaxis(distance_bias(bias_table, shard.positions() - indices[..., None]), 3, 1) / settings.scale
     weights, kept = global_weights(shard, settings, tokens, scores)
     if folded and to_value.bias is not None:
         out = einsum("bhgf,fhd->bghd", einsum("bhgk,bkf->bhgf", kept, hidden), by_head(to_value.kernel[...]))

@@ -2,20 +2,19 @@
 
 import dataclasses
 import importlib
-import os
 from collections.abc import Mapping
 from typing import Any
 
 from flax import nnx
 
 from longformer_jax.errors import UsageError
-from longformer_jax.layers.config import FORMAT_VERSION, ModelConfig
+from longformer_jax.layers.config import NEWEST_VERSION, ModelConfig
 from longformer_jax.models.lengthen import Lengthener
 from longformer_jax.models.pretrained import Pretrained, why_unlike_its_class
 from longformer_jax.weights import folder
 from longformer_jax.weights.folder import Json, Source
 
-FAMILIES = ("longformer", "led", "char_lm")
+FAMILIES = ("longformer", "led", "char_lm", "modernbert")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,19 +65,8 @@ def family_of(stored: Json, origin: str = "The model") -> Family:
 
 def read_family(source: Source) -> tuple[Family, dict[str, Any]]:
     """With the model's stored config."""
-    family = family_of(folder.read_config(source, FORMAT_VERSION), source.name)
+    family = family_of(folder.read_config(source, NEWEST_VERSION), source.name)
     return family, family.config.read(source)
-
-
-def load_model(path_or_hub_id: str | os.PathLike[str], **options: Any) -> Pretrained:
-    """Opens a model as the class that its folder names.
-
-    Args:
-        path_or_hub_id: A model folder, or a model on the Hugging Face hub.
-        **options: Those of `from_pretrained`.
-    """
-    family, stored = read_family(Source(path_or_hub_id, options.get("revision")))
-    return family.classes[family.head_of(stored)].from_pretrained(path_or_hub_id, **options)
 
 
 def describe(model: nnx.Module) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from longformer_jax.errors import UsageError
 from longformer_jax.layers import inputs
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.layers.dense import (
+    ACTIVATIONS,
     DType,
     HeadLinear,
     Linear,
@@ -104,25 +105,43 @@ class EncoderWithHead(Pretrained):
         dropout = inputs.dropout_keys(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
         return dropout.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
 
+    def _with_pair_globals(self, input_ids: Any, arguments: dict[str, Any], whose: str | None) -> dict[str, Any]:
+        """Adds those that the config records, unless the caller has named some. A head with `whose` needs them."""
+        if _has_globals(arguments) or (input_ids is None) == (arguments.get("inputs_embeds") is None):
+            return arguments
+        if self.config.global_tokens == "special" and not (whose and input_ids is None):
+            given = (input_ids, arguments.get("inputs_embeds"), arguments.get("attention_mask"))
+            return arguments | {"global_indices": inputs.special_indices(self.config, *given, with_shorter_text=True)}
+        # transformers finds them by counting separators, which fails on BERT's pairs and on a text that holds one.
+        if whose and self.config.needs_global_tokens:
+            raise UsageError(
+                f"Pass global_attention_mask or global_indices to make {whose} tokens global. "
+                "The tokenizer's sequence_ids() tells which they are."
+            )
+        return arguments
+
 
 class ForSequenceClassification(EncoderWithHead):
-    """Scores a whole text, for `config.num_labels` labels."""
+    """Scores a whole text or a pair, for `config.num_labels` labels."""
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         dense, out_proj = self._linear(self.config.hidden_size, rngs), self._linear(self.config.num_labels, rngs)
         self.classifier = nnx.Dict(dense=dense, out_proj=out_proj)
 
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
-        """Gives `logits` of shape `[batch, num_labels]`, from the first real token, which is global by default."""
+        """Gives `logits` of shape `[batch, num_labels]`. The first real token is global by default."""
         rows = arguments.get("inputs_embeds") if input_ids is None else input_ids
-        mask = arguments.get("attention_mask")
+        mask, arguments = arguments.get("attention_mask"), self._with_pair_globals(input_ids, arguments, None)
         if not _has_globals(arguments) and hasattr(rows, "__len__"):
             first = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
             arguments["global_indices"] = inputs.first_real(mask) if _is_batch(mask, len(first)) else first
         out, key = self.backbone(input_ids, **arguments), arguments.get("dropout_key")
-        features = jnp.tanh(self.classifier["dense"](self._drop(inputs.first_states(out.last_hidden_state, mask), key)))
-        logits = self.classifier["out_proj"](self._drop(features, key, site=1))
+        logits = self.classifier["out_proj"](self._drop(self._summary(out, mask, key), key, site=1))
         return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
+
+    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Float[Array, "batch 1 hidden"]:
+        first = self._drop(inputs.first_states(out.last_hidden_state, mask), key)
+        return ACTIVATIONS[self.config.classifier_activation](self.classifier["dense"](first))
 
 
 class ForTokenClassification(EncoderWithHead):
@@ -134,8 +153,11 @@ class ForTokenClassification(EncoderWithHead):
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
         """Gives `logits` of shape `[batch, length, num_labels]`."""
         out = self.backbone(input_ids, **arguments)
-        logits = self.classifier(self._drop(out.last_hidden_state, arguments.get("dropout_key")))
+        logits = self._token_logits(out.last_hidden_state, arguments.get("dropout_key"))
         return HeadOutput(logits, out.hidden_states, out.attentions)
+
+    def _token_logits(self, hidden: Array, key: Array | None) -> Array:
+        return self.classifier(self._drop(hidden, key))
 
 
 class ForQuestionAnswering(EncoderWithHead):
@@ -145,11 +167,16 @@ class ForQuestionAnswering(EncoderWithHead):
         self.qa_outputs = self._linear(2, rngs)
 
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> SpanOutput:
-        """Gives `start_logits` and `end_logits`. The caller must make the question's tokens global."""
-        _require_globals(arguments, "the question's")
-        out = self.backbone(input_ids, **arguments)
-        logits = self.qa_outputs(out.last_hidden_state)
+        """Gives `start_logits` and `end_logits`.
+
+        The caller must make the question's tokens global, unless the config has `global_tokens`.
+        """
+        out = self.backbone(input_ids, **self._with_pair_globals(input_ids, arguments, "the question's"))
+        logits = self._token_logits(out.last_hidden_state, arguments.get("dropout_key"))
         return SpanOutput(logits[..., 0], logits[..., 1], out.hidden_states, out.attentions)
+
+    def _token_logits(self, hidden: Array, key: Array | None) -> Array:
+        return self.qa_outputs(hidden)
 
 
 class ForMultipleChoice(EncoderWithHead):
@@ -164,17 +191,21 @@ class ForMultipleChoice(EncoderWithHead):
         """Gives `logits` of shape `[batch, choices]`.
 
         Every array has `[batch, choices]` in place of `[batch]`. The caller must make the question's and the
-        candidate's tokens global. `hidden_states` and `attentions` have `batch * choices` rows.
+        candidate's tokens global, unless the config has `global_tokens`. `hidden_states` and `attentions` have
+        `batch * choices` rows.
         """
-        _require_globals(arguments, "the question's and the candidate's")
         given = {name: arguments.get(name) for name in ("inputs_embeds", *_PER_ROW_ARGUMENTS)}
         (batch, choices), flat = _merge_choices({"input_ids": input_ids} | given)
         if (key := arguments.get("dropout_key")) is not None:
             key = flat["dropout_key"] = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
-        out = self.backbone(**arguments | flat)
-        assert out.pooler_output is not None
-        logits = self.classifier(self._drop(out.pooler_output[:, None], key))
+        ids = flat.pop("input_ids", None)
+        out = self.backbone(ids, **self._with_pair_globals(ids, arguments | flat, "the question's and the candidate's"))
+        logits = self.classifier(self._drop(self._summary(out, flat.get("attention_mask"), key), key))
         return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)
+
+    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Float[Array, "batch 1 hidden"]:
+        assert out.pooler_output is not None
+        return out.pooler_output[:, None]
 
 
 def _has_globals(arguments: dict[str, Any]) -> bool:
@@ -188,15 +219,6 @@ def _is_batch(mask: Any, rows: int) -> bool:
     except (ValueError, TypeError):
         return False
     return len(shape) == 2 and shape[0] == rows and shape[1] > 0
-
-
-def _require_globals(arguments: dict[str, Any], whose: str) -> None:
-    # transformers finds them by counting separators, which fails on BERT's pairs and on a text that holds one.
-    if not _has_globals(arguments):
-        raise UsageError(
-            f"Pass global_attention_mask or global_indices to make {whose} tokens global. "
-            "The tokenizer's sequence_ids() tells which they are."
-        )
 
 
 def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
@@ -213,24 +235,33 @@ def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, An
         if array.ndim != 3 + (name == "inputs_embeds") or array.shape[:2] != leading:
             raise UsageError(f"{name} has shape {array.shape}. Every input must start with [batch, choices].")
         merged[name] = array.reshape(leading[0] * leading[1], *array.shape[2:])
-    assert leading is not None
+    if leading is None:
+        raise UsageError("Pass either input_ids or inputs_embeds.")
     return leading, merged
 
 
 class LMHead(nnx.Module):
-    def __init__(self, config: EncoderConfig, dtype: DType, rngs: nnx.Rngs) -> None:
-        size, self.dtype = config.hidden_size, dtype
-        self.dense = Linear(size, size, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
-        self.norm = layer_norm(config, rngs)
-        self.decoder = None if config.tie_word_embeddings else new_table(config, config.vocab_size, rngs)
-        self.bias = nnx.Param(jnp.zeros(config.vocab_size, jnp.float32))
+    def __init__(
+        self,
+        config: EncoderConfig,
+        dtype: DType,
+        rngs: nnx.Rngs,
+        activation: str = "gelu",
+        biases: tuple[bool, bool, bool] = (True, True, True),
+    ) -> None:
+        """`biases` says whether the dense layer, the norm and the decoder have one."""
+        size, spread, self.dtype, self.activation = config.word_size, config.initializer_range, dtype, activation
+        self.dense = Linear(config.hidden_size, size, use_bias=biases[0], spread=spread, dtype=dtype, rngs=rngs)
+        self.norm = layer_norm(config, rngs, size=size, use_bias=biases[1])
+        self.decoder = None if config.tie_word_embeddings else new_table(config, config.vocab_size, rngs, size)
+        self.bias = nnx.Param(jnp.zeros(config.vocab_size, jnp.float32)) if biases[2] else None
 
     def __call__(
-        self, hidden: Float[Array, "batch length hidden"], word_embeddings: Float[Array, "vocabulary hidden"]
+        self, hidden: Float[Array, "batch length hidden"], word_embeddings: Float[Array, "vocabulary word"]
     ) -> Float[Array, "batch length vocabulary"]:
         table = word_embeddings if self.decoder is None else self.decoder[...]
-        features = self.norm(activate("gelu", self.dense(hidden)))
-        return vocabulary_logits(features, table, self.bias[...], self.dtype)
+        features = self.norm(activate(self.activation, self.dense(hidden)))
+        return vocabulary_logits(features, table, jnp.zeros(()) if self.bias is None else self.bias[...], self.dtype)
 
 
 class ForMaskedLM(EncoderWithHead):

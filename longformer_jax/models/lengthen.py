@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+import psutil
 
 from longformer_jax.errors import UsageError
 from longformer_jax.layers.config import BandedConfig
@@ -14,27 +15,11 @@ from longformer_jax.models.pretrained import Checkpoint
 from longformer_jax.weights.folder import Arrays, Json, Source
 from longformer_jax.weights.tokenizer import Tokenizer
 
-POSITION_METHODS = ("copy", "interpolate", "random")
+POSITION_METHODS = ("copy", "inner", "interpolate", "random")
 
+_FIRST_LEVEL_WINDOW = 256  # Poolingformer's
+_COPIES_OF_THE_TABLE = 3  # of positions, while it is written
 _MOST_CHECKED_TOKENS = 64
-
-
-@dataclasses.dataclass(frozen=True)
-class Neutral:
-    """Takes out of a converted model what makes it differ from its source by design."""
-
-    interpolated: bool
-    pooling_counts: bool  # whether the second level already changes the outputs
-
-    def __call__(
-        self, config: Any, arrays: Mapping[str, np.ndarray], positions: str, first: int, source_rows: np.ndarray
-    ) -> tuple[Any, dict[str, np.ndarray]]:
-        kept = {name: array for name, array in arrays.items() if not (self.pooling_counts and ".pooled." in name)}
-        if self.interpolated:
-            kept[positions] = kept[positions].copy()
-            kept[positions][first : first + len(source_rows)] = source_rows
-        layers = () if self.pooling_counts else config.pooling_layers
-        return dataclasses.replace(config, attention_dilation=1, pooling_layers=layers), kept
 
 
 class Lengthener(abc.ABC):
@@ -42,25 +27,57 @@ class Lengthener(abc.ABC):
 
     Attributes:
         SHORT_TYPES: The `model_type`s of the short models that the family is made from.
-        USUAL_LENGTH: What they are made by default.
-        ATTENTION: The name of a layer's attention, with {} for its number.
         NEEDS_MASK_TOKEN: Whether the vocabulary must have the tokenizer's mask token.
         config: The source's, as a long model's of its own length.
+        left_out: What `lengthen` had no place for, each with the reason.
+        lost_head: The name of a task's head that is among those.
     """
 
-    SHORT_TYPES: ClassVar[tuple[str, ...]]
-    USUAL_LENGTH: ClassVar[int]
-    ATTENTION: ClassVar[str]
+    SHORT_TYPES: ClassVar[tuple[str, ...]] = ()
     NEEDS_MASK_TOKEN: ClassVar[bool] = True
 
     def __init__(self, source: Source, stored: Json, tokenizer: Tokenizer) -> None:
         self.source, self.stored = source, stored
         self.config, self.is_short = self.as_long_config(stored, tokenizer)
+        self.left_out: list[str] = []
+        self.lost_head: str | None = None
 
     @classmethod
     @abc.abstractmethod
     def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[Any, bool]:
         """A stored config as a long model's of its own length, and whether it is a short model's."""
+
+    @abc.abstractmethod
+    def lengthen(self, length: int | None, changes: Json, positions: str | None, seed: int) -> Checkpoint:
+        """`changes` has fields of the config. None takes what suits the model."""
+
+    @abc.abstractmethod
+    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+        """The length of a sample, the long model's outputs on it, and the source's by a dense formula."""
+
+    def as_source(self, long: Checkpoint) -> tuple[Checkpoint, int] | None:
+        """A model that computes what the source does, and up to which length. None leaves out the check at length."""
+        return None
+
+    def notes(self, config: Any) -> list[str]:
+        """For the report."""
+        return []
+
+    def leave_out(self, names: Iterable[str], reason: str) -> None:
+        if listed := ", ".join(sorted(names)):
+            self.left_out.append(f"{listed} ({reason})")
+
+
+class TableLengthener(Lengthener):
+    """For a family with a learned table of positions, and Poolingformer's second level.
+
+    Attributes:
+        USUAL_LENGTH: What a short model is made by default.
+        ATTENTION: The name of a layer's attention, with {} for its number.
+    """
+
+    USUAL_LENGTH: ClassVar[int]
+    ATTENTION: ClassVar[str]
 
     @property
     def layers(self) -> BandedConfig:
@@ -68,7 +85,7 @@ class Lengthener(abc.ABC):
         return self.config
 
     @abc.abstractmethod
-    def resized(self, length: int, positions: str, changes: Json) -> Any:
+    def resized(self, length: int, changes: Json) -> Any:
         """The new config."""
 
     @abc.abstractmethod
@@ -79,11 +96,67 @@ class Lengthener(abc.ABC):
     def checkpoint(self, config: Any, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
         """With these position rows."""
 
-    @abc.abstractmethod
-    def outputs(
-        self, long: Checkpoint, encoding: Mapping[str, list[int]], neutral: Neutral
-    ) -> tuple[int, list[Any], list[Any]]:
-        """The length of a sample, the long model's outputs on it, and the source's by a dense formula."""
+    def usual_positions(self) -> str:
+        """Called after `read`."""
+        return "copy"
+
+    def lengthen(self, length: int | None, changes: Json, positions: str | None, seed: int) -> Checkpoint:
+        original = self.config
+        if length is None and not self.is_short:
+            length = original.max_length if "pooling_layers" in changes else max(self.USUAL_LENGTH, original.max_length)
+        length, self.is_interpolated = length or self.USUAL_LENGTH, positions == "interpolate"
+        config = self.resized(length, changes)
+        if self.is_short and config.pooling_layers and "attention_window" not in changes:
+            config = dataclasses.replace(config, attention_window=_FIRST_LEVEL_WINDOW)
+        self._check_pooling(config)
+        _check_memory(length, self.layers.hidden_size)
+
+        arrays, source_rows = self.read()
+        self.positions = positions or self.usual_positions()
+        rows = lengthen_positions(source_rows, length, self.positions, config.initializer_range, seed)
+        weights = config.pooling_method.endswith("ldconv") * self.layers.num_attention_heads * config.pooling_kernel
+        for layer in () if original.pooling_layers else config.pooling_layers:
+            arrays |= second_level(arrays, self.ATTENTION.format(layer), not config.pooling_shares_weights, weights)
+        return self.checkpoint(config, arrays, rows)
+
+    def neutral(self, long: Checkpoint, positions: str, first: int, source_rows: np.ndarray) -> Checkpoint:
+        """Without what makes it differ from its source by design."""
+        pooling_counts = bool(self.config.pooling_layers or long.config.pooling_shares_weights)
+        kept = {name: array for name, array in long.arrays.items() if not (pooling_counts and ".pooled." in name)}
+        if self.is_interpolated:
+            kept[positions] = kept[positions].copy()
+            kept[positions][first : first + len(source_rows)] = source_rows
+        layers = () if pooling_counts else long.config.pooling_layers
+        config = dataclasses.replace(long.config, attention_dilation=1, pooling_layers=layers)
+        return long._replace(config=config, arrays=kept)
+
+    def notes(self, config: Any) -> list[str]:
+        notes = []
+        if self.is_interpolated and config.max_length != self.config.max_length:
+            notes.append("By design it differs from the source on short input too: its positions are interpolated.")
+        if config.attention_dilation != 1:
+            notes.append("By design it differs from full attention on short input too: its attention is dilated.")
+        if config.pooling_layers and not self.config.pooling_layers:
+            effect = "Its values start at zero, so it changes no output until it is trained"
+            if config.pooling_shares_weights:
+                effect = "By design it changes the outputs at once: it shares the first level's weights"
+            notes.append(f"Layers {list(config.pooling_layers)} gained a second level. {effect}.")
+        if lacking := self.beyond_transformers(config):
+            notes.append(f"transformers has no {lacking[0]}, and will refuse this folder.")
+        return notes
+
+    def beyond_transformers(self, config: Any) -> list[str]:
+        return config.beyond_transformers
+
+    def _check_pooling(self, config: Any) -> None:
+        if config.pooling_fields() != self.config.pooling_fields():
+            if self.config.pooling_layers:
+                name = self.source.name
+                raise UsageError(
+                    f"{name} already has a second level, which stays as it is. Leave out the pooling options."
+                )
+            if not config.pooling_layers:
+                raise UsageError("The pooling options need pooling_layers. Give their numbers, or 'auto'.")
 
     def sample_length(self, layers: BandedConfig, *limits: int) -> int:
         """On so few tokens, every token's window holds all the others."""
@@ -97,6 +170,15 @@ class Lengthener(abc.ABC):
             )
 
 
+def _check_memory(length: int, width: int) -> None:
+    """The system may grant any amount, and kill the process once it is used."""
+    if (needed := _COPIES_OF_THE_TABLE * 4 * length * width) > (total := psutil.virtual_memory().total):
+        raise UsageError(
+            f"A max_length of {length:,} needs {needed / 1e9:,.0f} GB of memory, and there are {total / 1e9:,.0f}. "
+            "Lower it."
+        )
+
+
 def as_float32(array: np.ndarray) -> np.ndarray:
     """A quantised tensor stays as it is, to be refused by name when it is loaded."""
     return array if array.dtype.kind in "iub" else array.astype(np.float32, copy=False)
@@ -106,6 +188,9 @@ def lengthen_positions(rows: np.ndarray, length: int, method: str, spread: float
     """`length` position rows from the source's, which come without their reserved rows."""
     if method == "copy":
         return rows[np.arange(length) % len(rows)]
+    if method == "inner":
+        cycle = rows[len(rows) // 16 : -1] if len(rows) > 1 else rows
+        return np.concatenate([rows[:length], cycle[np.arange(max(0, length - len(rows))) % len(cycle)]])
     if method == "interpolate":
         places = np.linspace(0, len(rows) - 1, length)
         below, share = places.astype(int), (places % 1)[:, None].astype(np.float32)

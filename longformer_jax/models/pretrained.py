@@ -215,6 +215,10 @@ def with_arrays(model: Module, arrays: Mapping[str, Any]) -> Module:
     return nnx.merge(structure, nnx.map_state(lambda path, variable: variable.replace(arrays[_name(path)]), state))
 
 
+def with_copies(params: Params, copies: Mapping[str, str]) -> dict[str, Any]:
+    return {name: params[copies.get(name, name)] for name in params}
+
+
 def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
     """As `with_arrays`, from the host's arrays. Under a mesh with `fsdp`, no device gets more than its shard."""
     mesh = jax.sharding.get_abstract_mesh()

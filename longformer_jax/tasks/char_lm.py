@@ -20,7 +20,7 @@ from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.layers.dense import DType
 from longformer_jax.models.char_lm import inference
 from longformer_jax.models.char_lm.model import CharLM, CharLMConfig
-from longformer_jax.tasks.task import Batch, DeviceBatch, Stage, Task
+from longformer_jax.tasks.task import CHANGED_MODEL_TYPE, Batch, DeviceBatch, Stage, Task
 from longformer_jax.weights.folder import Arrays, Source
 
 _MODEL_DEFAULTS = {
@@ -110,7 +110,8 @@ class CharLMTask(Task):
         return metrics
 
     def _stored_weights(self, model: CharLM, source: str) -> Arrays:
-        CharLMConfig.from_dict(CharLMConfig.read(Source(source)))  # refuses another kind of model, by name
+        if (stored := CharLMConfig.read(Source(source)))["model_type"] != CHANGED_MODEL_TYPE:
+            CharLMConfig.from_dict(stored)  # refuses another kind of model, by name
         return super()._stored_weights(model, source)
 
     def fingerprint(self) -> str:

@@ -1,29 +1,31 @@
-"""Classifies whole documents: one label each, several, or a number."""
+"""Classifies whole documents or pairs: one label each, several, or a number."""
 
 import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import jax
 import numpy as np
 import optax
 from ml_collections import ConfigDict
-from scipy import special
+from scipy import special, stats
 
 from longformer_jax.data import labels
-from longformer_jax.data.examples import Example, Tally
+from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.errors import UsageError, one_of
+from longformer_jax.errors import UsageError, one_of, option
+from longformer_jax.files import read_json
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.pretrained import Params
 from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
-from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
+from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import TASK_SETTINGS, Json
 from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -34,7 +36,8 @@ _OUTPUT = "classifier.out_proj"
 class Classifier(Predictor):
     HEAD = "sequence_classification"
     CHOICES: ClassVar = {"decimal_mark": (None, ".", ",")}
-    COLUMNS: ClassVar = {"text": ("text",), "label": ("label", "labels")}
+    COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "label": ("label", "labels")}
+    OPTIONAL = ("text_pair",)
     ANSWER = "label"
     SETTINGS: ClassVar = {"label_separator": None, "decimal_mark": None, "indicator_lists": False}
     GLOBALS = "first token"
@@ -52,15 +55,29 @@ class Classifier(Predictor):
 
     @classmethod
     def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+        pair = _second_text(row, settings, tally)
         if "label" not in row.values:
-            return example_in(row, "text", tally)
+            return example_in(row, "text", tally, pair=pair)
         if (label := row.values["label"]) is None:
             raise UsageError(f"{row.place} has no label. Give it one, or [] where a document may have several.")
         if mark := settings.get("decimal_mark"):
             label = labels.with_decimal_point(label, mark)
         answer = labels.parse_label(label, row.place, settings["label_separator"])
         tally.add("documents with no label", not answer)
-        return example_in(row, "text", tally, answer=answer)
+        return example_in(row, "text", tally, answer=answer, pair=pair)
+
+    def pieces(self, example: Example, length: int) -> list[Piece]:
+        """Of a pair, the longer text is cut first, as in transformers."""
+        if example.pair is None:
+            return super().pieces(example, length)
+        room = length - self.layout.pair_special_count
+        (first, first_cut), (second, second_cut) = (
+            self.layout.leading_tokens(text, room) for text in (example.document, example.pair)
+        )
+        was_cut = first_cut or second_cut or len(first) + len(second) > room
+        self.tally.add(f"pairs cut to fit {length:,} tokens", was_cut)
+        first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
+        return [Piece(first, second[: room - len(first)])]
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits, names = outputs[0].astype(np.float64), self.labels.names
@@ -86,15 +103,18 @@ class Classifier(Predictor):
         return np.isin(np.arange(size), [self.labels.of(name, place) for name in names])
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
-        count, right = 0, 0
+        count, right, values = 0, 0, []
         hits, total, squares, distances = np.zeros((4, self.config.num_labels))
         for example, prediction in results:
             truth, guess = self.target(example).astype(float), self._as_target(prediction)
             count, right = count + 1, right + (truth == guess).all()
             hits, total = hits + 2 * truth * guess, total + truth + guess
             squares, distances = squares + (guess - truth) ** 2, distances + np.abs(guess - truth)
+            values += [(truth[0], guess[0])] * (self.problem_type == REGRESSION and len(truth) == 1)
         if self.problem_type == REGRESSION:
             scores = {"rmse": np.sqrt(squares.mean() / count), "mae": distances.mean() / count}
+            if values and np.ptp(values, axis=0).all():  # a constant has no correlation
+                scores |= {"pearson": np.corrcoef(np.transpose(values))[0, 1], "spearman": stats.spearmanr(values)[0]}
         else:
             each = hits[total > 0] / total[total > 0]  # a label that nobody gave has no F1
             scores = {"accuracy": right / count, "f1": each.mean() if len(each) else 0}
@@ -108,8 +128,27 @@ class Classifier(Predictor):
         return np.array([name in chosen for name in self.labels.names])
 
 
+def _second_text(row: Row, settings: Json, tally: Tally) -> str | None:
+    """The setting `pairs` says whether the model was trained on them, and is None where that is not known."""
+    is_named, pairs = isinstance(settings.get("text_pair_column"), str), settings.get("pairs")
+    if "text_pair" not in row.columns:
+        if pairs:
+            raise UsageError(
+                f"{row.place} has no text_pair, and the model reads pairs. Add it, or set {option('text_pair_column')}."
+            )
+        return None
+    if pairs is False and not is_named:
+        tally.say(
+            f"The model was trained on single texts, so text_pair is not read. {option('text_pair_column')} reads it."
+        )
+        return None
+    text = text_in(row.values["text_pair"], row.place, "text_pair")
+    tally.add("pairs whose second text is empty", not text.strip())
+    return text
+
+
 class ClassificationTask(FineTuningTask):
-    """Gives a document one label, several, or a number.
+    """Gives a document or a pair of texts one label, several, or a number.
 
     Keys:
         data.problem_type: single_label_classification, multi_label_classification or regression. None follows from
@@ -135,6 +174,11 @@ class ClassificationTask(FineTuningTask):
         one_of("data.problem_type", config.data.problem_type, (None, SINGLE, MULTIPLE, REGRESSION))
         self.settings["problem_type"] = config.data.problem_type
 
+    def resume(self, assets: Path) -> None:
+        if (path := assets / MODEL_FILES / TASK_SETTINGS).is_file():
+            self.settings["pairs"] = read_json(path).get("pairs", False)
+        super().resume(assets)
+
     def check_new_data(self) -> None:
         if self.problem_type == REGRESSION and self.config.data.class_weights is not None:
             raise UsageError("The task is regression, which has no classes. Leave out data.class_weights.")
@@ -142,7 +186,11 @@ class ClassificationTask(FineTuningTask):
             labels.check_for_missing([*self.training, *self.validation])
 
     def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
-        given = self.config.data.labels
+        given, self.settings["pairs"] = self.config.data.labels, examples[0].pair is not None
+        for example in (x for x in examples if (x.pair is not None) != self.settings["pairs"]):
+            raise UsageError(
+                f"{example.place} differs from the first row in having a text_pair. Give all one, or none."
+            )
         self.problem_type = self.config.data.problem_type or labels.guess_problem_type(examples)
         answers = [labels.as_tuple(example.answer) for example in examples]
         self.settings["indicator_lists"] = self.problem_type == MULTIPLE and labels.is_indicator_list(answers)

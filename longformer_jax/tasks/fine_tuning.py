@@ -29,6 +29,7 @@ from longformer_jax.layers.dense import DType
 from longformer_jax.models.pretrained import Checkpoint, weights_for
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
+from longformer_jax.tasks.runner import Runner
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
     RECORD,
@@ -38,7 +39,7 @@ from longformer_jax.tasks.starting_model import (
     residual_dtype,
 )
 from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task
-from longformer_jax.weights.folder import Arrays, Json, Source
+from longformer_jax.weights.folder import TASK_SETTINGS, Arrays, Json, Source
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -80,6 +81,7 @@ class FineTuningTask(Task):
         model.attention_window: Both sides together: one, or one per layer. None keeps the model's own, as it does for
             every key under `model`; a short model gets 512.
         model.attention_dilation: An int, or one entry per layer, each an int or one per head.
+        model.global_tokens: special or none. A short model gets special.
         model.pooling_*: Poolingformer's second level, as in `LongformerConfig`.
         model.*dropout*: The dropout rates, by the names in the model's config.
         residual_dtype: Of the hidden states inside the encoder's layers: float32 or bfloat16. None is that of the
@@ -157,9 +159,10 @@ class FineTuningTask(Task):
                 logger.info("The head of init_from fits this task, so it is trained further.")
                 return dataclasses.replace(config, problem_type=head.get("problem_type")), True
             logger.warning("The head of init_from is for other labels, so a new one takes its place.")
-        return dataclasses.replace(
-            config, **dict.fromkeys(("num_labels", "id2label", "problem_type")) | dict(head)
-        ), False
+        fields = dict.fromkeys(("num_labels", "id2label", "problem_type")) | dict(head)
+        if not model_class(config, self.PREDICTOR.HEAD).NAMES.shared:  # no part of the old head stays
+            fields["classifier_activation"] = type(config).classifier_activation
+        return dataclasses.replace(config, **fields), False
 
     def start(self, source: str | None) -> None:
         if source is None:
@@ -169,7 +172,11 @@ class FineTuningTask(Task):
         checkpoint, tokenizer = open_starting_model(source, self.PREDICTOR.HEAD, self.config, self._length)
         config, self._keeps_head = self.with_head(checkpoint, head)
         names = model_class(config, self.PREDICTOR.HEAD).NAMES
-        self._arrays = {name: x for name, x in checkpoint.arrays.items() if self._keeps_head or not names.is_head(name)}
+        self._arrays = {
+            name: x
+            for name, x in checkpoint.arrays.items()
+            if self._keeps_head or not names.is_head(name) or names.part_of(name) in names.shared
+        }
         self._prepare(config, tokenizer)
 
     def save_assets(self, assets: Path) -> None:
@@ -178,7 +185,7 @@ class FineTuningTask(Task):
             self.predictor.layout.tokenizer, assets / MODEL_FILES, config.max_length, self.PREDICTOR.SPLITS_WORDS
         )
         stored = {"format_version": predictor.SETTINGS_VERSION, "task": self.stored_name(), **self.settings}
-        write_json(assets / MODEL_FILES / predictor.SETTINGS_FILE, stored)
+        write_json(assets / MODEL_FILES / TASK_SETTINGS, stored)
         write_json(assets / RECORD, {"model": config.to_dict()})
 
     @classmethod
@@ -235,7 +242,8 @@ class FineTuningTask(Task):
 
     def evaluate(self, model: Any, final: bool) -> dict[str, float]:
         with tqdm(total=len(self.validation), desc="Evaluating", disable=None, leave=False) as bar:
-            scores = self.predictor.score(self.predictor.predict(model, self.validation, bar.update))
+            scores = self.predictor.score(self._runner.use(model).predict(self.validation, bar.update))
+        self._runner.release()
         self.predictor.tally.report("Validation", leaving_out=self._said)
         return scores
 
@@ -285,6 +293,7 @@ class FineTuningTask(Task):
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
         self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
+        self._runner = Runner(self.predictor)
         for example in self.validation:
             self.predictor.target(example)
             self.predictor.pieces(example, self.settings["length"])
@@ -305,9 +314,8 @@ class FineTuningTask(Task):
             f"{count:,} x {size:,}" for size, count in np.transpose(np.unique(buckets, return_counts=True))
         )
         logger.info("An epoch's rows, by padded length: %s.", shapes)
-        return TrainingSet(
-            rows, buckets, -(-global_count // _GLOBALS_STEP) * _GLOBALS_STEP if self.PREDICTOR.PAIR else global_count
-        )
+        has_texts = global_count > 1 and rows[0].pieces[0].second is not None
+        return TrainingSet(rows, buckets, global_count + has_texts * (-global_count % _GLOBALS_STEP))
 
     def _members(self, stage: Stage, step: int) -> np.ndarray:
         epoch, number = divmod(step - stage.first_step, stage.epoch_steps)

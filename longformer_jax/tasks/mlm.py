@@ -24,10 +24,16 @@ from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceSh
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import write_json
 from longformer_jax.layers.dense import DType, look_up
-from longformer_jax.models.families import read_family
 from longformer_jax.models.heads import ForMaskedLM, LMHead
 from longformer_jax.models.lengthen import POSITION_METHODS
-from longformer_jax.models.pretrained import Params, assemble, missing_head, read_checkpoint, weights_for
+from longformer_jax.models.pretrained import (
+    Params,
+    missing_head,
+    named_arrays,
+    weights_for,
+    with_arrays,
+    with_copies,
+)
 from longformer_jax.tasks.predictor import USUAL_LENGTH
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
@@ -39,7 +45,7 @@ from longformer_jax.tasks.starting_model import (
 )
 from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Stage, Task
 from longformer_jax.weights.folder import Arrays, Source
-from longformer_jax.weights.tokenizer import IGNORE_INDEX, check_tokenizer, open_tokenizer, save_tokenizer
+from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer, check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -61,7 +67,7 @@ class MaskedLMTask(Task):
     Keys:
         convert.max_length: For a model that is converted on the way. None is the longest `stages.length`, or the
             source's length if that is more.
-        convert.positions: copy, interpolate or random, as for the converter.
+        convert.positions: copy, inner, interpolate or random, as for the converter.
         positions_only: Trains only the position rows that the converter added. After `interpolate`, that is all.
         data.document_separator: Splits a text file. A newline, tab or form feed may be spelled with a backslash.
         data.attend_across_documents: False keeps attention inside each document.
@@ -104,6 +110,7 @@ class MaskedLMTask(Task):
         one_of("data.attend_across_documents", data.attend_across_documents, (True, False))
         real_number("data.mask_rate", data.mask_rate, 0.001, below=1)
         self.corpus = Corpus.with_options(data, data.path, data.split)
+        self._copies: dict[str, str] = {}
         self.eval_corpus = data.eval_path and Corpus.with_options(data, data.eval_path, data.eval_split)
         check_apart(data.path, data.split, data.eval_path, data.eval_split)  # before the model's download
 
@@ -151,6 +158,8 @@ class MaskedLMTask(Task):
         return self.masker.training_batch(self.train_ids, starts, stage.length, (seed, step, 0, 1))
 
     def loss(self, model: ForMaskedLM, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if self._has_global_tokens and self._copies:  # a copy learns with its original, and needs no optimizer state
+            model = with_arrays(model, with_copies(named_arrays(model), self._copies))
         losses, _, scored = predict_masked(model, batch, dropout_key)
         return losses, scored
 
@@ -160,8 +169,14 @@ class MaskedLMTask(Task):
         return score(model, masker, ids, self.length)
 
     def is_trainable(self, name: str) -> bool:
-        # No token is global here, so those projections have no gradient, and weight decay would only shrink them.
-        return name.endswith(_POSITIONS) if self.config.positions_only else "_global." not in name
+        if self.config.positions_only:
+            return name.endswith(_POSITIONS)
+        # Where no token is global, those projections have no gradient, and weight decay would only shrink them.
+        return name not in self._copies if self._has_global_tokens else "_global." not in name
+
+    @property
+    def _has_global_tokens(self) -> bool:
+        return self.model_config.global_tokens != "none"
 
     def trainable_mask(self, name: str) -> np.ndarray | None:
         config = self.model_config
@@ -219,18 +234,15 @@ def _untrained_global_projections(weights: Params) -> dict[str, str]:
     return dict(sorted(copies.items()))
 
 
-def score_folder(
-    folder: str,
+def score_corpus(
+    model: ForMaskedLM,
+    tokenizer: Tokenizer,
     corpus: Corpus,
     *,
     length: int | None = None,
     sequences: int | None = None,
     attend_across_documents: bool = True,
-    **load_options: Any,
 ) -> dict[str, float]:
-    kind: Any = read_family(Source(folder))[0].classes["masked_lm"]
-    model = assemble(kind, read_checkpoint(kind, Source(folder), {}), folder, needs_head=True, **load_options)
-    tokenizer = open_tokenizer(Source(folder))
     check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
     masker = Masker(tokenizer, MASK_RATE, attend_across_documents)
     length = length or model.config.max_length or USUAL_LENGTH

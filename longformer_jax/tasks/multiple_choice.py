@@ -33,7 +33,6 @@ class MultipleChoicePredictor(Predictor):
     }
     ANSWER = "label"
     SETTINGS: ClassVar = {"max_question_tokens": 128, "label_kind": None}
-    PAIR = True
     GLOBALS = "second text"
 
     @classmethod
@@ -67,7 +66,7 @@ class MultipleChoicePredictor(Predictor):
         most = min(self.settings["max_question_tokens"], length // 4)
         question = self.cut(example.question.strip(), most, "questions")
         ends = [np.concatenate([question, self.cut(f" {x.strip()}", most, "choices")]) for x in example.choices]
-        room = length - self.layout.special_count - max(map(len, ends))
+        room = length - self.layout.pair_special_count - max(map(len, ends))
         context = self.cut(example.document, room, "documents", length)
         return [Piece(context, end) for end in ends]
 

@@ -41,7 +41,6 @@ class QuestionAnsweringPredictor(Predictor):
     COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
     ANSWER = "answers"
     SETTINGS: ClassVar = _KEYS | {"may_abstain": False}
-    PAIR = True
     GLOBALS = "first text"
 
     @classmethod
@@ -74,7 +73,7 @@ class QuestionAnsweringPredictor(Predictor):
     def pieces(self, example: Example, length: int) -> list[Piece]:
         question = self.cut(example.question, min(self.settings["max_question_tokens"], length // 2), "questions")
         ids, offsets = self.layout.tokens_and_offsets(example.document)
-        room = length - self.layout.special_count - len(question)
+        room = length - self.layout.pair_special_count - len(question)
         starts = window_starts(len(ids), room, self.settings["overlap"])
         return [
             Piece(question, ids[start : start + room], Window(start, offsets[start : start + room])) for start in starts

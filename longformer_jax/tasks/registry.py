@@ -1,5 +1,6 @@
 """Finds a task by its name. Every file in this folder is looked at, so a new task needs no entry here."""
 
+from typing import Any
 import importlib
 import pkgutil
 from collections.abc import Iterator
@@ -33,7 +34,7 @@ def task_class(task: object) -> type[Task]:
     raise UsageError(f"config.task must be {', '.join(map(repr, tasks))} or a subclass of Task, not {task!r}.")
 
 
-def _subclasses(base: type) -> Iterator[type[Task]]:
+def _subclasses(base: Any) -> Iterator[type[Task]]:
     for task in base.__subclasses__():
         yield task
         yield from _subclasses(task)

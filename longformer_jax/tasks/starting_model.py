@@ -1,5 +1,6 @@
 """The pretrained model that a run starts from, and what the run keeps of it."""
 
+import dataclasses
 import logging
 from pathlib import Path
 from typing import Any
@@ -21,11 +22,11 @@ logger = logging.getLogger(__name__)
 RECORD = "start.json"
 # None keeps the value of `init_from`.
 LAYER_KEYS = dict.fromkeys(("attention_window", "attention_dilation", *POOLING_FIELDS))
-MODEL_KEYS = LAYER_KEYS | dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"))
+MODEL_KEYS = LAYER_KEYS | dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob", "global_tokens"))
 
 
 def open_starting_model(
-    name: str, head: str, run: ConfigDict, length: int | None, *, exactly: bool = False, positions: str = "copy"
+    name: str, head: str, run: ConfigDict, length: int | None, *, exactly: bool = False, positions: str | None = None
 ) -> tuple[Checkpoint, Tokenizer]:
     """With the run's `model` keys applied. In memory, it is made `length` long or given a second level if need be."""
     family, stored = read_family(source := Source(name))
@@ -48,12 +49,19 @@ def open_starting_model(
             if fits and not (is_short and (exactly or length is None)):
                 length = own.max_length  # training on short sequences should not cost the model positions that it has
             logger.info("Converting %s.", name)
-            sizes = pooling | {key: changes.get(key) for key in ("attention_window", "attention_dilation")}
+            sizes = pooling | {x: changes.get(x) for x in ("attention_window", "attention_dilation", "global_tokens")}
             long = lengthen(source, length, sizes, positions, run.seed)
-            logger.info("%s", "\n".join([f"It is now {long.summary}", *long.check(long.checkpoint)]))
+            logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)]))
             config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
-            return long.checkpoint._replace(config=config), long.tokenizer
-    return read_checkpoint(family.classes[head], source, changes), open_tokenizer(source)
+            return _to_be_trained(long.checkpoint._replace(config=config)), long.tokenizer
+    return _to_be_trained(read_checkpoint(family.classes[head], source, changes)), open_tokenizer(source)
+
+
+def _to_be_trained(checkpoint: Checkpoint) -> Checkpoint:
+    """Training uses the window at every length, so the trained model must too."""
+    if getattr(checkpoint.config, "dense_length", None) is None:
+        return checkpoint
+    return checkpoint._replace(config=dataclasses.replace(checkpoint.config, dense_length=None))
 
 
 def model_class(config: Any, head: str) -> Any:

@@ -34,6 +34,9 @@ _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # `\w` leaves out accents an
 _WORD = re.compile(
     rf"\w+(?=n['\u2019]t\b)|n['\u2019]t\b|(?<=\w)['\u2019](?:s|re|ve|ll|d|m)\b|[\w{_MARKS}]+(?:(?:-|[.,](?=\d))\w+)*|\S"
 )
+# As BERT's tokenizer splits it: each mark, and each Chinese character, is a word.
+_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
+_TOKENIZER_WORD = re.compile(rf"(?:[^\W_{_HAN}]|[{_MARKS}])+|\S")
 
 
 class Tagger(Predictor):
@@ -94,16 +97,9 @@ class Tagger(Predictor):
         return dataclasses.replace(example, answer=tags and _in_bio(tags, tally), words=tuple(words))
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        words, tokenizer = (
-            _WORD.findall(example.document) if example.words is None else example.words,
-            self.layout.tokenizer,
-        )
-        if not words:
+        ids, firsts = self._tokens_of(example)
+        if not len(firsts):
             return [Piece(np.zeros(0, np.int32), anchors=np.zeros(0, int))]
-        distinct = list(dict.fromkeys(words))
-        encoded = dict(zip(distinct, self.layout.encoder.ids([f" {x}" for x in distinct]), strict=True))
-        tokens = [encoded[word] if len(encoded[word]) else [tokenizer.unk_token_id] for word in words]
-        ids, firsts = np.concatenate(tokens, dtype=np.int32), np.cumsum([0, *map(len, tokens)])[:-1]
         room = length - self.layout.special_count
         starts = window_starts(len(ids), room, self.settings["overlap"])
         # Two windows share out their overlap at its middle, so that every word has context on both sides.
@@ -113,6 +109,26 @@ class Tagger(Predictor):
             for start, own in zip(starts, np.split(firsts, np.searchsorted(firsts, middles)), strict=True)
         ]
 
+    def _tokens_of(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
+        """With the number of each word's first one."""
+        if example.words is None and self.settings.get("reads_whole_text"):
+            return self.layout.tokens_and_offsets(example.document)[0], self._words_of_tokens(example.document)[1]
+        words = _WORD.findall(example.document) if example.words is None else example.words
+        distinct, unknown = list(dict.fromkeys(words)), self.layout.tokenizer.unk_token_id
+        encoded = dict(zip(distinct, self.layout.encoder.ids([f" {x}" for x in distinct]), strict=True))
+        tokens = [encoded[word] if len(encoded[word]) else [unknown] for word in words]
+        return np.concatenate([np.zeros(0, int), *tokens], dtype=np.int32), np.cumsum([0, *map(len, tokens)])[:-1]
+
+    def _words_of_tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        """For a model trained elsewhere: each word's span and first token. Words that share a token are one."""
+        offsets = np.r_[self.layout.tokens_and_offsets(text)[1], [[len(text), len(text) + 1]]]
+        spans = np.array([match.span() for match in _TOKENIZER_WORD.finditer(text)], int).reshape(-1, 2)
+        firsts = np.searchsorted(offsets[:, 1], spans[:, 0], side="right")
+        has_token = offsets[firsts, 0] < spans[:, 1]  # a tokenizer drops control characters
+        spans, firsts = spans[has_token], firsts[has_token]
+        is_new = offsets[firsts, 0] >= np.r_[0, spans[:, 1]][:-1]
+        return np.c_[spans[is_new, 0], spans[np.roll(is_new, -1), 1]], firsts[is_new]
+
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits = np.concatenate([own[piece.anchors] for piece, own in zip(pieces, outputs, strict=True)])
         tags = [self.labels.names[number] for number in logits.argmax(axis=1)]
@@ -120,11 +136,15 @@ class Tagger(Predictor):
         if example.words is not None:
             entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in found]
             return {"tokens": list(example.words), "tags": tags, "entities": entities}
-        words, entities = list(_WORD.finditer(example.document)), []
+        if self.settings.get("reads_whole_text"):
+            spans = self._words_of_tokens(example.document)[0].tolist()
+        else:
+            spans = [word.span() for word in _WORD.finditer(example.document)]
+        entities = []
         for label, first, after in found:
-            start, end, text = example.as_written(words[first].start(), words[after - 1].end())
+            start, end, text = example.as_written(spans[first][0], spans[after - 1][1])
             entities.append({"label": label, "start": start, "end": end, "text": text})
-        return {"tokens": [word[0] for word in words], "tags": tags, "entities": entities}
+        return {"tokens": [example.document[start:end] for start, end in spans], "tags": tags, "entities": entities}
 
     def target(self, example: Example) -> np.ndarray:
         return np.array([self.labels.of(tag, example.place) for tag in example.answer], np.int32)

@@ -18,6 +18,7 @@ from longformer_jax.weights.folder import Arrays, Source, write_folder
 logger = logging.getLogger(__name__)
 
 MODEL_FILES = "model_files"
+CHANGED_MODEL_TYPE = "longformer_jax_arrays"  # of a model that only its own task can build
 
 Stage = Any  # a FrozenConfigDict: one stage's value of each key under `config.stages`, and `first_step`
 Batch = dict[str, np.ndarray]
@@ -141,7 +142,7 @@ class Task(abc.ABC):
             model.save_pretrained(folder)
         except ChangedModelError:
             logger.warning("The task changed the model's layers, so only that task can open %s, as init_from.", folder)
-            write_folder(folder, {"model_type": "longformer_jax_arrays"}, named_arrays(model))
+            write_folder(folder, {"model_type": CHANGED_MODEL_TYPE}, named_arrays(model))
 
     def fingerprint(self) -> str:
         """Identifies the training data, so that a run is not resumed on other data. Empty compares the paths."""

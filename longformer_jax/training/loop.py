@@ -17,14 +17,14 @@ from longformer_jax.devices import processes
 from longformer_jax.devices.mesh import evaluation_mesh, local_copy, place, run_mesh
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.models.families import describe
-from longformer_jax.models.pretrained import Params, read_weights, with_arrays
+from longformer_jax.models.pretrained import Params, read_weights, with_arrays, with_copies
 from longformer_jax.tasks.task import Task
 from longformer_jax.training.compilation import StepCompiler
 from longformer_jax.training.config import last_step, resolve, stage_values, task_class
 from longformer_jax.training.run import checkpoints, faults
 from longformer_jax.training.run.faults import StopRequest, end_as_asked
 from longformer_jax.training.run.logs import MetricsFiles, MetricsLog, Progress, printable
-from longformer_jax.training.run.model import BestCheckpoint, with_copies
+from longformer_jax.training.run.model import BestCheckpoint
 from longformer_jax.training.run.start import Start, start_run
 from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.weights.folder import Source

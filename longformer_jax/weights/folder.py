@@ -15,9 +15,8 @@ from longformer_jax.files import check_format_version, could_be_on_hub, read_jso
 from longformer_jax.weights.torch_pickle import read_torch_file
 
 CONFIG = "config.json"
-
-
 WEIGHTS = "model.safetensors"
+TASK_SETTINGS = "task.json"
 
 Arrays = dict[str, np.ndarray]
 Json = Mapping[str, Any]  # a stored config or record
@@ -81,10 +80,10 @@ def read_config(source: Source, newest_version: int) -> dict[str, Any]:
     return config
 
 
-def read_arrays(source: Source) -> Arrays:
+def read_arrays(source: Source, inside: str = "") -> Arrays:
     readers: dict[str, Callable[[Path], Arrays]] = {
-        WEIGHTS: _read_safetensors,
-        "pytorch_model.bin": read_torch_file,
+        inside + WEIGHTS: _read_safetensors,
+        inside + "pytorch_model.bin": read_torch_file,
     }
     for name, read in readers.items():
         if path := source.file(name):

@@ -23,6 +23,7 @@ class NameTable:
     Attributes:
         prefix: What the encoder's names start with in a model that has a head, such as "longformer.".
         parts: The first words of the encoder's canonical names. Any other is a head's. None means no heads.
+        shared: The parts of a head that every head has, so that a new task's head takes them from the old one.
         rules: From our names to canonical ones.
         spellings: From what other checkpoints use to canonical names.
         ignored: Canonical names of tensors that hold no weights.
@@ -32,6 +33,7 @@ class NameTable:
 
     prefix: str = ""
     parts: tuple[str, ...] | None = None
+    shared: tuple[str, ...] = ()
     rules: Rules = ()
     spellings: Rules = ()
     ignored: tuple[str, ...] = ()

@@ -21,7 +21,7 @@ X = np.ones((2, 10, 3, 16), np.float32)
     ("arguments", "message"),
     [
         ({"query": X[0]}, r"query must have shape \[batch, length, heads, head_dim\], not \(10, 3, 16\)"),
-        ({"key": X[:, :5]}, r"key must have query's shape \(2, 10, 3, 16\), not \(2, 5, 3, 16\)"),
+        ({"key": X[:, :5]}, r"key must have query's shape \(2, 10, 3, 16\), .* not \(2, 5, 3, 16\)"),
         ({"value": X.astype(np.float16)}, "value is float16 and query is float32"),
         ({"query": X.astype(np.int32)}, "query has dtype int32"),
         ({"window": 7}, "must be even, not 7"),
@@ -35,7 +35,7 @@ X = np.ones((2, 10, 3, 16), np.float32)
         ({"attention_mask": np.full((2, 10), -1e9)}, "0 for padding"),
         ({"segment_ids": np.ones((2, 10))}, "segment_ids must be integers"),
         ({"segment_ids": np.full((2, 10), 2**32)}, "fit in 32 bits"),
-        ({"global_indices": np.array([0, 1])}, r"shape \[2, slots\]"),
+        ({"global_indices": np.array([0, 1])}, r"shape \[2, globals\]"),
         ({"global_indices": np.array([[0], [10]])}, "holds 10. Use positions below 10"),
         ({"global_indices": np.ones((2, 10), bool)}, "integer positions, not bool"),
         ({"bias": np.ones((2, 3, 10, 4))}, r"\[2 or 1, 3 or 1, 10 or 1, 5\]"),
@@ -85,7 +85,8 @@ def request(kind, **changes):
         *[(kind, "chunked") for kind in ("cpu", "TPU v5 lite", "AMD Instinct MI300X", "Tesla T4", "NVIDIA T4G")],
         *[(f"NVIDIA {name}", "chunked") for name in ("GeForce RTX 2080 Ti", "GeForce GTX 1660", "TITAN RTX", "T1000")],
         *[(kind, "chunked") for kind in ("Tesla V100-SXM2-16GB", "Quadro RTX 8000")],
-        *[(f"NVIDIA {name}", "triton") for name in ("A100-SXM4-80GB", "A10G", "L4", "H100 80GB HBM3", "B200", "GB10")],
+        *[(f"NVIDIA {name}", "triton") for name in ("A100-SXM4-80GB", "A10G", "L4", "B200", "GB10")],
+        ("NVIDIA H100 80GB HBM3", "mosaic" if jax.__version_info__ >= (0, 11, 2) else "triton"),
         *[(f"NVIDIA {name}", "triton") for name in ("GeForce RTX 4090", "RTX A2000", "RTX 2000 Ada Generation")],
     ],
 )

@@ -9,10 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.op import attend
+from longformer_jax.attention.tiles import Tiling, Tilings
 from tests.attention.cases import INTERPRET, Case, assert_matches, needs_mosaic, slow_mosaic
 
 pytestmark = needs_mosaic

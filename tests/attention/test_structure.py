@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-from longformer_jax.attention.backends.tiles import Tiling
 from longformer_jax.attention.backends.triton import walk
+from longformer_jax.attention.tiles import Tiling
 from tests.attention.cases import BACKENDS_WITH_BIAS, Case, assert_matches, attention, needs_mosaic, slow_mosaic
 
 fast_backends = pytest.mark.parametrize(

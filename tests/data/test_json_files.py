@@ -72,7 +72,7 @@ def test_subset_names_the_records(tmp_path):
 
 def test_a_column_like_an_id_is_pointed_out(tmp_path, caplog):
     examples(Classifier, write(tmp_path / "a.json", [{"doc_id": 7, "valid": 1, "text": "a"}]))
-    assert "To use 'doc_id', set id_column" in caplog.text
+    assert "To use 'doc_id', set data.id_column" in caplog.text
 
 
 def test_one_title_may_hold_more_than_a_record_may(tmp_path, monkeypatch):

@@ -117,7 +117,7 @@ def test_one_line_says_what_was_read(tmp_path, caplog):
 
 def test_two_usual_names_for_one_role_are_pointed_out(tmp_path, caplog):
     assert read(tmp_path, "document,text\na.pdf,words\n", columns={"text": ("document", "text")}) == [["a.pdf"]]
-    assert "has the columns ['document', 'text']. The first is the text; text_column" in caplog.text
+    assert "has the columns ['document', 'text']. The first is the text; data.text_column" in caplog.text
 
 
 def test_tabs_that_fit_with_and_without_quoting_must_be_settled(tmp_path):

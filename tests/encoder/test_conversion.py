@@ -10,7 +10,7 @@ import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.conversion import convert as conversion
 from longformer_jax.data.readers.documents import Corpus
-from longformer_jax.tasks.mlm import score_folder
+from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.weights.folder import Source
 from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, weights, write_source
@@ -127,7 +127,7 @@ def test_a_model_without_a_head_or_a_tokenizer_can_be_made_shorter(source, tmp_p
     assert "a LongformerModel" in lf.convert(source, tmp_path / "long", max_length=SOURCE_LENGTH - 9, tokenizer=words)
     assert lf.LongformerModel.from_pretrained(tmp_path / "long").config.max_length == SOURCE_LENGTH - 9
     with pytest.raises(ValueError, match="has no lm_head"):
-        score_folder(str(tmp_path / "long"), Corpus(__file__))
+        TrainedModel(str(tmp_path / "long")).score_masked(Corpus(__file__))
 
 
 def save_another_tokenizer(words, folder, length):

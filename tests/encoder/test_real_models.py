@@ -6,7 +6,7 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.data.readers.documents import Corpus
-from longformer_jax.tasks.mlm import score_folder
+from longformer_jax.inference.trained import TrainedModel
 from tests.encoder.test_conversion import assert_transformers_agrees
 from tests.needs import DATA, ROOT, needs
 
@@ -29,7 +29,7 @@ def test_a_real_model_keeps_its_outputs(name, tmp_path):
 def test_converted_roberta_scores_as_it_does_in_transformers(tmp_path):
     """transformers gives 2.63 on these tokens, under other random masks."""
     lf.convert("FacebookAI/roberta-base", tmp_path / "long")
-    scores = score_folder(str(tmp_path / "long"), Corpus(str(VALIDATION)), sequences=8)
+    scores = TrainedModel(str(tmp_path / "long")).score_masked(Corpus(str(VALIDATION)), sequences=8)
     assert scores["bits_per_masked_token"] == pytest.approx(2.63, abs=0.15)
 
 

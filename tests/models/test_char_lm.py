@@ -105,7 +105,7 @@ def test_hidden_dropout_keeps_the_mean_and_differs_by_site():
 
 def test_rotary_scores_stay_exact_far_into_a_text():
     pair = jax.random.normal(jax.random.key(0), (1, 2, 1, 64))
-    near, far = (rotate(pair, jnp.array([start, start + 7]))[0, :, 0] for start in (0, 2_000_000_000))
+    near, far = (rotate(pair, jnp.array([start, start + 7]), 10_000.0)[0, :, 0] for start in (0, 2_000_000_000))
     assert float(far[0] @ far[1]) == pytest.approx(float(near[0] @ near[1]), abs=1e-4)
 
 

@@ -44,10 +44,16 @@ def test_windows_can_change_on_opening(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (path := folder / "model.safetensors").write_bytes(path.read_bytes()[:-9]), "cut short"),
-        (lambda folder: edit_config(folder, format_version=2), "format version 2.*Upgrade"),
+        (lambda folder: edit_config(folder, format_version=3), "format version 3.*Upgrade"),
         (lambda folder: edit_config(folder, model_type="roberta"), "'roberta', not a character LM"),
-        (lambda folder: edit_config(folder, intermediate_size=9), r"intermediate.bias is \(64,\) in .* but \(9,\)"),
-        (lambda folder: edit_config(folder, position_embedding_type="rotary"), "position.kernel .* but absent"),
+        (
+            lambda folder: edit_config(folder, intermediate_size=9),
+            r"intermediate.bias is \(64,\) in .* makes it \(9,\)",
+        ),
+        (
+            lambda folder: edit_config(folder, position_embedding_type="rotary"),
+            "position.kernel that the config has no place",
+        ),
     ],
 )
 def test_a_damaged_folder_gets_a_clear_error(folder, damage, message):

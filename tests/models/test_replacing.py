@@ -69,7 +69,7 @@ def test_a_wrapped_projection_is_called_and_not_read(name, part):
 def test_the_rotary_base_is_a_setting_that_is_saved(tmp_path):
     config = small_config(position_embedding_type="rotary", rope_theta=100.0)
     layer = randomized(lf.LongformerSelfAttention, config)
-    hidden = np.random.default_rng(0).normal(size=(1, 2, 24)).astype(np.float32)
+    hidden = jax.random.normal(jax.random.key(0), (1, 2, 24))
     query, key = (np.asarray(x(hidden), float).reshape(2, 3, 2, 4) for x in (layer.query, layer.key))
     turned = [
         (x[..., 0, :] + 1j * x[..., 1, :]) * np.exp(1j * np.arange(2)[:, None, None] * 100 ** (-np.arange(4) / 4))

@@ -192,14 +192,14 @@ def test_a_signal_saves_the_step_and_cuts_an_evaluation_short(during, unbroken, 
     def signalling(task, *arguments, **options):
         if during == "evaluate" or arguments[1] == 3:
             signal.raise_signal(signal.SIGTERM)
-        if during == "evaluate" or arguments[1] < 5:  # the next stage's first batch is asked for early, for its shape
+        if during == "evaluate" or 0 < arguments[1] < 5:  # a stage's first batch is also asked for early
             calls.append(during)
         return own(task, *arguments, **options)
 
     with monkeypatch.context() as patch, pytest.raises(SystemExit, match="143"):  # noqa: PT012
         patch.setattr(Regression, during, signalling)
         lf.train(regression_config(), tmp_path)
-    assert (saved_steps(tmp_path), len(calls)) == (([3, 4], 4) if during == "batch" else ([3, 5], 0))
+    assert (saved_steps(tmp_path), len(calls)) == (([3, 4], 3) if during == "batch" else ([3, 5], 0))
     assert signal.getsignal(signal.SIGTERM) == before
     lf.train(regression_config(), tmp_path)
     assert results(tmp_path) == results(unbroken)

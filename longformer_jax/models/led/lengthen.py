@@ -1,7 +1,6 @@
 """Turns a BART into an LED, or makes an LED longer."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,17 +14,15 @@ from longformer_jax.models.dense_formula import DenseLayers
 from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.led.model import LEDForConditionalGeneration
 from longformer_jax.models.led.names import DECODER_POSITIONS, NAMES, POSITIONS
-from longformer_jax.models.lengthen import Lengthener, Neutral, as_float32, global_copies
+from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies
 from longformer_jax.models.pretrained import Checkpoint, assemble
 from longformer_jax.weights.folder import Arrays, Json, read_arrays
 from longformer_jax.weights.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
-
 _RESERVED_ROWS = 2  # in each of BART's position tables; transformers' LED has none
 
 
-class BartLengthener(Lengthener):
+class BartLengthener(TableLengthener):
     SHORT_TYPES = ("bart",)
     USUAL_LENGTH = 16384
     ATTENTION = "encoder.layers.{}.self_attn.longformer_self_attn"
@@ -51,13 +48,14 @@ class BartLengthener(Lengthener):
     def _reserved(self) -> int:
         return _RESERVED_ROWS * self.is_short
 
-    def resized(self, length: int, positions: str, changes: Json) -> LEDConfig:
+    def resized(self, length: int, changes: Json) -> LEDConfig:
         return dataclasses.replace(self.config, max_encoder_position_embeddings=length, **changes)
 
     def read(self) -> tuple[Arrays, np.ndarray]:
         arrays = NAMES.canonical(read_arrays(self.source), tied=True)
-        if dropped := sorted(filter(NAMES.is_head, arrays)):
-            logger.warning("Leaving out what an LED has no place for: %s.", ", ".join(dropped))
+        self.leave_out(dropped := list(filter(NAMES.is_head, arrays)), "an LED has no place for them")
+        if dropped:
+            self.lost_head = " or ".join(self.stored.get("architectures") or ["another task"])
         self._arrays = {name: as_float32(x) for name, x in arrays.items() if name not in dropped}
         sizes = {POSITIONS: self.config.max_length, DECODER_POSITIONS: self.config.max_decoder_position_embeddings}
         for name, rows in sizes.items():
@@ -68,17 +66,16 @@ class BartLengthener(Lengthener):
     def checkpoint(self, config: LEDConfig, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
         return Checkpoint(config, arrays | {POSITIONS: rows}, (LEDForConditionalGeneration.__name__,))
 
-    def outputs(
-        self, long: Checkpoint, encoding: Mapping[str, list[int]], neutral: Neutral
-    ) -> tuple[int, list[Any], list[Any]]:
-        config, arrays, _ = long
+    def beyond_transformers(self, config: LEDConfig) -> list[str]:
+        return config.encoder.beyond_transformers
+
+    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+        config = long.config
         count = self.sample_length(config.encoder, config.max_length, self.config.max_length)
         ids = np.array(encoding["input_ids"][:count])
         targets = np.r_[config.decoder_start_token_id, ids[::-1]][: config.max_decoder_position_embeddings]
-        config, arrays = neutral(config, arrays, POSITIONS, 0, self._arrays[POSITIONS][self._reserved :][:count])
-        model = assemble(
-            LEDForConditionalGeneration, Checkpoint(config, arrays), self.source.name, implementation="chunked"
-        )
+        neutral = self.neutral(long, POSITIONS, 0, self._arrays[POSITIONS][self._reserved :][:count])
+        model = assemble(LEDForConditionalGeneration, neutral, self.source.name, implementation="chunked")
         # A trained LED's global projections are its own, so no token is global.
         given = {"decoder_input_ids": targets[None], "global_indices": np.array([[0 if self.is_short else -1]])}
         with jax.default_matmul_precision("highest"):

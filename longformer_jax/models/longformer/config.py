@@ -14,10 +14,11 @@ from longformer_jax.weights.folder import Json
 logger = logging.getLogger(__name__)
 
 POOLING_METHODS = ("mean", "max", "ldconv", "mean_ldconv")
-FIRST_LEVEL_WINDOW = 256  # the paper's
 
 
-SHORT_MODEL_TYPES = ("roberta", "xlm-roberta", "camembert", "bert")
+SHORT_MODEL_TYPES = ("roberta", "xlm-roberta", "camembert", "bert", "distilbert", "electra", "mpnet")
+
+_BEYOND_TRANSFORMERS = ("classifier_activation", "embedding_size", "relative_attention_num_buckets")
 
 
 # What a key that a config.json leaves out means to transformers, where that is not our default.
@@ -101,11 +102,18 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
+        global_tokens: Which are global in a call that names none: "none", or "special" for the first token and the
+            separators. The heads that read a pair then add the first 60 tokens of its shorter text.
+        dense_length: Set by the converter: `predict` and `embed` give input of up to this length full attention.
+        classifier_activation: Of the sequence classifier and the pooler. DistilBERT's is "relu" and ELECTRA's "gelu".
+        embedding_size: Of the embeddings, where they are narrower than the layers, as ELECTRA's may be.
+        relative_attention_num_buckets: Adds MPNet's learned bias for the distance between two tokens.
         pooling_layers: Those with Poolingformer's second level. docs/poolingformer.md has the `pooling_` fields.
     """
 
     MODEL_TYPE = "longformer_jax"
     POSITION_TYPES = ("absolute", "rotary")
+    SINCE_VERSION_2 = ("global_tokens", "dense_length", *_BEYOND_TRANSFORMERS)
 
     position_embedding_type: str = "absolute"
     hidden_act: str = "gelu"
@@ -114,6 +122,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     eos_token_id: int | None = 2
     sep_token_id: int | None = 2
     source_max_length: int | None = None
+    embedding_size: int | None = None
+    relative_attention_num_buckets: int | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -124,6 +134,10 @@ class LongformerConfig(PoolingFields, EncoderConfig):
                 )
         self._check_pooling(self.num_hidden_layers)
         one_of("hidden_act", self.hidden_act, ACTIVATIONS)
+        one_of("classifier_activation", self.classifier_activation, ACTIVATIONS)
+        for name, least in (("embedding_size", 1), ("relative_attention_num_buckets", 32)):
+            if getattr(self, name) is not None:
+                self._store(name, whole_number(name, getattr(self, name), least))
         rows = whole_number("max_position_embeddings", self.max_position_embeddings, self.first_position + 1)
         self._store("max_position_embeddings", rows)
         for name in ("bos_token_id", "eos_token_id", "sep_token_id", "source_max_length"):
@@ -141,13 +155,30 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         rotary = self.position_embedding_type == "rotary"
         return None if rotary else self.max_position_embeddings - self.first_position
 
+    @property
+    def word_size(self) -> int:
+        return self.embedding_size or self.hidden_size
+
+    @property
+    def beyond_transformers(self) -> list[str]:
+        """What the model has that transformers' Longformer lacks."""
+        features = {
+            "second level": self.pooling_layers,
+            "dilation": self.attention_dilation != 1,
+            "rotary positions": self.position_embedding_type != "absolute",
+            f"{self.classifier_activation} in its head": self.classifier_activation != "tanh",
+            "narrower embeddings": self.embedding_size,
+            "bias for distances": self.relative_attention_num_buckets,
+        }
+        return [name for name, is_used in features.items() if is_used]
+
     def to_dict(self) -> dict[str, Any]:
-        if self.attention_dilation != 1 or self.position_embedding_type != "absolute" or self.pooling_layers:
+        if self.beyond_transformers:
             return super().to_dict()
         fields = dataclasses.asdict(self) | {"attention_window": list(self.per_layer("attention_window"))}
         for name in ("attention_dilation", "position_embedding_type", "rope_theta", *POOLING_FIELDS):
             del fields[name]
-        return self._with_labels({"model_type": "longformer", "format_version": FORMAT_VERSION, **fields})
+        return self._as_stored({"model_type": "longformer", "format_version": FORMAT_VERSION, **fields})
 
     @classmethod
     def from_dict(cls, stored: Json, **overrides: object) -> Self:
@@ -158,11 +189,13 @@ class LongformerConfig(PoolingFields, EncoderConfig):
             )
         if kind not in (*LONG_MODEL_TYPES, *SHORT_MODEL_TYPES):
             raise UsageError(f"The model is a {kind!r}, not a Longformer encoder. Check the path.")
-        if kind == "bert":
+        if kind in ("bert", "distilbert", "electra", "mpnet"):
             raise UsageError(
                 "The model is a BERT that other code made long, so its positions may count from 0 or from after the "
                 "padding id. Convert the short BERT again with convert_roberta.py."
             )
+        if kind != cls.MODEL_TYPE:  # transformers carries along keys that it does not read
+            stored = {key: value for key, value in stored.items() if key not in _BEYOND_TRANSFORMERS}
         if "attention_dilation" in stored and "autoregressive" in stored:
             stored = _from_the_authors(stored)
         return from_fields(

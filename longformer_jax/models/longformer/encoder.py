@@ -15,6 +15,7 @@ from longformer_jax.devices.sharding import by_token, gathered, running_count
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import (
+    ACTIVATIONS,
     DType,
     Linear,
     activate,
@@ -38,19 +39,20 @@ from longformer_jax.models.pretrained import Pretrained
 class Embeddings(nnx.Module):
     def __init__(self, config: LongformerConfig, rngs: nnx.Rngs) -> None:
         self.config = config
-        self.word = new_table(config, config.vocab_size, rngs)
-        self.position = None if config.max_length is None else new_table(config, config.max_position_embeddings, rngs)
-        self.token_type = new_table(config, config.type_vocab_size, rngs)
-        self.norm = layer_norm(config, rngs)
+        table = functools.partial(new_table, config, rngs=rngs, size=config.word_size)
+        self.word = table(config.vocab_size)
+        self.position = None if config.max_length is None else table(config.max_position_embeddings)
+        self.token_type = table(config.type_vocab_size)
+        self.norm = layer_norm(config, rngs, size=config.word_size)
 
     def __call__(
         self, input_ids: Any, inputs_embeds: Any, token_type_ids: Any, position_ids: Any
-    ) -> Float[Array, "batch length hidden"]:
+    ) -> Float[Array, "batch length word"]:
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
             raise UsageError("Pass either input_ids or inputs_embeds.")
         if input_ids is None:
-            hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.hidden_size).astype(jnp.float32)
+            hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.word_size).astype(jnp.float32)
         else:
             input_ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
             hidden = look_up_tokens(self.word[...], input_ids, config.pad_token_id)
@@ -116,6 +118,7 @@ class LongformerSelfAttention(SelfAttention):
             implementation=implementation,
             rngs=rngs,
             global_projections=True,
+            distance_buckets=config.relative_attention_num_buckets,
         )
         self.pooled = PooledAttention(config, dtype=dtype, rngs=rngs) if layer_id in config.pooling_layers else None
 
@@ -266,10 +269,9 @@ class LongformerModel(Pretrained):
         self.embeddings = Embeddings(config, rngs)
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "residual_dtype": residual_dtype}
         self.layers = nnx.List([EncoderLayer(config, n, rngs=rngs, **options) for n in range(config.num_hidden_layers)])
-        size, spread = config.hidden_size, config.initializer_range
-        self.pooler = (
-            Linear(size, size, use_bias=True, spread=spread, dtype=dtype, rngs=rngs) if add_pooling_layer else None
-        )
+        linear = functools.partial(Linear, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
+        self.pooler = linear(config.hidden_size, config.hidden_size) if add_pooling_layer else None
+        self.widening = linear(config.word_size, config.hidden_size) if config.embedding_size else None
 
     @property
     def word_embeddings(self) -> Array:
@@ -299,7 +301,8 @@ class LongformerModel(Pretrained):
             token_type_ids: `[batch, length]`; zeros by default.
             position_ids: `[batch, length]`. By default, tokens other than padding count from `pad_token_id + 1`.
             segment_ids: `[batch, length]`. Tokens see only their own segment.
-            global_attention_mask: `[batch, length]`, 1 at global tokens. Padding is never global.
+            global_attention_mask: `[batch, length]`, 1 at global tokens. Padding is never global. Without it or
+                `global_indices`, the config's `global_tokens` says which they are.
             global_indices: In place of that mask, `[batch, globals]` positions; -1 marks an unused entry.
             max_global_tokens: The most that a row of the mask may have. Needed under `jit`.
             inputs_embeds: `[batch, length, hidden_size]`, in place of `input_ids`.
@@ -309,6 +312,8 @@ class LongformerModel(Pretrained):
         """
         with jax.named_scope("embeddings"):
             hidden = self.embeddings(input_ids, inputs_embeds, token_type_ids, position_ids)
+        if self.config.global_tokens == "special" and global_attention_mask is None and global_indices is None:
+            global_indices = inputs.special_indices(self.config, input_ids, inputs_embeds, attention_mask)
         context = inputs.encoder_context(
             (hidden.shape[0], hidden.shape[1]),
             attention_mask=attention_mask,
@@ -319,7 +324,8 @@ class LongformerModel(Pretrained):
             max_global_tokens=max_global_tokens,
         )
         dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
-        hidden = dropout.at(0).drop(hidden, self.config.hidden_dropout_prob).astype(self.residual_dtype)
+        hidden = dropout.at(0).drop(hidden, self.config.hidden_dropout_prob)
+        hidden = (hidden if self.widening is None else self.widening(hidden)).astype(self.residual_dtype)
         keep_all, count = output_hidden_states or output_attentions, self.config.num_attention_heads
         states = run_layers(
             list(self.layers), hidden, context, dropout, head_count=count, remat=self.remat, keep_all=keep_all
@@ -328,9 +334,10 @@ class LongformerModel(Pretrained):
             layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
         )
         first = inputs.first_states(states[-1], context.attention_mask)[:, 0]
+        activation = ACTIVATIONS[self.config.classifier_activation]
         return EncoderOutput(
             states[-1],
-            None if self.pooler is None else jnp.tanh(self.pooler(first).astype(jnp.float32)),
+            None if self.pooler is None else activation(self.pooler(first).astype(jnp.float32)),
             tuple(states) if output_hidden_states else None,
             tuple(attentions) if output_attentions else None,
         )

@@ -1,7 +1,6 @@
-"""Turns a RoBERTa, XLM-R, CamemBERT or BERT into a Longformer, or makes a Longformer longer."""
+"""Turns a short encoder into a Longformer with the same head, or makes a Longformer longer."""
 
 import dataclasses
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,18 +10,19 @@ import numpy as np
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
 from longformer_jax.models.dense_formula import DenseLayers, dense_activation
-from longformer_jax.models.lengthen import Lengthener, Neutral, as_float32, global_copies
+from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies
+from longformer_jax.models.longformer import encoder, sources
 from longformer_jax.models.longformer.config import SHORT_MODEL_TYPES, LongformerConfig, is_short
-from longformer_jax.models.longformer.encoder import LongformerForMaskedLM, LongformerModel
-from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS
+from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS, WORDS
 from longformer_jax.models.pretrained import Checkpoint, assemble
 from longformer_jax.weights.folder import Arrays, Json, Source, read_arrays
 from longformer_jax.weights.tokenizer import Tokenizer
 
-logger = logging.getLogger(__name__)
+_PRETRAINING_HEADS = ("lm_head", "cls", "discriminator_predictions")
+_POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice")
 
 
-class EncoderLengthener(Lengthener):
+class EncoderLengthener(TableLengthener):
     SHORT_TYPES = SHORT_MODEL_TYPES
     USUAL_LENGTH = 4096
     ATTENTION = "encoder.layer.{}.attention.self"
@@ -34,105 +34,137 @@ class EncoderLengthener(Lengthener):
                 f"{source.name} has rotary positions, so it takes any length as it is. "
                 "The converter cannot give it a second level either: set pooling_layers when you build the model."
             )
-        self._length, self._is_bert = self.config.max_length, stored["model_type"] == "bert"
-        self._reserved = 0 if self._is_bert else self.config.first_position
+        self._length: int = self.config.max_length
+        self._kind = sources.SOURCE_TYPES[stored["model_type"]] if self.is_short else sources.LONG
+        self._reserved = 0 if self._kind.counts_from_zero else self.config.first_position
 
     @classmethod
     def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[LongformerConfig, bool]:
         if is_short(stored):
-            return _as_longformer(stored, tokenizer), True
+            return sources.as_longformer(stored, tokenizer), True
         return LongformerConfig.from_dict(stored), False
 
-    def resized(self, length: int, positions: str, changes: Json) -> LongformerConfig:
-        kept: int | None = 0 if positions == "interpolate" else min(self._length, length)
+    def resized(self, length: int, changes: Json) -> LongformerConfig:
+        kept: int | None = 0 if self.is_interpolated else min(self._length, length)
         if length == self._length and not self.is_short:
             kept = self.config.source_max_length  # no row is new
-        rows = self.config.first_position + length
-        return dataclasses.replace(self.config, max_position_embeddings=rows, source_max_length=kept, **changes)
+        fields: dict[str, Any] = {"max_position_embeddings": self.config.first_position + length}
+        fields |= {"source_max_length": kept, **({"global_tokens": "special"} if self.is_short else {})}
+        config = dataclasses.replace(self.config, **fields | dict(changes))
+        dense_length = self._length if self.is_short else config.dense_length
+        if self.is_interpolated or config.attention_dilation != 1 or config.pooling_layers:
+            dense_length = None
+        return dataclasses.replace(config, dense_length=dense_length and min(dense_length, length))
 
     def read(self) -> tuple[Arrays, np.ndarray]:
         config = self.config
-        arrays = NAMES.canonical(read_arrays(self.source), config.tie_word_embeddings)
-        # BERT's head uses hidden_act, and Longformer's always uses GELU.
-        kept = () if self._is_bert and config.hidden_act != "gelu" else ("lm_head",)
-        if dropped := sorted(name for name in arrays if NAMES.is_head(name) and NAMES.part_of(name) not in kept):
-            logger.warning("Leaving out what a Longformer MLM has no place for: %s.", ", ".join(dropped))
-        arrays = self._arrays = {name: as_float32(x) for name, x in arrays.items() if name not in dropped}
-        self.require_shape(arrays, POSITIONS, (self._reserved + self._length, config.hidden_size))
-        return (global_copies(arrays) if self.is_short else {}) | arrays, arrays[POSITIONS][self._reserved :]
+        arrays = sources.canonical_arrays(self._kind, config, read_arrays(self.source))
+        arrays = self._arrays = {name: as_float32(x) for name, x in self._with_one_head(arrays).items()}
+        self.require_shape(arrays, POSITIONS, (self._reserved + self._length, config.word_size))
+        arrays = (global_copies(arrays) if self.is_short else {}) | arrays
+        if sources.MPNET_BIAS in arrays:  # each layer gets a copy
+            layers = map(self.ATTENTION.format, range(config.num_hidden_layers))
+            arrays |= dict.fromkeys((f"{layer}.distance_bias" for layer in layers), arrays.pop(sources.MPNET_BIAS))
+        return arrays, arrays[POSITIONS][self._reserved :]
+
+    def _with_one_head(self, arrays: Arrays) -> Arrays:
+        """A task's head where there is one that we can express, and otherwise the MLM head."""
+        self._head, head = sources.task_head(self._kind, self.stored, arrays) or ("", {})
+        parts = {name: NAMES.part_of(name) for name in arrays if NAMES.is_head(name)}
+        # BERT's and DistilBERT's MLM heads use the layers' activation, and Longformer's always uses GELU.
+        is_gelu = self.config.hidden_act == "gelu" or not self._kind.pools
+        if not self._head and is_gelu and "lm_head.bias" in arrays:
+            self._head, parts = "ForMaskedLM", {name: part for name, part in parts.items() if part != "lm_head"}
+        others = [name for name, part in parts.items() if part not in _PRETRAINING_HEADS]
+        self.leave_out(parts.keys() - others, "only pretraining uses them")
+        if others and not head:
+            self.lost_head = (
+                " or ".join(self.stored.get("architectures") or ()) or "a class that config.json does not name"
+            )
+            self.leave_out(others, f"the head of {self.lost_head}, which a Longformer cannot express")
+        else:
+            self.leave_out(others, "the model's class does not use them")
+        has_tanh_pooler = not head and self._kind.activation == "tanh"
+        dropped = {*parts, *(() if has_tanh_pooler else (name for name in arrays if name.startswith("pooler.")))}
+        return {name: x for name, x in arrays.items() if name not in dropped} | head
+
+    def usual_positions(self) -> str:
+        return "inner" if self.is_short and self._head != "ForMaskedLM" else "copy"
 
     def checkpoint(self, config: LongformerConfig, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
         blank = np.zeros((config.first_position, rows.shape[1]), rows.dtype)
         table = np.concatenate([arrays[POSITIONS][: self._reserved] if self._reserved else blank, rows])
         if DECODER in arrays:
             config = dataclasses.replace(config, tie_word_embeddings=False)
-        kind = LongformerForMaskedLM if "lm_head.bias" in arrays else LongformerModel
-        return Checkpoint(config, arrays | {POSITIONS: table}, (kind.__name__,))
+        if self.is_short and self._head in _POOLING_HEADS:
+            config = dataclasses.replace(config, classifier_activation=self._kind.activation)
+        if self._head.endswith("Classification") and config.id2label is None:
+            last = sources.HEAD_LAYERS[self._head][-1]
+            config = dataclasses.replace(config, num_labels=len(arrays[f"{last}.bias"]))
+        return Checkpoint(config, arrays | {POSITIONS: table}, (f"Longformer{self._head or 'Model'}",))
 
-    def outputs(
-        self, long: Checkpoint, encoding: Mapping[str, list[int]], neutral: Neutral
-    ) -> tuple[int, list[Any], list[Any]]:
-        config, arrays = long.config, {name: x for name, x in long.arrays.items() if NAMES.part_of(name) != "pooler"}
+    def as_source(self, long: Checkpoint) -> tuple[Checkpoint, int] | None:
+        if not self.is_short or long.config.max_length <= self._length:
+            return None
+        neutral = self.neutral(long, POSITIONS, long.config.first_position, self._arrays[POSITIONS][self._reserved :])
+        return neutral._replace(config=neutral.config.with_full_attention(self._length)), self._length
+
+    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+        config, head = long.config, self._head
         count = self.sample_length(config, config.max_length, self._length)
         ids = np.array(encoding["input_ids"])
         real, types = ids != config.pad_token_id, np.array(encoding.get("token_type_ids", 0 * ids))
         ids, types = ids[real][:count], np.minimum(types[real][:count], config.type_vocab_size - 1)
-        source_rows = self._arrays[POSITIONS][self._reserved :][:count]
-        config, arrays = neutral(config, arrays, POSITIONS, config.first_position, source_rows)
+        neutral = self.neutral(
+            long, POSITIONS, config.first_position, self._arrays[POSITIONS][self._reserved :][:count]
+        )
+        if head != "ForMultipleChoice":
+            neutral = neutral._replace(arrays={x: y for x, y in neutral.arrays.items() if not x.startswith("pooler.")})
 
         # No kernel: it is the weights that are in question, and the card's kernels may not have been checked.
-        has_head = "lm_head.bias" in arrays
-        options: dict[str, Any] = {} if has_head else {"add_pooling_layer": False}
-        kind: Any = LongformerForMaskedLM if has_head else LongformerModel
-        model = assemble(kind, Checkpoint(config, arrays), self.source.name, implementation="chunked", **options)
+        options: dict[str, Any] = {"implementation": "chunked", **({} if head else {"add_pooling_layer": False})}
+        model = assemble(getattr(encoder, f"Longformer{head or 'Model'}"), neutral, self.source.name, **options)
+        # A trained Longformer's global projections are its own, so no token is global.
+        given = {"input_ids": ids, "token_type_ids": types, "global_indices": np.array([0 if self.is_short else -1])}
+        given = {name: x[None, None] if head == "ForMultipleChoice" else x[None] for name, x in given.items()}
         with jax.default_matmul_precision("highest"):
-            out = cards.jit(lambda model: model(ids[None], token_type_ids=types[None], output_hidden_states=True))(
-                model
-            )
-        sizes = {"heads": config.num_attention_heads, "activation": config.hidden_act, "eps": config.layer_norm_eps}
-        dense = _dense_forward(self._arrays, ids, types, first_position=self._reserved, **sizes)
-        return len(ids), [out.hidden_states[-1][0], *([out.logits[0]] if has_head else [])], list(dense[: 1 + has_head])
+            out = cards.jit(lambda model: model(**given, output_hidden_states=True))(model)
+        ours = [out.hidden_states[-1][0]]
+        if head == "ForQuestionAnswering":
+            ours.append(np.stack([out.start_logits[0], out.end_logits[0]], axis=1))
+        elif head:
+            ours.append(out.logits[0])
+        net = DenseLayers(self._arrays, config.hidden_act, config.layer_norm_eps)
+        hidden = _dense_encoder(net, ids, types, self._reserved, config.num_attention_heads)
+        return (
+            len(ids),
+            ours,
+            [hidden, *([_dense_head(net, head, hidden, config.classifier_activation)] if head else [])],
+        )
 
 
-def _as_longformer(stored: Json, tokenizer: Tokenizer | None) -> LongformerConfig:
-    """A short model's config as a Longformer's of the same length. Its length does not depend on the tokenizer."""
-    if (positions := stored.get("position_embedding_type") or "absolute") != "absolute":
-        raise UsageError(f"The model has {positions!r} positions. Only a learned table of positions can be extended.")
-    first, separator, padding = (getattr(tokenizer, f"{name}_token_id", None) for name in ("cls", "sep", "pad"))
-    special = {"bos_token_id": first, "eos_token_id": separator, "sep_token_id": separator}
-    fields = special | {name: value for name, value in stored.items() if value is not None}
-    if stored["model_type"] == "bert":
-        # BERT never reads its pad_token_id, so it may be wrong. A Longformer skips that token when it counts positions.
-        pad: Any = fields.get("pad_token_id", 0) if padding is None else padding
-        fields |= {"pad_token_id": pad, "max_position_embeddings": fields.get("max_position_embeddings", 512) + pad + 1}
-    elif stored["model_type"] == "roberta":
-        fields.setdefault("vocab_size", 50265)
-    return LongformerConfig.from_dict(fields | {"model_type": "longformer"})
-
-
-def _dense_forward(
-    arrays: Mapping[str, np.ndarray],
-    ids: np.ndarray,
-    types: np.ndarray,
-    *,
-    first_position: int,
-    heads: int,
-    activation: str,
-    eps: float,
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """One unpadded text's last hidden states, and its logits if there is an MLM head."""
-    net, words = DenseLayers(arrays, activation, eps), arrays["embeddings.word_embeddings.weight"]
-    x = words[ids].astype(np.float64) + arrays["embeddings.token_type_embeddings.weight"][types]
-    x += arrays["embeddings.position_embeddings.weight"][first_position + np.arange(len(ids))]
-    x = net.norm(x, "embeddings.LayerNorm")
+def _dense_encoder(net: DenseLayers, ids: np.ndarray, types: np.ndarray, first_position: int, heads: int) -> np.ndarray:
+    """One unpadded text's last hidden states."""
+    arrays, places = net.arrays, np.arange(len(ids))
+    x = arrays[WORDS][ids].astype(np.float64) + arrays[sources.TOKEN_TYPES][types]
+    x = net.norm(x + arrays[POSITIONS][first_position + places], "embeddings.LayerNorm")
+    if "embeddings.projection.weight" in arrays:
+        x = net.linear(x, "embeddings.projection")
+    ahead = places - places[:, None]
+    buckets = 16 * (ahead > 0) + np.digitize(np.abs(ahead), [*range(1, 9), 12, 16, 23, 32, 46, 64, 91])
     for layer in net.each("encoder.layer", ".intermediate.dense.weight"):
         names = [f"{layer}.attention.{name}" for name in ("self.query", "self.key", "self.value", "output.dense")]
-        x = net.norm(x + net.attend(x, x, names, heads), f"{layer}.attention.output.LayerNorm")
+        table = arrays.get(f"{layer}.attention.self.distance_bias", arrays.get(sources.MPNET_BIAS))
+        attended = net.attend(x, x, names, heads, bias=0.0 if table is None else table.T[:, buckets])
+        x = net.norm(x + attended, f"{layer}.attention.output.LayerNorm")
         x += net.feed_forward(x, f"{layer}.intermediate.dense", f"{layer}.output.dense")
         x = net.norm(x, f"{layer}.output.LayerNorm")
-    if "lm_head.bias" not in arrays:
-        return x, None
-    features = net.norm(dense_activation("gelu", net.linear(x, "lm_head.dense")), "lm_head.layer_norm").astype(
-        np.float32
-    )
-    return x, features @ arrays.get("lm_head.decoder.weight", words).T + arrays["lm_head.bias"]
+    return x
+
+
+def _dense_head(net: DenseLayers, head: str, hidden: np.ndarray, activation: str) -> np.ndarray:
+    if head == "ForMaskedLM":
+        features = net.norm(dense_activation("gelu", net.linear(hidden, "lm_head.dense")), "lm_head.layer_norm")
+        return features.astype(np.float32) @ net.arrays.get(DECODER, net.arrays[WORDS]).T + net.arrays["lm_head.bias"]
+    *first, last = sources.HEAD_LAYERS[head]
+    return net.linear(dense_activation(activation, net.linear(hidden[0], first[0])) if first else hidden, last)

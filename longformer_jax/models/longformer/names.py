@@ -36,6 +36,7 @@ NAMES = _Names(
         (r"^layers\.(\d+)\.attention_norm\.", r"encoder.layer.\1.attention.output.LayerNorm."),
         (r"^layers\.(\d+)\.(intermediate|output)\.", r"encoder.layer.\1.\2.dense."),
         (r"^layers\.(\d+)\.output_norm\.", r"encoder.layer.\1.output.LayerNorm."),
+        (r"^widening\.", "embeddings.projection."),
         (r"^pooler\.", "pooler.dense."),
         (r"^lm_head\.norm\.", "lm_head.layer_norm."),
         (r"^lm_head\.decoder$", DECODER),

@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError
 from longformer_jax.models.families import abstract_model
-from longformer_jax.models.pretrained import Params, named_arrays, with_arrays
+from longformer_jax.models.pretrained import Params, named_arrays, with_arrays, with_copies
 from longformer_jax.training.run import checkpoints
 from longformer_jax.training.run.workdir import Workdir
 
@@ -59,10 +59,6 @@ class BestCheckpoint:
         if found is None or found.number != self._number:
             raise UsageError(f"The best weights in {self.folder} cannot be read. Run again to end with the last ones.")
         return found.items["params"]
-
-
-def with_copies(params: Params, copies: Mapping[str, str]) -> dict[str, Any]:
-    return {name: params[copies.get(name, name)] for name in params}
 
 
 @contextlib.contextmanager

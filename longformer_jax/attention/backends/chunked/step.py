@@ -21,6 +21,7 @@ from longformer_jax.errors import UsageError
 # A CPU wants a step's scores in its cache. An accelerator wants enough work to hide the launches.
 _SCORES_PER_STEP_ON_CPU = 700_000
 _SCORES_PER_STEP_ON_ACCELERATOR = 2**25
+_FULL_BLOCK = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Plan:
     window: int  # keys in a block's window
     step_shape: tuple[int, int, int]  # rows, heads and consecutive blocks in a step
     grid: tuple[int, int, int, int]  # steps along rows, heads, subsequences and blocks
+    slides: bool = True  # false for full attention, where every block's window is all the keys
 
     @property
     def steps(self) -> int:
@@ -51,19 +53,24 @@ def make_plans(settings: Settings, operands: Operands, global_count: int) -> lis
         block = _block_size(length, math.ceil(keys / dilation), band.slots)
         if settings.tilings is not None:
             block = settings.tilings.forward.own
+        is_full = block < length and dilation == 1 and min(band.left, band.right) >= keys - 1 and operands.bias is None
+        if is_full and settings.tilings is None:
+            block = max(block, min(length, max(_FULL_BLOCK, budget // keys)))
         blocks = math.ceil(length / block)
         # No block needs a window that reaches past the ends of the keys.
         lead = min(band.left, (blocks - 1) * block + math.ceil(settings.query_start / dilation))
         trail = min(band.right, max(0, math.ceil((keys - settings.query_start) / dilation) - block))
-        window = lead + block + trail
+        lead, window = (0, keys) if is_full else (lead, lead + block + trail)
 
         room = max(1, budget // (block * (window + global_count)))
-        runs = math.ceil(blocks / room)
+        runs = blocks if is_full else math.ceil(blocks / room)
         step_blocks = math.ceil(blocks / runs)
         step_heads = _largest_divisor(len(heads), room // step_blocks)
         step_rows = _largest_divisor(batch, room // (step_blocks * step_heads))
         grid = (batch // step_rows, len(heads) // step_heads, min(dilation, queries), runs)
-        plans.append(Plan(heads, dilation, block, lead, window, (step_rows, step_heads, step_blocks), grid))
+        plans.append(
+            Plan(heads, dilation, block, lead, window, (step_rows, step_heads, step_blocks), grid, not is_full)
+        )
     return plans
 
 
@@ -122,6 +129,8 @@ class Step:
         self.window = (
             settings.query_start + residue + plan.dilation * (block_starts - plan.lead + jnp.arange(plan.window))
         )
+        if not plan.slides:
+            self.window = jnp.arange(plan.window).reshape(1, 1, 1, -1)
         self.j = self.places = self.window
         self.global_j = None
         if tokens.global_indices is not None:
@@ -164,6 +173,8 @@ class Step:
     def band_term(self) -> Array:
         """What the band adds to the scores: the bias or 0 inside it, and -inf outside."""
         flat = self.bias
+        if not self.plan.slides:
+            return jnp.zeros((), jnp.float32)
         if flat is None:
             return jnp.where(self._in_band(), jnp.float32(0), -jnp.inf)
         rows, heads, i = self._bias_indices(flat.shape)

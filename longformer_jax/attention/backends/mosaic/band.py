@@ -14,9 +14,9 @@ from longformer_jax.attention.backends.mosaic.pipeline import Inputs, Outputs, P
 from longformer_jax.attention.backends.mosaic.relative import Table, build_table, with_spare_tiles
 from longformer_jax.attention.backends.mosaic.schedule import TILES_IN_A_PART, Reach, Schedule
 from longformer_jax.attention.backends.mosaic.tiling import GLOBAL_TILING
-from longformer_jax.attention.backends.tiles import Tiling
 from longformer_jax.attention.band import put_heads, take_heads
 from longformer_jax.attention.call import Relative, Settings
+from longformer_jax.attention.tiles import Tiling
 from longformer_jax.devices.cards import target_device
 
 _BLOCKS_WHEN_INTERPRETED = 2  # so few that each takes several jobs

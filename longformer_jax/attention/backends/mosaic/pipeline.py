@@ -23,7 +23,7 @@ from longformer_jax.attention.backends.mosaic.layout import Lanes
 from longformer_jax.attention.backends.mosaic.pairs import Pairs
 from longformer_jax.attention.backends.mosaic.relative import MARGIN, PITCH, Sums, Table, Window
 from longformer_jax.attention.backends.mosaic.schedule import Edge, Job, Schedule
-from longformer_jax.attention.backends.tiles import divide
+from longformer_jax.attention.tiles import divide
 
 # Registers for a computing and for the loading thread, by the number of computing ones. Together they use up what
 # the block is launched with, and asking for more would wait for ever.

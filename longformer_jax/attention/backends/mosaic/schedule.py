@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array
 
 from longformer_jax.attention.backends.mosaic.api import ROWS, Ref
-from longformer_jax.attention.backends.tiles import QUERIES_PER_GLOBAL_PROGRAM, divide
+from longformer_jax.attention.tiles import QUERIES_PER_GLOBAL_PROGRAM, divide
 
 TILES_IN_A_PART = QUERIES_PER_GLOBAL_PROGRAM // ROWS
 

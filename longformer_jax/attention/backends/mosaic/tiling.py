@@ -1,7 +1,7 @@
 """Tile sizes. A computing thread takes 64 own rows, and the ring gets as many of its stages as shared memory holds."""
 
-from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.call import Operands, Settings
+from longformer_jax.attention.tiles import Tiling, Tilings
 
 # By head size. Those for 64 were the fastest on an H100.
 TILINGS = {

@@ -15,7 +15,6 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from longformer_jax.attention.backends.recompute import Upstream
-from longformer_jax.attention.backends.tiles import QUERIES_PER_GLOBAL_PROGRAM, Tiling, ceil_div
 from longformer_jax.attention.backends.triton.memory import (
     Ref,
     View,
@@ -32,6 +31,7 @@ from longformer_jax.attention.backends.triton.tiling import choose_tilings, padd
 from longformer_jax.attention.backends.triton.walk import OwnTile, band_tiles, count_tiles, iota, own_tile, walk_band
 from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.tiles import QUERIES_PER_GLOBAL_PROGRAM, Tiling, ceil_div
 from longformer_jax.devices.sharding import write_rows
 
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from longformer_jax.attention.backends.recompute import Normalizer
-from longformer_jax.attention.backends.tiles import Tiling
 from longformer_jax.attention.backends.triton.memory import Ref, input_views, launch, load_rows, store, store_rows, view
 from longformer_jax.attention.backends.triton.pairs import Pairs, matmul, walk_keys
 from longformer_jax.attention.backends.triton.tiling import choose_tilings
 from longformer_jax.attention.backends.triton.walk import count_tiles, own_tile
 from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
+from longformer_jax.attention.tiles import Tiling
 
 
 def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array
 
-from longformer_jax.attention.backends.tiles import Tiling, divide
 from longformer_jax.attention.backends.triton.tiling import padded_size
 from longformer_jax.attention.backends.triton.walk import iota
 from longformer_jax.attention.call import Operands, Settings, Tokens
+from longformer_jax.attention.tiles import Tiling, divide
 
 Ref = Any  # Pallas has no public type for a kernel's references
 

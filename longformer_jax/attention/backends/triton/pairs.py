@@ -8,12 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from longformer_jax.attention.backends.tiles import Tiling, divide
 from longformer_jax.attention.backends.triton.memory import Ref, load
 from longformer_jax.attention.backends.triton.tiling import padded_size
 from longformer_jax.attention.backends.triton.walk import OwnTile, iota, walk_band
 from longformer_jax.attention.call import HIDDEN, LOG2_E, PADDING, Settings
 from longformer_jax.attention.dropout import keep_mask
+from longformer_jax.attention.tiles import Tiling, divide
 
 Carry = TypeVar("Carry")
 

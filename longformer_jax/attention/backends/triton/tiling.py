@@ -9,8 +9,8 @@ import re
 
 from jax.experimental import pallas as pl
 
-from longformer_jax.attention.backends.tiles import Tiling, Tilings
 from longformer_jax.attention.call import Operands, Settings
+from longformer_jax.attention.tiles import Tiling, Tilings
 from longformer_jax.devices.cards import Device, target_device
 
 SMALLEST_TILE = 16  # of a tensor-core matmul, along every axis

@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from longformer_jax.attention.backends.tiles import TileRange, Tiling, ceil_div, divide, tiles_in_band
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.tiles import TileRange, Tiling, ceil_div, divide, tiles_in_band
 
 Carry = TypeVar("Carry")
 

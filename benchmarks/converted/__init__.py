@@ -1,0 +1,1 @@
+"""Fine-tuned models that are made long with no training, against their sources in transformers."""

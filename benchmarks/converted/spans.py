@@ -1,0 +1,107 @@
+"""Tagging on LitBank's texts, and question answering on COVID-QA."""
+
+import gzip
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import longformer_jax as lf
+from benchmarks.converted.peer import LONGEST, SHORTEST, Findings, Source, timed
+from longformer_jax.data.answers import score_answer
+
+TAGGER, ANSWERER = "dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-squad"
+
+_LONGEST_ANSWER = 30
+
+
+def litbank_texts(data: Path, source: Source, count: int) -> list[str]:
+    files = sorted((data / "litbank" / "entities").iterdir())
+    lines = (file.read_text(encoding="utf-8").splitlines() for file in files)
+    texts = (" ".join(line.split("\t")[0] for line in own if line) for own in lines)
+    return [text for text in texts if SHORTEST <= source.count(text) <= LONGEST][:count]
+
+
+def source_tags(source: Source, text: str, length: int) -> dict[int, str]:
+    """By each token's offset, from the piece in which it is nearest to the middle."""
+    best: dict[int, tuple[float, str]] = {}
+    for first, offsets, output in source.on_pieces(text, length, length // 2):
+        for number, start in enumerate(offsets[:, 0].tolist()):
+            tag = source.model.config.id2label[output.logits[0, first + number].argmax().item()]
+            best[start] = min(best.get(start, (np.inf, "")), (abs(number - length / 2), tag))
+    return {start: tag for start, (_, tag) in best.items()}
+
+
+def word_starts(text: str, words: list[str]) -> list[int]:
+    starts, end = [], 0
+    for word in words:
+        starts.append(text.index(word, end))
+        end = starts[-1] + len(word)
+    return starts
+
+
+def word_f1(tags: list[str], truth: list[str]) -> float:
+    hits = sum(tag == right != "O" for tag, right in zip(tags, truth, strict=True))
+    return 2 * hits / sum(tag != "O" for tag in (*tags, *truth))
+
+
+def tagging(data: Path, count: int = 6) -> Findings:
+    source, pipeline = Source(TAGGER, "ForTokenClassification"), lf.Pipeline(TAGGER)
+    texts = litbank_texts(data, source, count)
+    predictions, seconds = timed(lambda: pipeline.predict(texts))
+    starts = [word_starts(text, own["tokens"]) for text, own in zip(texts, predictions, strict=True)]
+
+    def theirs(length: int) -> list[str]:
+        by_offset = (source_tags(source, text, length) for text in texts)
+        return [tags[start] for tags, own in zip(by_offset, starts, strict=True) for start in own]
+
+    truth, their_seconds = timed(lambda: theirs(256))
+    yield f"{len(texts)} texts, {sum(tag != 'O' for tag in truth)} entity words by the source on pieces of 256", None
+    yield f"{seconds:.0f} s with compiling, and {their_seconds:.0f} s for the source", None
+    yield f"the source on pieces of 512: F1 {word_f1(theirs(512), truth):.3f}", None
+    f1 = word_f1([tag for own in predictions for tag in own["tags"]], truth)
+    yield f"F1 {f1:.3f}, at least 0.92", f1 >= 0.92
+
+
+def covid_questions(data: Path, source: Source, count: int) -> list[dict[str, Any]]:
+    with gzip.open(next((data / "covid_qa").glob("*.json.gz")), "rt", encoding="utf-8") as file:
+        articles = [own for article in json.load(file)["data"] for own in article["paragraphs"]]
+    questions = [
+        {"question": x["question"].strip(), "context": article["context"], "answers": [x["answers"][0]["text"]]}
+        for article in articles
+        if SHORTEST <= source.count(article["context"]) <= LONGEST - 64
+        for x in article["qas"]
+    ]
+    return [questions[number] for number in np.random.default_rng(0).permutation(len(questions))[:count]]
+
+
+def source_answer(source: Source, question: str, context: str) -> str:
+    """With the pieces that it was trained on."""
+    best = (-np.inf, 0, 0)
+    for first, offsets, output in source.on_pieces(context, 384, 128, question):
+        starts, ends = (x[0, first : first + len(offsets)].numpy() for x in (output.start_logits, output.end_logits))
+        extra = np.arange(len(ends)) - np.arange(len(ends))[:, None]
+        scores = np.where((extra >= 0) & (extra < _LONGEST_ANSWER), starts[:, None] + ends, -np.inf)
+        start, end = np.unravel_index(scores.argmax(), scores.shape)
+        best = max(best, (scores.max(), offsets[start, 0], offsets[end, 1]))
+    return context[best[1] : best[2]]
+
+
+def answer_f1(answers: list[str], questions: list[dict[str, Any]]) -> np.ndarray:
+    return np.array([score_answer(x, tuple(own["answers"]))[1] for x, own in zip(answers, questions, strict=True)])
+
+
+def question_answering(data: Path, count: int = 60) -> Findings:
+    source, pipeline = Source(ANSWERER, "ForQuestionAnswering"), lf.Pipeline(ANSWERER)
+    questions = covid_questions(data, source, count)
+    ours, seconds = timed(lambda: [own["answer"] for own in pipeline.predict(questions)])
+    theirs, their_seconds = timed(lambda: [source_answer(source, x["question"], x["context"]) for x in questions])
+    f1, their_f1 = answer_f1(ours, questions), answer_f1(theirs, questions)
+    yield f"{len(questions)} questions: {seconds:.0f} s with compiling, and {their_seconds:.0f} s for the source", None
+    yield f"the difference in F1 has a standard error of {(f1 - their_f1).std() / np.sqrt(len(f1)):.3f}", None
+    share = f1.mean() / their_f1.mean()
+    yield (
+        f"F1 {f1.mean():.3f}, or {share:.2f} of the source's {their_f1.mean():.3f} on pieces, at least 0.9",
+        share >= 0.9,
+    )

@@ -1,0 +1,102 @@
+"""Writes predictions and vectors in the format that the output's suffix names. A file appears only once it is whole."""
+
+import csv
+import itertools
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from longformer_jax.files import replacing
+
+Record = dict[str, Any]
+
+_FORMULA = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_ROWS_IN_A_GROUP = 8192
+
+
+def write_records(records: Iterable[Record], output: Path | None) -> None:
+    if output is None:
+        for line in map(_json, records):
+            tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
+        return
+    with replacing(output) as temporary:
+        _WRITERS.get(output.suffix.lower(), _write_lines)(iter(records), temporary)
+
+
+def _write_lines(records: Iterator[Record], path: Path) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        file.writelines(f"{_json(record)}\n" for record in records)
+
+
+def _write_csv(records: Iterator[Record], path: Path) -> None:
+    """A dict gives a column for each key, and a list is one cell of JSON. Only text is in quotation marks."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        for number, record in enumerate(records):
+            cells: Record = {}
+            for name, value in record.items():
+                is_split = isinstance(value, dict) and name != "id"
+                cells |= {f"{name}.{key}": x for key, x in value.items()} if is_split else {name: value}
+            writer.writerows(map(_cell, row) for row in [*[cells] * (not number), cells.values()])
+
+
+def _cell(value: Any) -> Any:
+    """A spreadsheet would run a text that starts like a formula, unless an apostrophe comes first."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = _json(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def _write_npy(records: Iterator[Record], path: Path) -> list[Any]:
+    """Gives the ids, which the file has no place for."""
+    import numpy as np
+
+    ids, first = [], next(records)
+    header = {"descr": "<f4", "fortran_order": False, "shape": (0, len(first["embedding"]))}
+    with path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)  # it leaves room for the first axis to grow
+        for record in itertools.chain([first], records):
+            file.write(record["embedding"].astype("<f4").tobytes())
+            ids.append(record["id"])
+        file.seek(0)
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (len(ids), len(first["embedding"]))})
+    return ids
+
+
+def _write_parquet(records: Iterator[Record], path: Path) -> None:
+    """The ids' type is known only at the end, so the vectors wait on disk."""
+    import numpy as np
+    import pyarrow as pa
+    from pyarrow import parquet
+
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=f"{path.name}.") as scratch:
+        given, vectors = _write_npy(records, held := Path(scratch, "vectors.npy")), np.load(held, mmap_mode="r")
+        kinds = {type(x) for x in given if x is not None}
+        is_plain = len(kinds) == 1 and not (
+            kinds & {list, dict} or any(x.bit_length() > 63 for x in given if x and int in kinds)
+        )
+        ids = pa.array(given if is_plain else [None if x is None else str(x) for x in given])
+        schema = pa.schema({"id": ids.type, "embedding": pa.list_(pa.float32(), vectors.shape[1])})
+        with parquet.ParquetWriter(path, schema) as writer:
+            for rows in (slice(first, first + _ROWS_IN_A_GROUP) for first in range(0, len(ids), _ROWS_IN_A_GROUP)):
+                lists = pa.FixedSizeListArray.from_arrays(np.ravel(vectors[rows]), vectors.shape[1])
+                writer.write_table(pa.table([ids[rows], lists], schema=schema))
+
+
+def _json(value: Any, ensure_ascii: bool = True) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False, ensure_ascii=ensure_ascii)
+
+
+def _plain(value: Any) -> Any:
+    """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
+    return [float(f"{number:.9g}") for number in value.tolist()] if hasattr(value, "tolist") else str(value)
+
+
+_WRITERS: dict[str, Any] = {".csv": _write_csv, ".npy": _write_npy, ".parquet": _write_parquet}

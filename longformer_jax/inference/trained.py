@@ -1,0 +1,216 @@
+"""A trained model's folder, and a job that runs it over a file or a list of inputs."""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import jax
+from flax import nnx
+from tqdm.auto import tqdm
+
+from longformer_jax.conversion.opening import converted_if_short, require_its_head
+from longformer_jax.data.examples import Example, Tally
+from longformer_jax.data.readers.documents import Corpus
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import numbered, select
+from longformer_jax.devices.mesh import arrange
+from longformer_jax.errors import UsageError, option, whole_number
+from longformer_jax.files import check_format_version, read_json
+from longformer_jax.inference.embedding import Embedder
+from longformer_jax.models.families import read_family
+from longformer_jax.models.pretrained import assemble, read_checkpoint
+from longformer_jax.tasks import predictor
+from longformer_jax.tasks.fine_tuning import FineTuningTask
+from longformer_jax.tasks.mlm import score_corpus
+from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.registry import every_task
+from longformer_jax.tasks.runner import Runner
+from longformer_jax.weights.folder import TASK_SETTINGS, Source
+from longformer_jax.weights.sentence_modules import SentenceModules, read_sentence_modules
+from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
+
+
+class TrainedModel:
+    """A long model's weights are read on first use, so that a mistake in the data shows before that.
+
+    Args:
+        folder: A model folder or hub id.
+        length: What a short model must take, once it is converted.
+        batch_size: The most sequences in one call.
+        **options: For building the model.
+    """
+
+    def __init__(self, folder: str, length: int | None = None, batch_size: int | None = None, **options: Any) -> None:
+        self.batch_size = None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
+        length = None if length is None else whole_number("length", length, 1)
+        self.source, self._options, self._models = Source(folder), options, dict[str, Any]()
+        self.family, stored = read_family(self.source)
+        self.settings = _stored_settings(self.source)
+        self._long = converted_if_short(self.source, length)
+        self.config: Any = self.family.config.from_dict(stored) if self._long is None else self._long.checkpoint.config
+        self.head = self.family.head_of(stored) if self._long is None else self._long.head
+
+    def predictor_class(self) -> type[Predictor] | None:
+        """That of the task which the folder names, or else of ours for its head. None if no task has that head."""
+        if self._long is not None:
+            require_its_head(self._long)
+        tasks = [task for task in every_task() if issubclass(task, FineTuningTask) and "PREDICTOR" in vars(task)]
+        if (name := self.settings.get("task")) is None:
+            usual = (task.PREDICTOR for task in tasks if vars(task).get("IS_DEFAULT"))
+            return next((kind for kind in usual if self.head == kind.HEAD), None)
+        for task in tasks:
+            if task.stored_name() == name:
+                return task.PREDICTOR
+        raise UsageError(
+            f"The model was trained by the task {name}. Import that class, and call lf.predict from Python."
+        )
+
+    def predicting(self, changes: Mapping[str, Any]) -> "Job":
+        """`changes` has settings that replace the folder's own. None keeps one."""
+        if (kind := self.predictor_class()) is None:
+            name = self.source.name
+            raise UsageError(f"{name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
+        if self.settings:
+            return self._job(kind, {"pairs": False} | self.settings, changes)
+        is_recorded = getattr(self.config, "global_tokens", "none") != "none" or getattr(self.config, "dense_length", 0)
+        return self._job(kind, {"reads_whole_text": bool(is_recorded)}, changes)
+
+    def embedding(self, changes: Mapping[str, Any]) -> "Job":
+        is_classifier = self.head == "sequence_classification"
+        own = {"is_classifier": is_classifier, "modules": read_sentence_modules(self.source) or SentenceModules()}
+        kept = {key: x for key, x in self.settings.items() if is_classifier and key in ("length", "text_column")}
+        return self._job(Embedder, kept | own, changes)
+
+    def score_masked(self, corpus: Corpus, **options: Any) -> dict[str, float]:
+        return score_corpus(self.model("masked_lm")[0], self.tokenizer, corpus, **options)
+
+    def model(self, head: str) -> tuple[Any, Any]:
+        """With the same model's structure under full attention, if short input gets that."""
+        if head == "encoder" and self.head != head and self.head in self._models:
+            model, dense = self._models[self.head]
+            return model.backbone, dense and dense.backbone
+        if head not in self._models:
+            kind: Any = self.family.classes[head]
+            options = self._options | ({"add_pooling_layer": False} if head == "encoder" else {})
+            checkpoint = read_checkpoint(kind, self.source, {}) if self._long is None else self._long.checkpoint
+            model, dense = assemble(kind, checkpoint, self.source.name, needs_head=True, **options), None
+            if length := getattr(self.config, "dense_length", None):
+                config = model.config.with_full_attention(length)
+                dense = nnx.eval_shape(lambda: kind(config, rngs=nnx.Rngs(0), **options))
+            self._models[head] = model, dense
+        return self._models[head]
+
+    def forget_source(self) -> None:
+        """Once the weights are on the devices, a converted model's copy on the host is of no more use."""
+        self._long = None
+
+    @functools.cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = open_tokenizer(self.source) if self._long is None else self._long.tokenizer
+        check_tokenizer(tokenizer, self.config.vocab_size, self.config.pad_token_id, masks=False)
+        return tokenizer
+
+    def _job(self, kind: type[Predictor], own: Mapping[str, Any], changes: Mapping[str, Any]) -> "Job":
+        config = self.config
+        if kind.HEAD not in self.family.classes:
+            raise UsageError(f"The model is {self.family.name}, not a Longformer encoder. Check the path.")
+        settings = {"length": config.max_length or predictor.USUAL_LENGTH, **kind.SETTINGS, **own}
+        settings["problem_type"] = getattr(config, "problem_type", None)
+        given = {key: value for key, value in changes.items() if value is not None}
+        for key in given.keys() - {"length", "id_column", *kind.SETTINGS, *(f"{x}_column" for x in kind.COLUMNS)}:
+            roles = ", ".join(role for role in kind.COLUMNS if role not in kind.OPTIONAL)
+            raise UsageError(f"{option(key)} is not for this model, which reads {roles}. Leave it out.")
+        kind.check_settings(settings | given)
+        for role, usual in kind.COLUMNS.items():
+            if isinstance(trained := settings.get(f"{role}_column"), str):
+                settings[f"{role}_column"] = tuple(dict.fromkeys((trained, *usual)))
+        settings |= given
+        length = whole_number("length", settings["length"], predictor.SHORTEST_LENGTH)
+        if length > (config.max_length or length):
+            raise UsageError(f"The length is {length:,}, and the model takes {config.max_length:,} tokens. Lower it.")
+        return Job(self, kind(config, self.tokenizer, settings), settings)
+
+
+@dataclasses.dataclass
+class Job:
+    """Predicting or embedding, with one model and one set of settings."""
+
+    trained: TrainedModel
+    predictor: Predictor
+    settings: dict[str, Any]
+
+    @functools.cached_property
+    def runner(self) -> Runner:
+        """It uses every local device, unless the caller has chosen a device or a mesh."""
+        is_chosen = jax.config.jax_default_device or not jax.sharding.get_abstract_mesh().empty  # type: ignore[attr-defined]
+        mesh = None if is_chosen or jax.local_device_count() == 1 else arrange(jax.local_devices())
+        return Runner(self.predictor, self.trained.batch_size, mesh).use(*self.trained.model(self.predictor.HEAD))
+
+    def on_data(self, data: Dataset, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
+        """Files are read twice: a bad row should not wait for hours of work, and the bar needs the total."""
+        tally, total, has_ids = Tally(), None, False
+
+        def examples() -> Iterator[Example]:
+            tally.counts.clear()
+            return itertools.islice(self.predictor.read(data, self.settings, tally, answers), most)
+
+        if data.files():
+            total = 0
+            for example in tqdm(examples(), desc="Checking", unit=" examples", disable=None, leave=False, delay=1):
+                total, has_ids = total + 1, has_ids or example.id is not None
+                if answers:
+                    self.predictor.target(example)
+        count = 0
+        for result in self._run(examples(), total, tally, data.path, has_ids):
+            count += 1
+            yield result
+        if not count:
+            raise UsageError(f"{data.path} holds no examples. Check the path.")
+
+    def on_inputs(self, inputs: Iterable[Any]) -> Iterator[tuple[Example, Prediction]]:
+        """A list is checked before the model runs. Any other iterable is streamed."""
+        if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
+            raise UsageError(f"The inputs are a {type(inputs).__name__}. Give a list of strings or of dicts.")
+        records, tally = numbered(itertools.starmap(self._record, enumerate(inputs)), "Input", start=0), Tally()
+        rows = select(records, *self.predictor.columns(self.settings, False), "The first input", tally)
+        examples: Iterable[Example] = (self.predictor.example(row, self.settings, tally) for row in rows)
+        total = len(examples := list(examples)) if isinstance(inputs, Sized) else None
+        return self._run(examples, total, tally, "The inputs", has_ids=False)
+
+    def _record(self, number: int, item: Any) -> dict[str, Any]:
+        if isinstance(item, Mapping):
+            return dict(item)
+        kind = self.predictor
+        roles = [role for role in kind.COLUMNS if role != kind.ANSWER and role not in kind.OPTIONAL]
+        if len(roles) > 1:
+            raise UsageError(
+                f"Input {number} is a {type(item).__name__}. This model needs dicts of {', '.join(roles)}."
+            )
+        may_be_pair = (
+            kind.HEAD == "sequence_classification" and kind.OPTIONAL and self.settings.get("pairs") is not False
+        )
+        if may_be_pair and not isinstance(item, str) and isinstance(item, Sized) and len(item) == 2:
+            return dict(zip((*roles, *kind.OPTIONAL), item, strict=True))  # type: ignore[call-overload]
+        return {roles[0]: item}
+
+    def _run(
+        self, examples: Iterable[Example], total: int | None, tally: Tally, origin: str, has_ids: bool
+    ) -> Iterator[tuple[Example, Prediction]]:
+        """An example without an id gets its number, unless that could be taken for another row's id."""
+        examples = (x if has_ids or x.id is not None else dataclasses.replace(x, id=n) for n, x in enumerate(examples))
+        if total != 0:
+            runner = self.runner
+            with tqdm(total=total, desc="Running", unit=" examples", disable=None, leave=False, delay=0.5) as bar:
+                yield from runner.predict(examples, bar.update)
+        tally.report(origin)
+        self.predictor.tally.report(origin)
+
+
+def _stored_settings(source: Source) -> dict[str, Any]:
+    """Empty for a model that was trained elsewhere."""
+    if (path := source.file(TASK_SETTINGS)) is None:
+        return {}
+    check_format_version(path, settings := read_json(path), predictor.SETTINGS_VERSION)
+    return settings
