@@ -32,6 +32,7 @@ nav:
   - tutorial.md
   - Use a model:
       - converting.md
+      - modernbert.md
       - pretraining.md
       - fine-tuning.md
       - tasks.md

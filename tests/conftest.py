@@ -84,6 +84,15 @@ def no_compilation_cache_here():
         yield
 
 
+@pytest.fixture(autouse=True, scope="session")
+def no_check_at_length():
+    """It compiles two more programs for each of the many tiny conversions. Its own tests turn it on again."""
+    with pytest.MonkeyPatch.context() as patch:
+        if "download" not in os.environ.get("REQUIRE", "").split():
+            patch.setattr("longformer_jax.conversion.convert.agreement_at_length", lambda *_: [])
+        yield
+
+
 @pytest.fixture(autouse=True)
 def log_as_a_library(monkeypatch):
     """A command takes the package's logger for itself, which would hide it from later tests."""

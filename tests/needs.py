@@ -18,7 +18,7 @@ _NEEDS = {
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
     "slow": (False, "takes a minute or so: set REQUIRE=slow"),
     "exhaustive": (False, "is one of many slow cases: set REQUIRE='slow exhaustive'"),
-    "download": (False, "downloads 4.7 GB of models from the hub: set REQUIRE=download"),
+    "download": (False, "downloads 6.3 GB of models from the hub: set REQUIRE=download"),
 }
 
 

@@ -20,11 +20,13 @@ from longformer_jax.training.config import KEYS, flatten
 MEMBERS = (
     "__call__",
     "attention_weights",
+    "embed",
     "encode",
     "from_pretrained",
     "generate",
     "init_cache",
     "max_length",
+    "predict",
     "resize_token_embeddings",
     "row_losses",
     "save_pretrained",
@@ -48,7 +50,7 @@ def passed_on(name):
     """The keywords that a function takes through `**`."""
     predictors = [task.PREDICTOR for task in TASKS.values() if hasattr(task, "PREDICTOR")]
     settings = {key for x in predictors for key in (*x.SETTINGS, "id_column", *(f"{y}_column" for y in x.COLUMNS))}
-    if name.startswith("LongformerFor") and name.endswith(".__call__"):
+    if name.startswith(("LongformerFor", "ModernBertFor")) and name.endswith(".__call__"):
         return keywords(lf.LongformerModel.__call__)
     return {
         "LongformerSelfAttention.attention_weights": keywords(lf.LongformerSelfAttention.__call__),
@@ -56,7 +58,7 @@ def passed_on(name):
         "attention_fn": [x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window"))],
         "convert": POOLING_FIELDS,
         "load_model": ("revision", "dtype", "implementation", *keywords(lf.LongformerModel.from_pretrained)),
-        "predict": sorted(settings - {"indicator_lists"}),
+        **dict.fromkeys(("predict", "Pipeline"), sorted(settings - {"indicator_lists"})),
     }.get(name, ())
 
 
@@ -64,7 +66,7 @@ def described(name, member):
     if not callable(member):
         return name
     if dataclasses.is_dataclass(member):
-        return f"{name}: {' '.join(field.name for field in dataclasses.fields(member))}"
+        return f"{name}: {' '.join(field.name for field in dataclasses.fields(member) if field.init)}"
     parameters = inspect.signature(member.__init__ if inspect.isclass(member) else member).parameters.values()
     named = [x for x in parameters if x.name != "self" and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
     own = [x.name if x.kind == x.KEYWORD_ONLY else f"{n}={x.name}" for n, x in enumerate(named)]

@@ -15,6 +15,7 @@ import pytest
 
 from longformer_jax.cli import main
 from longformer_jax.data.readers import corpora
+from tests.conversion.samples import write_bert
 from tests.encoder.samples import TEXT, write_source
 from tests.led.samples import write_bart
 from tests.needs import ROOT, needs
@@ -50,8 +51,9 @@ def shortened(arguments):
 
 
 def write_stand_ins(monkeypatch):
-    for name in ("distilbert/distilroberta-base", "FacebookAI/roberta-base"):
+    for name in ("distilbert/distilroberta-base", "sentence-transformers/all-MiniLM-L6-v2"):
         write_source(Path(name))
+    write_bert(Path("dslim/bert-base-NER"), "ForTokenClassification")
     write_bart(Path("facebook/bart-large-cnn"), max_length=12)
     for name in ("book.txt", "held_out.txt", "enwik8"):
         Path(name).write_text(TEXT[:3000], encoding="utf-8")

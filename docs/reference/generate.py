@@ -17,9 +17,11 @@ _MARK = re.compile(r"<!-- generated: (\w+) -->")
 _METHODS = (
     "__call__",
     "attention_weights",
+    "embed",
     "encode",
     "generate",
     "init_cache",
+    "predict",
     "row_losses",
 )
 _SHARED_METHODS = ("from_pretrained", "save_pretrained", "resize_token_embeddings")

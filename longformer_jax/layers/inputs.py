@@ -109,8 +109,8 @@ def special_indices(
     if ids is not None and config.sep_token_id is not None:
         separates, known = real & (ids == config.sep_token_id), checks.concrete(input_ids)
         middle = first(separates)
-        second = first(real & ~separates & (places > middle))  # RoBERTa has two separators there
-        parts += [middle, jnp.minimum(second - 1, end)]
+        another = jnp.where(separates & (places == middle + 1), places, -1).max(axis=1, keepdims=True)  # RoBERTa's
+        parts, second = [*parts, middle, another], jnp.maximum(middle, another) + 1
         may_be_pair = known is None or (known == config.sep_token_id).sum(axis=1).max() > 1
         if with_shorter_text and may_be_pair:
             sizes, steps = (middle - start - 1, end - second), jnp.arange(MOST_GLOBAL_TEXT_TOKENS)

@@ -1,10 +1,10 @@
 """Finds a task by its name. Every file in this folder is looked at, so a new task needs no entry here."""
 
-from typing import Any
 import importlib
 import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from longformer_jax.errors import UsageError
 from longformer_jax.tasks.task import Task

@@ -39,7 +39,7 @@ def open_starting_model(
     if family.lengthener is not None:
         own, is_short = family.lengthener.as_long_config(stored, None)
         pooling = {key: changes[key] for key in POOLING_FIELDS if changes.get(key, ()) != ()}
-        if own.pooling_layers:
+        if getattr(own, "pooling_layers", ()):
             if changed := [key for key in pooling if key != "pooling_layers" and pooling[key] != getattr(own, key)]:
                 message = "%s has a second level, and model.%s changes how it works."
                 logger.warning(message, name, " and model.".join(changed))

@@ -1,6 +1,7 @@
 """Every back end against the float64 oracle, outputs and gradients."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,8 @@ from hypothesis import strategies as st
 
 from longformer_jax.attention.backends.chunked import step as plan
 from longformer_jax.attention.band import Band
-from longformer_jax.attention.call import Operands
-from longformer_jax.attention.op import attend
+from longformer_jax.attention.call import Operands, Settings
+from longformer_jax.attention.op import attend, banded_attention
 from tests.attention import oracle
 from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention, slow_mosaic
 
@@ -84,7 +85,7 @@ def test_edges(name, implementation):
         )
     ],
 )
-def test_the_edges_on_mosaic_that_ci_has_time_for(name):
+def test_the_main_edges_on_mosaic(name):
     CASES[name].check("mosaic")
 
 
@@ -161,6 +162,22 @@ def test_oracle_agrees_with_jax_where_jax_has_the_feature():
     with jax.default_matmul_precision("highest"):
         theirs = jax.nn.dot_product_attention(**arrays, local_window_size=(7, 3))
     np.testing.assert_allclose(theirs, case.expected()["out"], atol=1e-5)
+
+
+def test_chunked_gives_full_attention_no_more_keys_than_there_are():
+    query, key, value, cotangent = jax.random.normal(jax.random.key(0), (4, 2, 1100, 1, 4))
+    mask = np.arange(1100) < np.array([[1100], [700]])
+    (loop,) = plan.make_plans(Settings(Band(1099, 1099, (1,), False), 1.0), Operands(query, key, value), 0)
+    assert (loop.window, loop.steps > 2) == (1100, True)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(implementation):
+        options = {"attention_mask": mask, "global_indices": [[3], [9]], "implementation": implementation}
+        options |= {"window": 4000, "dropout_rate": 0.1, "dropout_key": jax.random.key(1)}
+        out, pullback = jax.vjp(functools.partial(banded_attention, **options), query, key, value)
+        return out, *pullback(cotangent)
+
+    np.testing.assert_allclose(both_passes("chunked"), both_passes("reference"), atol=1e-4)
 
 
 @pytest.mark.parametrize("budget", [1, 9_000])

@@ -48,7 +48,8 @@ class Dataset:
         given: dict[str, Any] = {
             x.name: options[x.name] for x in dataclasses.fields(cls) if options.get(x.name) is not None
         }
-        return cls(**given | {"path": path, "split": split})
+        given |= {"path": path, "split": split}
+        return cls(**given)
 
     def files(self) -> list[Path]:
         """Empty for a hub dataset."""

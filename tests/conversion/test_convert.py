@@ -8,7 +8,6 @@ import transformers
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.conversion import convert as conversion
 from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.weights.folder import Source
@@ -139,14 +138,18 @@ def save_another_tokenizer(words, folder, length):
 @pytest.mark.parametrize(
     ("name", "fault", "message"),
     [
-        ("lengthen_positions", lambda rows, length, *_: np.resize(rows[::-1], (length, 24)), "differs from"),
-        ("save_tokenizer", save_another_tokenizer, "gives other ids"),
+        (
+            "models.lengthen.lengthen_positions",
+            lambda rows, length, *_: np.resize(rows[::-1], (length, 24)),
+            "differs from",
+        ),
+        ("conversion.convert.save_tokenizer", save_another_tokenizer, "gives other ids"),
     ],
 )
 def test_the_checks_catch_a_fault_and_the_old_model_stays(source, tmp_path, monkeypatch, name, fault, message):
     output = write_source(tmp_path / "output")
     before = {path.name: path.read_bytes() for path in output.iterdir()}
-    monkeypatch.setattr(conversion, name, fault)
+    monkeypatch.setattr(f"longformer_jax.{name}", fault)
     with pytest.raises(ValueError, match=message):
         lf.convert(source, output, max_length=30, overwrite=True)
     assert {path.name: path.read_bytes() for path in output.iterdir()} == before

@@ -1,0 +1,38 @@
+import numpy as np
+import pytest
+import transformers
+
+import longformer_jax as lf
+from tests.conversion.samples import in_torch, results
+from tests.encoder.samples import call
+from tests.needs import ROOT, needs
+
+pytestmark = [needs("download"), needs("compare"), pytest.mark.usefixtures("full_precision")]
+
+SPEECH = " ".join((ROOT / "longformer_jax" / "conversion" / "speech.txt").read_text().split())
+
+
+def test_a_converted_tagger_works_at_length_and_only_with_its_global_tokens(tmp_path):
+    def f1(name, **options):
+        return float(lf.convert("dslim/bert-base-NER", tmp_path / name, **options).split("an F1 of ")[1].split()[0])
+
+    assert f1("special") > 0.7
+    assert f1("none", global_tokens="none") < 0.5
+
+
+@pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])
+def test_an_embedder_gives_its_sources_vectors_on_what_that_can_read(name):
+    from sentence_transformers import SentenceTransformer
+
+    source, texts = SentenceTransformer(f"sentence-transformers/{name}"), [SPEECH[:2250]]
+    source.max_seq_length = 512
+    assert 450 < len(source.tokenizer(texts[0])["input_ids"]) <= 512
+    np.testing.assert_allclose(lf.embed(f"sentence-transformers/{name}", texts), source.encode(texts), atol=1e-5)
+
+
+def test_modernbert_matches_transformers():
+    name = "answerdotai/ModernBERT-base"
+    inputs = dict(transformers.AutoTokenizer.from_pretrained(name)([SPEECH[:2000]], return_tensors="np"))
+    theirs = in_torch(transformers.AutoModel.from_pretrained(name).double().requires_grad_(False), inputs)
+    ours = results(call(lf.ModernBertModel.from_pretrained(name), **inputs))
+    np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
