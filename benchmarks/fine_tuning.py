@@ -109,9 +109,13 @@ def main() -> None:
     parser.add_argument("name", choices=RUNS)
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--workdir", type=Path, default=Path("runs/fine-tuning"), metavar="DIR")
+    parser.add_argument("--global_tokens", choices=("special", "none"), help="in place of the converted model's")
     arguments = parser.parse_args()
     keep_freed_memory()
-    run, home = RUNS[arguments.name], arguments.workdir / arguments.name
+    run, home = (
+        RUNS[arguments.name],
+        arguments.workdir / "-".join(filter(None, [arguments.name, arguments.global_tokens])),
+    )
     home.mkdir(parents=True, exist_ok=True)
     train, validation, test = run.split(arguments.data, home)
     config = lf.load_config(run.config)
@@ -120,6 +124,8 @@ def main() -> None:
 
     paths = {"init_from": str(start), "data.path": str(train), "data.eval_path": str(validation)}
     config.update_from_flattened_dict(paths | run.changes)
+    if arguments.global_tokens:
+        config.model.global_tokens = arguments.global_tokens
     began = time.perf_counter()
     lf.train(config, home / "run")
     print(f"Training took {(time.perf_counter() - began) / 60:.1f} minutes.", flush=True)

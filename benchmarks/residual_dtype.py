@@ -26,10 +26,10 @@ def main() -> int:
 
     bits = {}
     with tempfile.TemporaryDirectory() as scratch:
-        lf.convert("FacebookAI/roberta-base", f"{scratch}/model")
+        lf.convert("FacebookAI/roberta-base", f"{scratch}/model", global_tokens="none")
         for residual in ("float32", "bfloat16"):
-            options = {"sequences": arguments.sequences, "dtype": "bfloat16", "residual_dtype": residual}
-            scores = TrainedModel(f"{scratch}/model", **options).score_masked(Corpus(arguments.data))
+            model = TrainedModel(f"{scratch}/model", dtype="bfloat16", residual_dtype=residual)
+            scores = model.score_masked(Corpus(arguments.data), sequences=arguments.sequences)
             bits[residual] = scores["bits_per_masked_token"]
             print(f"{residual:9}{bits[residual]:.4f} bits on {scores['masked_tokens']:,} masked tokens", flush=True)
     difference = abs(bits["bfloat16"] - bits["float32"])

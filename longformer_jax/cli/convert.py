@@ -13,7 +13,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--window",
         type=_numbers,
         metavar="W[,W...]",
-        help="both sides together; one, or one per layer (default: a long model's own, 512, or 1024 for BART)",
+        help="both sides together; one, or one per layer (default: a long model's own; otherwise 512, but 256 for a "
+        "tagger, 384 for question answering and 1024 for BART)",
     )
     parser.add_argument(
         "--dilation",
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--positions",
         choices=("copy", "inner", "interpolate", "random"),
-        help="repeat the source's position rows or those inside its ends, stretch them, or keep them and draw the rest "
+        help="repeat the source's position rows or those that suit its head, stretch them, or keep them and draw the rest "
         "(default: copy for a language model, and otherwise inner)",
     )
     parser.add_argument(

@@ -102,9 +102,10 @@ def convert(
         max_length: The longest input, in tokens. 4,096 by default, and 16,384 for BART. A long model keeps its
             own if that is more, or if it gains a second level.
         window: An even int, or one per layer. A long model keeps its own by default; otherwise 512, or 1,024 for
-            BART, or 256 with `pooling_layers`. For ModernBERT it is that of the full layers.
+            BART, 384 for question answering, and 256 for a tagger or with `pooling_layers`. For ModernBERT it is
+            that of the full layers.
         dilation: An int, or one entry per layer, each an int or one per head. 1 by default; a long model keeps its own.
-        positions: "copy" repeats the source's position rows, and "inner" those that are not near its ends.
+        positions: "copy" repeats the source's position rows, and "inner" those that suit its head and window.
             "interpolate" stretches them, and "random" keeps them and draws the new ones. By default "copy" for a
             language model or a long one, and "inner" for any other.
         global_tokens: "special" or "none", as in `LongformerConfig`. A short encoder gets "special" by default.

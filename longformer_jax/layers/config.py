@@ -180,6 +180,10 @@ class EncoderConfig(BandedConfig):
         """For input of up to that length."""
         return dataclasses.replace(self, attention_window=2 * length)
 
+    def dense_inputs(self, shape: tuple[int, ...]) -> dict[str, Any]:
+        """What a batch within `dense_length` needs besides full attention, to give the source's result."""
+        return {}
+
     @property
     def label_names(self) -> tuple[str, ...]:
         """Those of `id2label`. Labels that have none, or only transformers' LABEL_0, go by their numbers."""

@@ -96,15 +96,15 @@ class TableLengthener(Lengthener):
     def checkpoint(self, config: Any, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
         """With these position rows."""
 
-    def usual_positions(self) -> str:
-        """Called after `read`."""
-        return "copy"
+    def new_positions(self, config: Any, rows: np.ndarray, method: str | None, seed: int) -> tuple[Any, np.ndarray]:
+        """The long table, and the config with what it must record of that. Called after `read`."""
+        return config, lengthen_positions(rows, config.max_length, method or "copy", config.initializer_range, seed)
 
     def lengthen(self, length: int | None, changes: Json, positions: str | None, seed: int) -> Checkpoint:
         original = self.config
         if length is None and not self.is_short:
             length = original.max_length if "pooling_layers" in changes else max(self.USUAL_LENGTH, original.max_length)
-        length, self.is_interpolated = length or self.USUAL_LENGTH, positions == "interpolate"
+        length, self.positions = length or self.USUAL_LENGTH, positions
         config = self.resized(length, changes)
         if self.is_short and config.pooling_layers and "attention_window" not in changes:
             config = dataclasses.replace(config, attention_window=_FIRST_LEVEL_WINDOW)
@@ -112,8 +112,7 @@ class TableLengthener(Lengthener):
         _check_memory(length, self.layers.hidden_size)
 
         arrays, source_rows = self.read()
-        self.positions = positions or self.usual_positions()
-        rows = lengthen_positions(source_rows, length, self.positions, config.initializer_range, seed)
+        config, rows = self.new_positions(config, source_rows, positions, seed)
         weights = config.pooling_method.endswith("ldconv") * self.layers.num_attention_heads * config.pooling_kernel
         for layer in () if original.pooling_layers else config.pooling_layers:
             arrays |= second_level(arrays, self.ATTENTION.format(layer), not config.pooling_shares_weights, weights)
@@ -123,7 +122,7 @@ class TableLengthener(Lengthener):
         """Without what makes it differ from its source by design."""
         pooling_counts = bool(self.config.pooling_layers or long.config.pooling_shares_weights)
         kept = {name: array for name, array in long.arrays.items() if not (pooling_counts and ".pooled." in name)}
-        if self.is_interpolated:
+        if self.positions == "interpolate" or getattr(long.config, "moved_positions", 0):
             kept[positions] = kept[positions].copy()
             kept[positions][first : first + len(source_rows)] = source_rows
         layers = () if pooling_counts else long.config.pooling_layers
@@ -132,7 +131,7 @@ class TableLengthener(Lengthener):
 
     def notes(self, config: Any) -> list[str]:
         notes = []
-        if self.is_interpolated and config.max_length != self.config.max_length:
+        if self.positions == "interpolate" and config.max_length != self.config.max_length:
             notes.append("By design it differs from the source on short input too: its positions are interpolated.")
         if config.attention_dilation != 1:
             notes.append("By design it differs from full attention on short input too: its attention is dilated.")

@@ -24,7 +24,7 @@ SETTINGS_VERSION = 1
 USUAL_LENGTH = 4096  # for a model that has no limit
 SHORTEST_LENGTH = 16
 
-_MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "global_indices")
+_MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_indices")
 
 
 class Predictor(abc.ABC):

@@ -116,6 +116,8 @@ class Runner:
 
     def _run(self, shape: Shape, inputs: Batch) -> Any:
         weights, scope = self._weights, contextlib.ExitStack()
+        if shape.is_dense:
+            inputs = inputs | self.predictor.config.dense_inputs(inputs["input_ids"].shape)
         with scope:
             if self.mesh is not None and len(inputs["input_ids"]) > 1:
                 self._copies = self._copies or jax.device_put(weights, NamedSharding(self.mesh, PartitionSpec()))

@@ -21,6 +21,14 @@ def write_bert(folder, head="ForSequenceClassification", labels=TAGS, **config):
     return folder
 
 
+def with_positions(folder, head, count):
+    """A BERT with so many position rows, and those rows."""
+    rows = np.random.default_rng(4).normal(0, 1, (count, 24)).astype(np.float32)
+    write_bert(folder, head, max_position_embeddings=count)
+    edit_tensors(folder, lambda arrays: arrays | {"bert.embeddings.position_embeddings.weight": rows})
+    return folder, rows
+
+
 def add_sentence_modules(folder, pooling, *later, **settings):
     kinds = ["Transformer", "Pooling", *later]
     paths = ["", *(f"{number}_{kind}" for number, kind in enumerate(kinds) if number)]

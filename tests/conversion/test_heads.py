@@ -12,7 +12,7 @@ from longformer_jax.cli import main
 from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.data.sequences import Layout, Piece
 from longformer_jax.layers.inputs import special_indices
-from tests.conversion.samples import TAGS, in_torch, results, write_bert, write_with_transformers
+from tests.conversion.samples import TAGS, in_torch, results, with_positions, write_bert, write_with_transformers
 from tests.encoder.samples import TEXT, call, edit_tensors, randomized, small_config, small_tokenizer, write_source
 from tests.needs import needs
 from tests.tasks.samples import started, task_config, write_lines
@@ -108,6 +108,37 @@ def test_the_report_and_the_folder_of_a_tagger(tmp_path, monkeypatch):
     longer = lf.load_model(tmp_path / "longer")
     assert (longer.config.label_names, longer.config.global_tokens) == (TAGS, "special")
     np.testing.assert_equal(np.asarray(longer.classifier.kernel[...]).T, old["classifier.weight"])
+
+
+@pytest.mark.parametrize(("head", "used"), [(HEADS[1], 256), (HEADS[2], 384)])
+def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, used, tmp_path, monkeypatch):
+    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+    source, rows = with_positions(tmp_path / "source", head, 400)
+
+    def converted(origin, name, **options):
+        lf.convert(origin, tmp_path / name, **options)
+        model = lf.load_model(tmp_path / name)
+        return model.config, np.asarray(model.longformer.embeddings.position[1:])
+
+    config, table = converted(source, "long", max_length=1000)
+    assert (config.attention_window, config.source_max_length, config.dense_length) == (used, used, 400)
+    repeated = [*rows[:used], *[*rows[used // 16 : used - 1]] * 4]
+    np.testing.assert_equal(table, [*repeated[: 600 + used], *rows[used:]])
+    assert converted(tmp_path / "long", "same", max_length=1000)[0] == config
+    assert converted(tmp_path / "long", "longer", max_length=1100)[0].dense_length == used
+    for name, options in {"wide": {"window": 512}, "copied": {"positions": "copy"}}.items():
+        config, table = converted(source, name, max_length=1000, **options)
+        assert (config.attention_window, config.moved_positions) == (512, 0)
+        np.testing.assert_equal(table[:400], rows)
+
+
+def test_short_text_still_gets_the_sources_rows_that_were_moved(tmp_path, monkeypatch):
+    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+    source, _ = with_positions(tmp_path / "source", HEADS[1], 300)
+    ids = small_tokenizer("bert")(text := "a " * 290, return_tensors="np")["input_ids"]
+    lf.convert(source, tmp_path / "dense", max_length=300, window=600)
+    expected = call(lf.load_model(tmp_path / "dense").longformer, input_ids=ids).last_hidden_state.mean(axis=1)
+    np.testing.assert_allclose(lf.embed(source, [text], pooling="mean"), expected, atol=1e-5)
 
 
 @needs("slow")

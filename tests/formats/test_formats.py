@@ -17,7 +17,7 @@ from tests.training.runs import results
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
-NEWEST = max(workdir.FORMAT_VERSION, model_config.FORMAT_VERSION, predictor.SETTINGS_VERSION)
+NEWEST = max(workdir.FORMAT_VERSION, model_config.NEWEST_VERSION, predictor.SETTINGS_VERSION)
 
 
 @pytest.fixture(params=range(1, NEWEST + 1))

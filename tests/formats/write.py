@@ -42,7 +42,7 @@ def write_runs():
     characters["model"] |= SMALL
     stages = {"steps": 4, "length": 32, "batch_size": 4, "learning_rate": 0.01}
     labels = {"task": "classification", "init_from": "start", "data": {"path": "rows.jsonl"}, "stages": stages}
-    write_model(Path("start"), num_attention_heads=2, hidden_dropout_prob=0.1, **SMALL)
+    write_model(Path("start"), num_attention_heads=2, hidden_dropout_prob=0.1, global_tokens="special", **SMALL)
     runs = {}
     for name, config in (("char-lm", characters), ("classification", labels | {"log_every": 1})):
         lf.train(config | {"max_steps": 2}, name)
@@ -63,7 +63,14 @@ def write_models():
     randomized(lf.LongformerForMaskedLM, small_config(**tiny | ours)).save_pretrained("pooled")
     sizes = {"d_model": 6, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
     randomized(lf.LEDForConditionalGeneration, led_config(**sizes)).save_pretrained("led")
+    converted = {"global_tokens": "special", "dense_length": 12, "source_max_length": 8, "moved_positions": 4}
+    converted |= {"classifier_activation": "relu", "embedding_size": 4, "relative_attention_num_buckets": 32}
+    randomized(lf.LongformerForSequenceClassification, small_config(**tiny | converted)).save_pretrained("converted")
+    modern = tiny | {"num_hidden_layers": 2, "local_attention": 2, "pad_token_id": 1, "sep_token_id": 2}
+    randomized(lf.ModernBertForMaskedLM, lf.ModernBertConfig(**modern)).save_pretrained("modernbert")
     kinds = {
+        "converted": "LongformerForSequenceClassification",
+        "modernbert": "ModernBertForMaskedLM",
         "char-lm/model": "CharLM",
         "classification/model": "LongformerForSequenceClassification",
         "pooled": "LongformerForMaskedLM",

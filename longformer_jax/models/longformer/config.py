@@ -5,6 +5,8 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
+
 from longformer_jax.attention.band import Band
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
@@ -99,6 +101,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         rope_theta: The base of the rotary positions' wavelengths.
         max_position_embeddings: The table's rows. The first `pad_token_id + 1` are reserved, as in transformers.
         source_max_length: Set by the converter: how many positions are the source model's own.
+        moved_positions: Set by the converter: how many more of the source's position rows end the table.
         num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
@@ -113,7 +116,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
 
     MODEL_TYPE = "longformer_jax"
     POSITION_TYPES = ("absolute", "rotary")
-    SINCE_VERSION_2 = ("global_tokens", "dense_length", *_BEYOND_TRANSFORMERS)
+    SINCE_VERSION_2 = ("global_tokens", "dense_length", "moved_positions", *_BEYOND_TRANSFORMERS)
 
     position_embedding_type: str = "absolute"
     hidden_act: str = "gelu"
@@ -122,6 +125,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     eos_token_id: int | None = 2
     sep_token_id: int | None = 2
     source_max_length: int | None = None
+    moved_positions: int = 0
     embedding_size: int | None = None
     relative_attention_num_buckets: int | None = None
 
@@ -143,6 +147,9 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         for name in ("bos_token_id", "eos_token_id", "sep_token_id", "source_max_length"):
             if getattr(self, name) is not None:
                 self._store(name, whole_number(name, getattr(self, name), 0))
+        self._store("moved_positions", whole_number("moved_positions", self.moved_positions, 0))
+        if self.moved_positions and (self.source_max_length or rows) + self.moved_positions > (self.max_length or 0):
+            raise UsageError("moved_positions and source_max_length do not fit into the table. Set the first to 0.")
 
     @property
     def first_position(self) -> int:
@@ -154,6 +161,13 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         """The longest input, or None if there is no limit."""
         rotary = self.position_embedding_type == "rotary"
         return None if rotary else self.max_position_embeddings - self.first_position
+
+    def dense_inputs(self, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
+        if not self.moved_positions:
+            return {}
+        rows, own = np.arange(self.first_position, self.max_position_embeddings), self.source_max_length
+        in_source_order = np.r_[rows[:own], np.roll(rows[own:], self.moved_positions)]
+        return {"position_ids": np.broadcast_to(in_source_order[: shape[1]].astype(np.int32), shape)}
 
     @property
     def word_size(self) -> int:

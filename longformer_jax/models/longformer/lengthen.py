@@ -10,7 +10,7 @@ import numpy as np
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
 from longformer_jax.models.dense_formula import DenseLayers, dense_activation
-from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies
+from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies, lengthen_positions
 from longformer_jax.models.longformer import encoder, sources
 from longformer_jax.models.longformer.config import SHORT_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS, WORDS
@@ -20,6 +20,9 @@ from longformer_jax.weights.tokenizer import Tokenizer
 
 _PRETRAINING_HEADS = ("lm_head", "cls", "discriminator_predictions")
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice")
+# Such heads are fine-tuned on short text, and the position rows past it do them harm. docs/converting.md has figures.
+_WINDOWS = {"ForTokenClassification": 256, "ForQuestionAnswering": 384}
+_FEWEST_REPEATED_ROWS = 256
 
 
 class EncoderLengthener(TableLengthener):
@@ -45,14 +48,21 @@ class EncoderLengthener(TableLengthener):
         return LongformerConfig.from_dict(stored), False
 
     def resized(self, length: int, changes: Json) -> LongformerConfig:
-        kept: int | None = 0 if self.is_interpolated else min(self._length, length)
-        if length == self._length and not self.is_short:
-            kept = self.config.source_max_length  # no row is new
-        fields: dict[str, Any] = {"max_position_embeddings": self.config.first_position + length}
-        fields |= {"source_max_length": kept, **({"global_tokens": "special"} if self.is_short else {})}
-        config = dataclasses.replace(self.config, **fields | dict(changes))
-        dense_length = self._length if self.is_short else config.dense_length
-        if self.is_interpolated or config.attention_dilation != 1 or config.pooling_layers:
+        original, is_interpolated = self.config, self.positions == "interpolate"
+        fields: dict[str, Any] = {"max_position_embeddings": original.first_position + length}
+        dense_length = self._length if self.is_short else original.dense_length
+        if self.is_short or length != self._length:
+            fields |= {"source_max_length": 0 if is_interpolated else min(self._length, length), "moved_positions": 0}
+            if dense_length and original.moved_positions:  # those rows no longer end the table
+                dense_length = original.source_max_length
+        if self.is_short:
+            fields["global_tokens"] = "special"
+            names = " ".join(self.stored.get("architectures") or ())
+            for head, window in _WINDOWS.items():
+                if head in names and self.positions in (None, "inner") and window < self._length < length:
+                    fields["attention_window"] = window
+        config = dataclasses.replace(original, **fields | dict(changes))
+        if is_interpolated or config.attention_dilation != 1 or config.pooling_layers:
             dense_length = None
         return dataclasses.replace(config, dense_length=dense_length and min(dense_length, length))
 
@@ -88,8 +98,19 @@ class EncoderLengthener(TableLengthener):
         dropped = {*parts, *(() if has_tanh_pooler else (name for name in arrays if name.startswith("pooler.")))}
         return {name: x for name, x in arrays.items() if name not in dropped} | head
 
-    def usual_positions(self) -> str:
-        return "inner" if self.is_short and self._head != "ForMaskedLM" else "copy"
+    def new_positions(
+        self, config: LongformerConfig, rows: np.ndarray, method: str | None, seed: int
+    ) -> tuple[LongformerConfig, np.ndarray]:
+        method = method or ("inner" if self.is_short and self._head != "ForMaskedLM" else "copy")
+        # With fewer rows than the window has tokens, a token would see another at its own position.
+        used = max(_FEWEST_REPEATED_ROWS, *config.per_layer("attention_window"))
+        length = config.max_position_embeddings - config.first_position
+        if method != "inner" or not self.is_short or not used < len(rows) < length:
+            return super().new_positions(config, rows, method, seed)
+        moved = len(rows) - used
+        repeated = lengthen_positions(rows[:used], length - moved, method, config.initializer_range, seed)
+        config = dataclasses.replace(config, source_max_length=used, moved_positions=moved)
+        return config, np.concatenate([repeated, rows[used:]])
 
     def checkpoint(self, config: LongformerConfig, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
         blank = np.zeros((config.first_position, rows.shape[1]), rows.dtype)
