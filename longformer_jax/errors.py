@@ -39,7 +39,8 @@ def whole_number(name: str, value: object, minimum: int) -> int:
 def real_number(name: str, value: object, minimum: float, below: float = math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real) or not minimum <= float(value) < below:
         limit = "" if below == math.inf else f" and below {below:g}"
-        raise UsageError(f"{name} must be a number of at least {minimum:g}{limit}, not {value!r}.")
+        least = "" if minimum == -math.inf else f" of at least {minimum:g}"
+        raise UsageError(f"{name} must be a number{least}{limit}, not {value!r}.")
     return float(value)
 
 

@@ -110,6 +110,13 @@ assert not main(["train", "--config=configs/rating.py", *start, *data])
 assert not main(["train", "--config=mlm:tiny", *start, "--config.data.path=book.txt", "--config.max_steps=1"])
 assert type(lf.load_model("runs/mlm-tiny/model")).__name__ == "ToyForMaskedLM"
 assert lf.embed("runs/rating", ["red"]).shape == (1, 24)
+import numpy as np, transformers
+from longformer_jax.data.examples import Example
+from longformer_jax.tasks.marking import Marker
+marker = Marker(try_toy.config, transformers.AutoTokenizer.from_pretrained("runs/long"), {})
+pieces = marker.pieces(example := Example("Here", 0, "the red of blue", question="red"), 16)
+is_red = marker.inputs(pieces, 16, 8)["input_ids"][0] == pieces[0].first[0]
+assert marker.decide(example, pieces, [np.eye(2)[is_red.astype(int)]]) == {"marked": ["red"]}
 assert not main(["evaluate", "--model=runs/rating", "--data=a.jsonl", "--highest", "2", "--rating_column=stars"])
 """
     shutil.copy(ROOT / "configs" / "mlm.py", "configs")

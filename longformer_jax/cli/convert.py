@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--positions",
         choices=("copy", "inner", "interpolate", "random"),
-        help="repeat the source's position rows or those that suit its head, stretch them, or keep them and draw the rest "
-        "(default: copy for a language model, and otherwise inner)",
+        help="repeat the source's position rows or those that suit its head, stretch them, or keep them and draw the "
+        "rest (default: copy for a language model, and otherwise inner)",
     )
     parser.add_argument(
         "--global_tokens",

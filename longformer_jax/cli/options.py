@@ -1,7 +1,6 @@
 """The options of the commands that run a trained model on a user's data."""
 
 import argparse
-import itertools
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -140,11 +139,16 @@ def _other_settings(words: list[str]) -> dict[str, Any]:
     """A task's settings and columns are flags even if they are not listed above."""
     from longformer_jax.cli.overrides import parse_value
 
-    pairs = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    for name, value in itertools.zip_longest(pairs[::2], pairs[1::2]):
-        if not name.startswith("--") or value is None:
+    parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    settings = {}
+    while parts:
+        if not (name := parts.pop(0)).startswith("--"):
             raise UsageError(f"Unexpected argument {name}. See --help.")
-    return {x[2:]: y if x.endswith("_column") else parse_value(y) for x, y in zip(pairs[::2], pairs[1::2], strict=True)}
+        if not parts or parts[0].startswith("--"):
+            settings[name[2:]] = True
+        else:
+            settings[name[2:]] = parts.pop(0) if name.endswith("_column") else parse_value(parts.pop(0))
+    return settings
 
 
 def split_from(arguments: argparse.Namespace, usual: str) -> str:

@@ -48,6 +48,7 @@ def _write_csv(records: Iterator[Record], path: Path) -> None:
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run a text that starts like a formula, unless an apostrophe comes first."""
+    value = _plain(value) if hasattr(value, "tolist") else value
     if value is None or isinstance(value, int | float):
         return value
     text = _json(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
@@ -96,7 +97,13 @@ def _json(value: Any, ensure_ascii: bool = True) -> str:
 
 def _plain(value: Any) -> Any:
     """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
-    return [float(f"{number:.9g}") for number in value.tolist()] if hasattr(value, "tolist") else str(value)
+    if not hasattr(value, "tolist"):
+        return str(value)
+    if value.dtype != "float32":
+        return value.tolist()
+    if value.ndim == 1:
+        return [float(f"{number:.9g}") for number in value.tolist()]
+    return list(map(_plain, value)) if value.ndim else float(f"{value:.9g}")
 
 
 _WRITERS: dict[str, Any] = {".csv": _write_csv, ".npy": _write_npy, ".parquet": _write_parquet}

@@ -95,7 +95,8 @@ class TrainedModel:
             kind: Any = self.family.classes[head]
             options = self._options | ({"add_pooling_layer": False} if head == "encoder" else {})
             checkpoint = read_checkpoint(kind, self.source, {}) if self._long is None else self._long.checkpoint
-            model, dense = assemble(kind, checkpoint, self.source.name, needs_head=True, **options), None
+            how = {"needs_head": True, "takes_arrays": self._long is None}
+            model, dense = assemble(kind, checkpoint, self.source.name, **how, **options), None
             if length := getattr(self.config, "dense_length", None):
                 config = model.config.with_full_attention(length)
                 dense = nnx.eval_shape(lambda: kind(config, rngs=nnx.Rngs(0), **options))

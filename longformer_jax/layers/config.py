@@ -62,7 +62,7 @@ class BandedConfig(ModelConfig):
     """What every stack of banded attention layers has."""
 
     CAUSAL: ClassVar[bool] = False
-    POSITION_TYPES: ClassVar[tuple[str, ...]] = ("rotary",)
+    POSITION_TYPES: ClassVar[tuple[str, ...]] = ("absolute", "rotary")
 
     hidden_size: int
     num_hidden_layers: int = 12

@@ -77,7 +77,7 @@ class Pretrained(nnx.Module):
         if residual_dtype is not None:  # a user's subclass may not take it
             options["residual_dtype"] = residual_dtype
         source = Source(path_or_hub_id, revision)
-        return assemble(cls, read_checkpoint(cls, source, config_overrides), source.name, **options)
+        return assemble(cls, read_checkpoint(cls, source, config_overrides), source.name, takes_arrays=True, **options)
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out.
@@ -140,13 +140,25 @@ def write_checkpoint(kind: type[Pretrained], path: Path, stored: Json, arrays: A
         write_json(path / name, stored[key])
 
 
-def assemble(kind: type[Model], checkpoint: Checkpoint, origin: str, needs_head: bool = False, **options: Any) -> Model:
+def assemble(
+    kind: type[Model],
+    checkpoint: Checkpoint,
+    origin: str,
+    needs_head: bool = False,
+    takes_arrays: bool = False,
+    **options: Any,
+) -> Model:
+    """`takes_arrays` empties the checkpoint, so that the weights are never in memory twice."""
+
     def build() -> Model:
         return kind(checkpoint.config, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
 
     model = nnx.eval_shape(build)
     weights = weights_for(model, checkpoint.arrays, origin)
-    return with_weights(model, weights | draw_only(missing_head(model, weights, origin, needs_head), build))
+    if takes_arrays:
+        checkpoint.arrays.clear()
+    weights |= draw_only(missing_head(model, weights, origin, needs_head), build)
+    return with_weights(model, weights)
 
 
 def draw_only(names: set[str], build: Callable[[], nnx.Module]) -> Params:
@@ -219,13 +231,16 @@ def with_copies(params: Params, copies: Mapping[str, str]) -> dict[str, Any]:
     return {name: params[copies.get(name, name)] for name in params}
 
 
-def with_weights(model: Module, weights: Mapping[str, Any]) -> Module:
-    """As `with_arrays`, from the host's arrays. Under a mesh with `fsdp`, no device gets more than its shard."""
+def with_weights(model: Module, weights: Params) -> Module:
+    """As `with_arrays`, taking the host's arrays out of `weights`. Under `fsdp`, a device gets only its shard."""
     mesh = jax.sharding.get_abstract_mesh()
-    if FSDP not in mesh.auto_axes:
-        return with_arrays(model, {name: jnp.asarray(x, jnp.float32) for name, x in weights.items()})
-    specs = {name: weight_spec(x.shape, mesh) for name, x in weights.items()}
-    return with_arrays(model, {name: jax.device_put(x.astype("float32"), specs[name]) for name, x in weights.items()})
+
+    def placed(array: np.ndarray) -> jax.Array:
+        if FSDP not in mesh.auto_axes:
+            return jnp.asarray(array, jnp.float32).block_until_ready()
+        return jax.device_put(array.astype("float32"), weight_spec(array.shape, mesh))
+
+    return with_arrays(model, {name: placed(weights.pop(name)) for name in list(weights)})
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -79,7 +79,7 @@ class FineTuningTask(Task):
 
     Keys:
         model.attention_window: Both sides together: one, or one per layer. None keeps the model's own, as it does for
-            every key under `model`; a short model gets 512.
+            every key under `model`; a short model gets the converter's.
         model.attention_dilation: An int, or one entry per layer, each an int or one per head.
         model.global_tokens: special or none. A short model gets special.
         model.pooling_*: Poolingformer's second level, as in `LongformerConfig`.

@@ -1,6 +1,7 @@
 """What an end task does with a model: from a row to sequences, and from their outputs to a prediction and a score."""
 
 import abc
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -12,7 +13,7 @@ from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Globals, Layout, Piece
-from longformer_jax.errors import UsageError, one_of, option, whole_number
+from longformer_jax.errors import UsageError, one_of, option, real_number, whole_number
 from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS
 from longformer_jax.tasks.task import Batch, DeviceBatch
 from longformer_jax.weights.folder import Json
@@ -35,7 +36,7 @@ class Predictor(abc.ABC):
         COLUMNS: The usual names of each role's column.
         ANSWER: The role that only training and evaluation need.
         SETTINGS: The defaults of the task's settings. A model folder stores them, with `length` and the columns.
-        LEAST: The least value of each setting that is a whole number.
+        LEAST: The least value of each setting that is a number: a whole one, unless its default is a float.
         CHOICES: The values that each of the others may have, where those are few.
         OPTIONAL: The roles that a file may lack.
         GLOBALS: Which tokens are global, besides those that the model's config records.
@@ -46,7 +47,7 @@ class Predictor(abc.ABC):
     COLUMNS: ClassVar[Mapping[str, tuple[str, ...]]]
     ANSWER: ClassVar[str | None] = None
     SETTINGS: ClassVar[Mapping[str, Any]] = {}
-    LEAST: ClassVar[Mapping[str, int]] = {}
+    LEAST: ClassVar[Mapping[str, float]] = {}
     CHOICES: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     SPLITS_WORDS: ClassVar[bool] = False
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
@@ -69,11 +70,15 @@ class Predictor(abc.ABC):
         for key, value in settings.items():
             if key in cls.CHOICES:
                 one_of(option(key), value, cls.CHOICES[key])
+            elif isinstance(cls.SETTINGS.get(key), bool):
+                one_of(option(key), value, (True, False))
+            elif isinstance(cls.SETTINGS.get(key), float):
+                real_number(option(key), value, cls.LEAST.get(key, -math.inf))
             elif key in cls.LEAST and (value is not None or cls.SETTINGS.get(key) is not None):
-                whole_number(option(key), value, cls.LEAST[key])
+                whole_number(option(key), value, int(cls.LEAST[key]))
             elif key == "label_separator" and value is not None and not (isinstance(value, str) and value):
                 raise UsageError(f"{option(key)} must be a piece of text, not {value!r}.")
-            elif key.endswith("_column") and not isinstance(value, str | int | None):
+            elif key.endswith("_column") and (value is True or not isinstance(value, str | int | None)):
                 raise UsageError(f"{option(key)} must name one column, not {value!r}. Join several into one first.")
 
     @classmethod

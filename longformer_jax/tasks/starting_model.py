@@ -54,7 +54,10 @@ def open_starting_model(
             logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)]))
             config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
             return _to_be_trained(long.checkpoint._replace(config=config)), long.tokenizer
-    return _to_be_trained(read_checkpoint(family.classes[head], source, changes)), open_tokenizer(source)
+    checkpoint = read_checkpoint(family.classes[head], source, changes)
+    if (limit := checkpoint.config.max_length) is not None and (length or 0) > limit:
+        raise UsageError(f"stages.length is {length:,}, and {name} takes {limit:,} tokens. Lower it.")
+    return _to_be_trained(checkpoint), open_tokenizer(source)
 
 
 def _to_be_trained(checkpoint: Checkpoint) -> Checkpoint:

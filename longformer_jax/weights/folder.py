@@ -114,6 +114,6 @@ def _checked(path: Path) -> Path:
 
 def _read_safetensors(path: Path) -> Arrays:
     try:
-        return safetensors.numpy.load_file(path)
+        return safetensors.numpy.load_file(path, backend="pread")  # a mapped file would count twice in memory
     except SafetensorError as error:
         raise UsageError(f"{path} is cut short or damaged ({error}). Copy or save the model again.") from None

@@ -96,7 +96,7 @@ class NameTable:
             if self.parts is None or self.part_of(name) in self.parts:
                 raise UsageError(f"{origin} has a tensor {name} that the config has no place for. Use its own config.")
         if unused:
-            logger.info("Not using the %s in %s.", " and ".join(sorted(set(map(self.part_of, unused)))), origin)
+            logger.info("Not using the checkpoint's %s.", " and ".join(sorted(set(map(self.part_of, unused)))))
         return arrays
 
     def _is_turned(self, name: str) -> bool:

@@ -33,14 +33,23 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Tokenizer:
 
     for name in _SETTINGS_FILES if source.on_hub else ():
         source.file(name)  # transformers would take a failed request for a file that is absent
+    library_log = logging.getLogger("transformers.configuration_utils")
+    library_log.addFilter(_is_not_about_the_model_type)
     try:
         tokenizer = AutoTokenizer.from_pretrained(source.name, revision=source.revision, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise UsageError(f"The tokenizer of {source.name} does not open ({first_line(error)}). {cure}") from None
+    finally:
+        library_log.removeFilter(_is_not_about_the_model_type)
     # Given a config and no vocabulary, transformers makes a tokenizer that knows little but the special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
         raise UsageError(f"{source.name} has no tokenizer files. {cure}")
     return tokenizer
+
+
+def _is_not_about_the_model_type(record: logging.LogRecord) -> bool:
+    """transformers warns of a type that it does not know, although only the tokenizer is asked of it."""
+    return "to instantiate a model of type" not in record.getMessage()
 
 
 def check_tokenizer(

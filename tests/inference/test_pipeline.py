@@ -1,6 +1,8 @@
 import csv
 import json
+import logging
 import shutil
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -9,9 +11,13 @@ from pyarrow import parquet
 
 import longformer_jax as lf
 from longformer_jax.cli import main
+from longformer_jax.cli.options import _other_settings
 from longformer_jax.cli.output import write_records
 from longformer_jax.data.examples import Example
 from longformer_jax.tasks import runner
+from longformer_jax.tasks.classification import Classifier
+from longformer_jax.weights.folder import Source
+from longformer_jax.weights.tokenizer import open_tokenizer
 from tests.conversion.samples import add_sentence_modules, write_bert, write_with_transformers
 from tests.encoder.samples import TEXT, call, small_tokenizer
 from tests.needs import needs
@@ -203,6 +209,35 @@ def test_text_stays_text_in_a_spreadsheet(tmp_path):
     assert header == ["id", "value", "tags", "p.=x"]
     assert [row[0] for row in rows] == [*(f"'{x}" for x in texts[:7]), *texts[7:]]
     assert [(row[1], json.loads(row[2])) for row in rows] == [(-0.5, [x]) for x in texts]
+
+
+def test_a_users_task_may_predict_numpy_values(tmp_path):
+    record = {"a": np.float32(0.25), "b": np.int64(2**60 + 1), "c": np.eye(2, dtype=np.float32), "d": np.array([True])}
+    for name in ("a.jsonl", "a.csv"):
+        write_records([record], tmp_path / name)
+    assert (
+        tmp_path / "a.jsonl"
+    ).read_text() == f'{{"a": 0.25, "b": {2**60 + 1}, "c": [[1.0, 0.0], [0.0, 1.0]], "d": [true]}}\n'
+    assert (tmp_path / "a.csv").read_text().splitlines()[1] == f'0.25,{2**60 + 1},"[[1.0, 0.0], [0.0, 1.0]]","[true]"'
+
+
+def test_a_users_settings_are_flags_and_keep_their_types():
+    class Own(Classifier):
+        SETTINGS: ClassVar = {"threshold": 0.5, "unique": False}
+        LEAST: ClassVar = {"threshold": 0}
+
+    settings = _other_settings(["--unique", "--threshold", "0.25", "--x_column=7"])
+    assert settings == {"unique": True, "threshold": 0.25, "x_column": "7"}
+    Own.check_settings(settings)
+    for words in (["--threshold=high"], ["--threshold", "-1"], ["--threshold"], ["--unique=3"], ["--x_column"]):
+        with pytest.raises(ValueError, match="must"):
+            Own.check_settings(_other_settings(words))
+
+
+def test_a_folder_of_our_own_type_opens_without_a_warning(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    assert open_tokenizer(Source(write_model(tmp_path, attention_dilation=2))).pad_token_id == 1
+    assert not caplog.text
 
 
 @pytest.mark.parametrize(

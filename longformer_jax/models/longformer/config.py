@@ -115,7 +115,6 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     """
 
     MODEL_TYPE = "longformer_jax"
-    POSITION_TYPES = ("absolute", "rotary")
     SINCE_VERSION_2 = ("global_tokens", "dense_length", "moved_positions", *_BEYOND_TRANSFORMERS)
 
     position_embedding_type: str = "absolute"
