@@ -215,9 +215,8 @@ def test_a_users_task_may_predict_numpy_values(tmp_path):
     record = {"a": np.float32(0.25), "b": np.int64(2**60 + 1), "c": np.eye(2, dtype=np.float32), "d": np.array([True])}
     for name in ("a.jsonl", "a.csv"):
         write_records([record], tmp_path / name)
-    assert (
-        tmp_path / "a.jsonl"
-    ).read_text() == f'{{"a": 0.25, "b": {2**60 + 1}, "c": [[1.0, 0.0], [0.0, 1.0]], "d": [true]}}\n'
+    expected = {"a": 0.25, "b": 2**60 + 1, "c": [[1.0, 0.0], [0.0, 1.0]], "d": [True]}
+    assert (tmp_path / "a.jsonl").read_text() == json.dumps(expected) + "\n"
     assert (tmp_path / "a.csv").read_text().splitlines()[1] == f'0.25,{2**60 + 1},"[[1.0, 0.0], [0.0, 1.0]]","[true]"'
 
 

@@ -68,7 +68,9 @@ def test_dropout_depends_on_each_rows_key_alone_and_reaches_every_site():
     @jax.jit
     def decoded(model, keys):
         tokens, context = model._read(ids, None, None, None, None, None)
-        return model._teach(jnp.ones((2, 24, 24)), context, tokens[:, :4], DropoutKeys(keys, context.positions))
+        return model._teacher_forced(
+            jnp.ones((2, 24, 24)), context, tokens[:, :4], DropoutKeys(keys, context.positions)
+        )
 
     for name in ("attention_dropout", "activation_dropout"):
         model = randomized(LED, led_config(**quiet | {name: 0.5}))

@@ -19,7 +19,7 @@ from scipy import special
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.data.examples import Example
-from longformer_jax.tasks import predictor
+from longformer_jax.tasks import runner
 from longformer_jax.tasks.classification import Classifier
 from tests.encoder.samples import call, edit_tensors, weights, write_source
 from tests.needs import DATA, ROOT, needs
@@ -97,8 +97,8 @@ def test_two_commands_go_from_a_csv_to_predictions(home, capsys, tmp_path):
 def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, tmp_path, monkeypatch, caplog):
     together = lf.predict(home / "run" / "model", TEXTS)
     assert "documents cut to fit 32 tokens: 1" in caplog.text
-    monkeypatch.setattr(predictor, "_CPU_TOKENS", 16)
-    monkeypatch.setattr(predictor, "_CALLS_SORTED_TOGETHER", 1)
+    monkeypatch.setattr(runner, "_CPU_TOKENS", 16)
+    monkeypatch.setattr(runner, "_CALLS_SORTED_TOGETHER", 1)
     monkeypatch.setattr("longformer_jax.data.batching._SHORTEST", 8)
     table = write_csv(tmp_path / "a.csv", [(f"00{9 - n}", text) for n, text in enumerate(TEXTS)], ("Key", "body"))
     apart = command(capsys, "predict", home / "run" / "model", table, "--id_column=key", "--text_column=body")
@@ -195,7 +195,7 @@ def test_regression_reaches_large_targets(home, tmp_path):
             [[1, 1, -1], [-1, -1, -1], [-1, -1, -1]],
             {"accuracy": 2 / 3, "f1": 5 / 6, "micro_f1": 4 / 5},
         ),
-        ("regression", ["1", "2,5"], [[4], [-1.5]], {"rmse": 12.5**0.5, "mae": 3.5}),
+        ("regression", ["1", "2,5"], [[4], [-1.5]], {"rmse": 12.5**0.5, "mae": 3.5, "pearson": -1, "spearman": -1}),
     ],
 )
 def test_metrics_by_hand(problem, answers, logits, expected):
@@ -287,7 +287,7 @@ def test_bad_training_data_is_refused_before_anything_is_written(home, tmp_path,
         (["--data=body.csv"], "only ['body']. Set --text_column"),
         (["--data=broken.csv"], "Line 3 of broken.csv"),
         (["--output=test.csv", "--data=test.csv"], "is the data file"),
-        (["--output=out.csv"], "plain JSON"),
+        (["--output=out.parquet"], "does not write .parquet"),
         (["--output=run/model/task.json"], "a part of the model"),
         (["--question_column=q"], "not for this model"),
         (["--id_column=key"], "no column 'key'"),

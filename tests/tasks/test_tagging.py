@@ -193,7 +193,7 @@ def test_the_saved_tokenizer_splits_words_as_training_did(home, tmp_path, family
     lf.convert(write_source(tmp_path / "short", family), tmp_path / "long", max_length=64, window=8)
     task, _ = started(task_config("tagging", tmp_path / "long", home / "train.conll"))
     example = Example("", 0, "", words=("the", "target", "list", ","))
-    ours = task.predictor.layout.pad(task.predictor.pieces(example, 64), 64, 0)
+    ours = task.predictor.layout.pad(task.predictor.pieces(example, 64), 64, 2)
     task.save_assets(tmp_path)
     reopened = transformers.AutoTokenizer.from_pretrained(tmp_path / "model_files")
     assert (

@@ -12,6 +12,7 @@ from longformer_jax.data.masking import Masker
 from longformer_jax.tasks.mlm import MaskedLMTask
 from longformer_jax.training.config import resolve
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_tensors, weights, write_source
+from tests.needs import needs
 from tests.training.runs import results
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -66,16 +67,26 @@ def test_training_lowers_the_score_and_evaluate_agrees_with_the_formula(home, ca
     assert logged < evaluate(capsys, home / "long", home / "dev.txt")["bits_per_masked_token"] - 0.5
 
 
-def assert_global_projections_are_refreshed(home, model):
+def assert_global_projections_are_refreshed(home, model, has_global_tokens=True):
     before, after = weights(lf.LongformerForMaskedLM.from_pretrained(home / "long")), weights(model)
     for name in (name for name in after if "_global" in name):
         local = name.replace("_global", "")
         assert not np.array_equal(after[local], before[local]) or name.endswith("key_global.bias")
-        np.testing.assert_equal(after[name], before[name] if "layers.0.attention.key_" in name else after[local])
+        if "layers.0.attention.key_" not in name:
+            np.testing.assert_equal(after[name], after[local])
+        elif name.endswith("kernel"):  # it is its own, so it learns only where a token is global
+            assert not np.array_equal(after[name], after[local])
+            assert np.array_equal(after[name], before[name]) != has_global_tokens
 
 
 def test_only_the_global_projections_that_were_copies_are_refreshed(home):
     assert_global_projections_are_refreshed(home, lf.LongformerForMaskedLM.from_pretrained(home / "run" / "model"))
+
+
+@needs("slow")
+def test_without_global_tokens_their_own_projections_stay(home, tmp_path):
+    model = lf.train(mlm_config(home, **{"model.global_tokens": "none"}), tmp_path)
+    assert_global_projections_are_refreshed(home, model, has_global_tokens=False)
 
 
 def test_a_run_resumes_without_its_first_model_and_an_unfinished_one_opens(home, tmp_path):
