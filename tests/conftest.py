@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import re
 import socket
 from pathlib import Path
 from typing import Self
@@ -42,7 +43,7 @@ settings.register_profile(
     derandomize=True,
     database=None,
     deadline=None,
-    max_examples=int(os.environ.get("RANDOM_CASES", "12")),
+    max_examples=int(os.environ.get("RANDOM_CASES", "12" if "slow" in os.environ.get("REQUIRE", "") else "5")),
     phases=[Phase.generate],  # shrinking would compile hundreds of programs
     suppress_health_check=list(HealthCheck),
 )
@@ -53,8 +54,10 @@ def pytest_collection_modifyitems(items):
     from tests.needs import why_skipped  # it imports the package, which must come after the hook above
 
     for item in items:
-        for reason in filter(None, [why_skipped(mark.kwargs["what"]) for mark in item.iter_markers("needs")]):
-            item.add_marker(pytest.mark.skip(reason=reason))
+        for mark in item.iter_markers("needs"):
+            is_exempt = mark.kwargs["but"] and re.search(mark.kwargs["but"], item.callspec.id)
+            if not is_exempt and (reason := why_skipped(mark.kwargs["what"])):
+                item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -16,14 +16,15 @@ _NEEDS = {
     "compare": (importlib.util.find_spec("torch") is not None, "needs the compare extra"),
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
-    "slow": (False, "takes a minute or so: set REQUIRE=slow"),
+    "slow": (False, "is one of the slower tests: set REQUIRE=slow"),
     "exhaustive": (False, "is one of many slow cases: set REQUIRE='slow exhaustive'"),
     "download": (False, "downloads 6.3 GB of models from the hub: set REQUIRE=download"),
 }
 
 
-def needs(name):
-    return pytest.mark.needs(what=name)
+def needs(name, but=None):
+    """`but` is a pattern for the ids of the cases that run without it."""
+    return pytest.mark.needs(what=name, but=but)
 
 
 def why_skipped(name):

@@ -25,6 +25,7 @@ assert not {"torch", "transformers", "datasets"} & set(sys.modules)
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
 
 
+@needs("slow", but="attention|load_config")
 @pytest.mark.parametrize(
     "name",
     [

@@ -16,6 +16,7 @@ from longformer_jax.attention.call import Operands, Settings
 from longformer_jax.attention.op import attend, banded_attention
 from tests.attention import oracle
 from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention, slow_mosaic
+from tests.needs import needs
 
 EVERYTHING = Case(
     150,
@@ -63,6 +64,7 @@ every_backend = pytest.mark.parametrize("implementation", BACKENDS)
 backends_with_bias = pytest.mark.parametrize("implementation", BACKENDS_WITH_BIAS)
 
 
+@needs("slow", but="^(?!everything|tiles|head size).*chunked|everything in float32|(length 65|padded globals)-triton")
 @every_backend
 @pytest.mark.parametrize("name", CASES)
 def test_edges(name, implementation):
@@ -129,6 +131,7 @@ def cases(draw):
     )
 
 
+@needs("slow", but="chunked")
 @every_backend
 def test_random_calls(implementation):
     # Mosaic's interpreter is ten times as slow.
@@ -180,6 +183,7 @@ def test_chunked_gives_full_attention_no_more_keys_than_there_are():
     np.testing.assert_allclose(both_passes("chunked"), both_passes("reference"), atol=1e-4)
 
 
+@needs("slow")
 @pytest.mark.parametrize("budget", [1, 9_000])
 def test_chunked_does_not_depend_on_how_much_a_step_takes(budget, monkeypatch):
     monkeypatch.setattr(plan, "_SCORES_PER_STEP_ON_CPU", budget)
@@ -188,6 +192,7 @@ def test_chunked_does_not_depend_on_how_much_a_step_takes(budget, monkeypatch):
     dataclasses.replace(EVERYTHING, window=(39, 9 + budget % 2), bias="h").check("chunked")
 
 
+@needs("slow", but="chunked|reference")
 @every_backend
 def test_padded_queries_give_exact_zeros(implementation):
     results = EVERYTHING.suited_to(implementation).run(implementation)
@@ -196,6 +201,7 @@ def test_padded_queries_give_exact_zeros(implementation):
         assert not np.asarray(results[name])[padding].any()
 
 
+@needs("slow", but="chunked")
 @backends_with_bias
 def test_a_bias_of_minus_infinity_masks(implementation):
     case = Case(70, 8, bias="l")
@@ -207,6 +213,7 @@ def test_a_bias_of_minus_infinity_masks(implementation):
     assert not np.asarray(got["out"][:, 30]).any()
 
 
+@needs("slow", but="chunked")
 @backends_with_bias
 def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     """Additive masks use -1e9 or the lowest float, which absorb the scores in float32."""
@@ -221,6 +228,7 @@ def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     assert_matches(got, expected)
 
 
+@needs("slow", but="segment-chunked")
 @every_backend
 @pytest.mark.parametrize("boundary", ["future", "segment"])
 def test_nothing_leaks(boundary, implementation):
@@ -240,6 +248,7 @@ def test_nothing_leaks(boundary, implementation):
         assert not np.asarray(before[name][:, 77:]).any()
 
 
+@needs("slow", but="chunked")
 @every_backend
 @pytest.mark.usefixtures("full_precision")
 def test_moving_globals_does_not_recompile(implementation):
@@ -252,6 +261,7 @@ def test_moving_globals_does_not_recompile(implementation):
     assert_matches({"out": out}, {"out": moved.expected()["out"]}, case.dtype)
 
 
+@needs("slow", but="83-150-True-True-chunked")
 @every_backend
 @pytest.mark.parametrize(
     ("start", "stop", "causal", "global_rows"), [(101, 102, True, True), (83, 150, True, True), (50, 120, False, False)]
@@ -304,6 +314,7 @@ def test_a_part_of_the_queries_rows_and_keys_gives_that_part_of_the_whole(
     )
 
 
+@needs("slow")
 @every_backend
 def test_works_with_64_bit_types_enabled(implementation):
     with jax.enable_x64():

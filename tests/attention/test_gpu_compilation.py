@@ -51,6 +51,7 @@ def test_the_default_is_triton_on_other_cards_and_nothing_is_copied_for_it():
     assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
 
 
+@needs("slow", but="l4")
 @pytest.mark.parametrize(
     ("card", "call"),
     [
@@ -69,6 +70,7 @@ def test_a_cards_tiles_spill_nothing_and_leave_room_for_two_blocks(card, call):
     assert min(kernel.resident_blocks(card) for kernel in kernels) >= 2
 
 
+@needs("slow")
 @pytest.mark.parametrize(("dtype", "head_dim"), [("bfloat16", 16), ("float16", 80), ("float32", 128)])
 def test_every_feature_and_head_size_fits_the_smallest_shared_memory(dtype, head_dim):
     case = dataclasses.replace(EVERYTHING, dtype=dtype, head_dim=head_dim, globals=(tuple(range(70)),) * 2)
@@ -87,9 +89,11 @@ def test_on_triton_the_position_term_passes_in_16_bits_between_matmuls_and_kerne
     assert {shape.dtype for x in large for shape in x.made if shape.elements >= band} == {"bf16"}
 
 
+@needs("slow")
 def test_the_highest_precision_compiles():
     assert kernels_in(compiled_text("l4", dataclasses.replace(PLAIN, dtype="float32"), "highest")) == KERNELS
 
 
+@needs("slow")
 def test_a_t4_gets_the_chunked_path():
     assert not kernels_in(compiled_text("t4", dataclasses.replace(EVERYTHING, dtype="float32")))

@@ -24,6 +24,7 @@ HEADLINE = Case(4096, 512, batch=8, heads=12, head_dim=64, dtype="bfloat16")
 GLOBAL_KERNELS = {"forward_global_rows", "backward_global_rows", "backward_global_keys"}
 
 
+@needs("slow", but="plain")
 @pytest.mark.parametrize(
     "call",
     [
@@ -57,6 +58,7 @@ def test_every_shipped_tiling_uses_the_tensor_cores_and_spills_little(call):
             assert computing * more + fewer <= (computing + 1) * kernel.registers  # or the kernel would hang
 
 
+@needs("slow", but="0")
 @pytest.mark.parametrize("slots", [0, 1, pytest.param(64, marks=needs("exhaustive"))])
 def test_by_default_nothing_but_mosaic_kernels_makes_or_reads_an_array_of_the_querys_size(slots):
     features = {"real": ((0, 9),) * 8, "dropout": 0.1, "globals": (tuple(range(slots)),) * 8} if slots else {}
@@ -76,6 +78,7 @@ def test_the_reader_of_compiled_text_sees_such_an_array():
     assert [(x.bytes, x.made[0].bytes) for x in launches(text) if x.kind != "kernel"] == [(2 * size, size)]
 
 
+@needs("slow")
 def test_odd_sizes_and_mixed_dilation_compile_under_vmap():
     """A decoding step's few rows, where the copy engine's tiles are larger than the arrays."""
     case = dataclasses.replace(HEADLINE, length=5, batch=1, heads=3, dilation=(1, 3, 1), dropout=0.1)

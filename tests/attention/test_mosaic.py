@@ -14,6 +14,7 @@ from longformer_jax.attention.call import Operands, Settings, Tokens
 from longformer_jax.attention.op import attend
 from longformer_jax.attention.tiles import Tiling, Tilings
 from tests.attention.cases import INTERPRET, Case, assert_matches, needs_mosaic, slow_mosaic
+from tests.needs import needs
 
 pytestmark = needs_mosaic
 
@@ -41,6 +42,7 @@ def run(case, tiling, queries=slice(0, None)):
     return dict(zip(("out", "query", "key", "value"), (out, *pullback(d_out[:, queries])), strict=True))
 
 
+@needs("slow")
 def test_the_interpreter_works_unaided():
     """As a user has it, without the suite's shortcut."""
     Case(70, 16, batch=1, heads=1, dtype="bfloat16", globals=((3,),)).check("mosaic")
@@ -64,6 +66,7 @@ def test_a_short_ring_wraps_around_many_times(tiling):
     assert_matches(run(case, tiling), case.expected(), case.dtype)
 
 
+@needs("slow")
 def test_jobs_with_no_tiles():
     """No query sees most of these keys, so their jobs load nothing, and their gradients are exactly zero."""
     case, queries = dataclasses.replace(SMALL, length=700, window=(20, 3)), slice(330, 340)
@@ -75,6 +78,7 @@ def test_jobs_with_no_tiles():
     assert not np.delete(np.asarray(got["value"]), np.s_[310:343], axis=1).any()
 
 
+@needs("slow")
 @pytest.mark.skipif(not INTERPRET, reason="would corrupt memory or hang on a card")
 @pytest.mark.parametrize("omitted", ["wait", "fence", "wait_for_stores"])
 def test_the_interpreter_notices_a_missing_synchronisation(omitted, monkeypatch):

@@ -60,6 +60,7 @@ def check(case, implementation, start=0):
     assert_matches(dict(zip(names, got, strict=True)), expected | {"out": expected["out"][:, start:]}, case.dtype)
 
 
+@needs("slow", but="chunked")
 @pytest.mark.parametrize(
     ("implementation", "case", "start"),
     [
@@ -75,6 +76,7 @@ def test_outputs_and_all_gradients_equal_the_formula(implementation, case, start
     check(case, implementation, start)
 
 
+@needs("slow")
 def test_a_head_at_a_time(monkeypatch):
     monkeypatch.setattr(relative, "_WHOLE_BIAS_BYTES", 0)
     check(dataclasses.replace(CACHED, window=36), "triton")  # a window that no cache holds

@@ -10,6 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from tests.attention.cases import Case, assert_matches, attention, slow_mosaic
 from tests.meshes import mesh_of, traffic
+from tests.needs import needs
 
 GLOBALS = ((0, 63, 31, -1), (17, 17, 60, 32))  # at the shards' edges, twice, and on padding
 EVERYTHING = Case(
@@ -31,6 +32,7 @@ def sharded(case, mesh):
     return jax.tree.map(place, (*case.arrays(), case.token_arrays()))
 
 
+@needs("slow", but="chunked-case[03]")
 @pytest.mark.parametrize(
     ("implementation", "case", "axes"),
     [
@@ -64,6 +66,7 @@ def test_any_kind_of_mesh_will_do_also_eagerly(axis_type, in_context, length):
     assert out.addressable_data(0).shape[1] == (8 if length == 32 else length)
 
 
+@needs("slow")
 def test_only_the_halo_and_the_global_tokens_travel():
     mesh = mesh_of(sequence=4)
 

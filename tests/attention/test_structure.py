@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from longformer_jax.attention.backends.triton import walk
 from longformer_jax.attention.tiles import Tiling
 from tests.attention.cases import BACKENDS_WITH_BIAS, Case, assert_matches, attention, needs_mosaic, slow_mosaic
+from tests.needs import needs
 
 fast_backends = pytest.mark.parametrize(
     "implementation", ["chunked", "triton", pytest.param("mosaic", marks=needs_mosaic)]
@@ -91,6 +92,7 @@ def test_a_kernel_visits_the_bands_tiles_and_masks_only_the_edges(first, stride,
     ]
 
 
+@needs("slow", but="Explicit")
 @pytest.mark.parametrize(
     ("implementation", "axis_type", "in_context"),
     [
@@ -122,3 +124,17 @@ def test_a_batch_that_the_mesh_does_not_divide_still_works():
     expected = case.expected()
     with jax.set_mesh(jax.make_mesh((jax.device_count(), 1), ("data", "sequence"), axis_types=(AxisType.Auto,) * 2)):
         assert_matches(case.run("chunked"), expected)
+
+
+def test_on_a_cpu_the_memory_of_inference_does_not_grow_with_the_layers():
+    x = jax.ShapeDtypeStruct((1, 4096, 8, 64), jnp.float32)
+
+    def scratch(layers):
+        def run(x):
+            for _ in range(layers):
+                x += attention("chunked")(2 * x, x, x, window=8)
+            return x
+
+        return jax.jit(run).lower(x).compile().memory_analysis().temp_size_in_bytes
+
+    assert scratch(6) < scratch(2) + 4 * x.size

@@ -37,6 +37,7 @@ def test_a_run_predicts_from_its_best_weights_and_from_its_model(expected):
     np.testing.assert_allclose(probabilities("classification"), expected["probabilities"], atol=1e-5)
 
 
+@needs("slow", but="1-")
 @pytest.mark.parametrize("name", ["char-lm", "classification"])
 def test_runs_resume(name, expected, capsys, caplog):
     run = expected["runs"][name]

@@ -17,7 +17,7 @@ from tests.attention.test_gpu_compilation import KERNELS, kernels_in
 from tests.meshes import collectives
 from tests.needs import needs
 
-pytestmark = needs("cross-compile")
+pytestmark = [needs("cross-compile"), needs("slow")]
 
 
 @pytest.mark.parametrize(

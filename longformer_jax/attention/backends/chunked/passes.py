@@ -39,7 +39,8 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
         return out, Normalizer(step.write_statistic(shift, jnp.where(no_key, jnp.inf, highest)), log_total)
 
     per_query = jnp.zeros((batch, heads, queries), jnp.float32)
-    empty = (jnp.zeros_like(operands.query), Normalizer(per_query, None if operands.bias is None else per_query))
+    # Every row is overwritten. Zeros depend on nothing, so XLA would make those of all layers at the start.
+    empty = (operands.query, Normalizer(per_query, None if operands.bias is None else per_query))
     return _visit_all(visit, empty, settings, operands, tokens)
 
 
