@@ -188,14 +188,19 @@ def lengthen_positions(rows: np.ndarray, length: int, method: str, spread: float
     if method == "copy":
         return rows[np.arange(length) % len(rows)]
     if method == "inner":
-        cycle = rows[len(rows) // 16 : -1] if len(rows) > 1 else rows
-        return np.concatenate([rows[:length], cycle[np.arange(max(0, length - len(rows))) % len(cycle)]])
+        return repeat_inner(rows, length, len(rows) // 16)
     if method == "interpolate":
         places = np.linspace(0, len(rows) - 1, length)
         below, share = places.astype(int), (places % 1)[:, None].astype(np.float32)
         return (1 - share) * rows[below] + share * rows[np.minimum(below + 1, len(rows) - 1)]
     new = np.random.default_rng(seed).standard_normal((max(0, length - len(rows)), rows.shape[1]), np.float32)
     return np.concatenate([rows[:length], spread * new])
+
+
+def repeat_inner(rows: np.ndarray, length: int, first: int) -> np.ndarray:
+    """The rows, and then those from `first` on again and again, without the last."""
+    cycle = rows[first:-1] if len(rows) > 1 else rows
+    return np.concatenate([rows[:length], cycle[np.arange(max(0, length - len(rows))) % len(cycle)]])
 
 
 def global_copies(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -110,8 +110,8 @@ def test_the_report_and_the_folder_of_a_tagger(tmp_path, monkeypatch):
     np.testing.assert_equal(np.asarray(longer.classifier.kernel[...]).T, old["classifier.weight"])
 
 
-@pytest.mark.parametrize(("head", "used"), [(HEADS[1], 256), (HEADS[2], 384)])
-def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, used, tmp_path, monkeypatch):
+@pytest.mark.parametrize(("head", "first", "used"), [(HEADS[1], 8, 256), (HEADS[2], 24, 384)])
+def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, first, used, tmp_path, monkeypatch):
     monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
     source, rows = with_positions(tmp_path / "source", head, 400)
 
@@ -122,7 +122,7 @@ def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, used, tmp_path,
 
     config, table = converted(source, "long", max_length=1000)
     assert (config.attention_window, config.source_max_length, config.dense_length) == (used, used, 400)
-    repeated = [*rows[:used], *[*rows[used // 16 : used - 1]] * 4]
+    repeated = [*rows[:used], *[*rows[first : used - 1]] * 4]
     np.testing.assert_equal(table, [*repeated[: 600 + used], *rows[used:]])
     assert converted(tmp_path / "long", "same", max_length=1000)[0] == config
     assert converted(tmp_path / "long", "longer", max_length=1100)[0].dense_length == used

@@ -10,7 +10,7 @@ import numpy as np
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
 from longformer_jax.models.dense_formula import DenseLayers, dense_activation
-from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies, lengthen_positions
+from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies, repeat_inner
 from longformer_jax.models.longformer import encoder, sources
 from longformer_jax.models.longformer.config import SHORT_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS, WORDS
@@ -23,6 +23,7 @@ _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice")
 # Such heads are fine-tuned on short text, and the position rows past it do them harm. docs/converting.md has figures.
 _WINDOWS = {"ForTokenClassification": 256, "ForQuestionAnswering": 384}
 _FEWEST_REPEATED_ROWS = 256
+_TAGGERS_FIRST_ROW = 8  # of those that are repeated. The other heads leave room for a question.
 
 
 class EncoderLengthener(TableLengthener):
@@ -108,7 +109,8 @@ class EncoderLengthener(TableLengthener):
         if method != "inner" or not self.is_short or not used < len(rows) < length:
             return super().new_positions(config, rows, method, seed)
         moved = len(rows) - used
-        repeated = lengthen_positions(rows[:used], length - moved, method, config.initializer_range, seed)
+        first = _TAGGERS_FIRST_ROW if self._head == "ForTokenClassification" else used // 16
+        repeated = repeat_inner(rows[:used], length - moved, first)
         config = dataclasses.replace(config, source_max_length=used, moved_positions=moved)
         return config, np.concatenate([repeated, rows[used:]])
 
