@@ -6,7 +6,7 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.training.run.logs import printable
-from tests.needs import ROOT
+from tests.needs import ROOT, needs
 from tests.surface import surface
 
 

@@ -98,7 +98,7 @@ def short_text(data: Path, count: int = 50) -> Findings:
     yield f"on 12, 100 and 500 tokens, the log-odds are within {error:.0e} of the source's, at most 1e-4", error <= 1e-4
 
     weights, structure = jax.tree.flatten(lf.load_model(CLASSIFIER))
-    forward = jax.jit(lambda weights, ids: structure.unflatten(weights)(ids, global_indices=[[0]]).logits)
+    forward = jax.jit(lambda weights, ids: jax.tree.unflatten(structure, weights)(ids, global_indices=[[0]]).logits)
     for text in texts[:2]:
         ids = source.tokenizer(text, return_tensors="np")["input_ids"]
         works = (lambda: pipeline.predict([text]), lambda: np.asarray(forward(weights, ids)))  # noqa: B023

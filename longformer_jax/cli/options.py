@@ -140,7 +140,7 @@ def _other_settings(words: list[str]) -> dict[str, Any]:
     from longformer_jax.cli.overrides import parse_value
 
     parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    settings = {}
+    settings: dict[str, Any] = {}
     while parts:
         if not (name := parts.pop(0)).startswith("--"):
             raise UsageError(f"Unexpected argument {name}. See --help.")

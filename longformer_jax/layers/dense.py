@@ -112,6 +112,6 @@ def named_dtype(option: str, dtype: DType, choices: tuple[str, ...]) -> np.dtype
     try:
         name = jnp.dtype(jnp.float32 if dtype is None else dtype).name
     except TypeError:
-        name = dtype
+        name = str(dtype)
     one_of(option, name, choices)
     return jnp.dtype(name)

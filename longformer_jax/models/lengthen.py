@@ -122,7 +122,7 @@ class TableLengthener(Lengthener):
         """Without what makes it differ from its source by design."""
         pooling_counts = bool(self.config.pooling_layers or long.config.pooling_shares_weights)
         kept = {name: array for name, array in long.arrays.items() if not (pooling_counts and ".pooled." in name)}
-        if self.positions == "interpolate" or getattr(long.config, "moved_positions", 0):
+        if self.positions == "interpolate" or getattr(long.config, "moved_positions", 0) > 0:
             kept[positions] = kept[positions].copy()
             kept[positions][first : first + len(source_rows)] = source_rows
         layers = () if pooling_counts else long.config.pooling_layers

@@ -235,7 +235,7 @@ def with_weights(model: Module, weights: Params) -> Module:
     """As `with_arrays`, taking the host's arrays out of `weights`. Under `fsdp`, a device gets only its shard."""
     mesh = jax.sharding.get_abstract_mesh()
 
-    def placed(array: np.ndarray) -> jax.Array:
+    def placed(array: np.ndarray | jax.Array) -> jax.Array:
         if FSDP not in mesh.auto_axes:
             return jnp.asarray(array, jnp.float32).block_until_ready()
         return jax.device_put(array.astype("float32"), weight_spec(array.shape, mesh))

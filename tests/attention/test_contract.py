@@ -261,7 +261,7 @@ def test_moving_globals_does_not_recompile(implementation):
     assert_matches({"out": out}, {"out": moved.expected()["out"]}, case.dtype)
 
 
-@needs("slow", but="83-150-True-True-chunked")
+@needs("slow")
 @every_backend
 @pytest.mark.parametrize(
     ("start", "stop", "causal", "global_rows"), [(101, 102, True, True), (83, 150, True, True), (50, 120, False, False)]

@@ -55,6 +55,7 @@ def test_interpreting_on_every_device_is_refused_before_it_hangs():
         SMALL.run("mosaic")
 
 
+@needs("slow")
 @pytest.mark.parametrize(
     "tiling",
     [Tiling(192, 64, 2), pytest.param(Tiling(64, 64, 3), marks=slow_mosaic)],

@@ -93,6 +93,7 @@ def test_interpolated_positions_and_dilation_differ_by_design(source, tmp_path, 
     np.testing.assert_equal(new[:2], old[:2])
 
 
+@needs("slow")
 def test_a_long_model_is_extended_in_place_and_keeps_what_it_learned(source, tmp_path):
     folder = tmp_path / "long"
     lf.convert(source, folder, max_length=30, window=(4, 6))

@@ -188,6 +188,7 @@ def test_a_model_call_and_the_tasks_choose_the_same_global_tokens(family, first,
             assert {x - shift for x in special_indices(*given, with_text)[0].tolist() if x >= 0} == wanted
 
 
+@needs("slow")
 def test_a_call_follows_the_record_unless_it_names_its_own():
     recorded, plain = (randomized(lf.LongformerModel, small_config(global_tokens=x)) for x in ("special", "none"))
     ids = np.array([[0, *range(3, 30), 2, 1]])

@@ -51,6 +51,7 @@ def test_a_new_head_on_a_pretrained_encoder(tmp_path, caplog):
     assert jax.eval_shape(lambda: model([[0, 7, 2]]).logits).shape == (1, 5)
 
 
+@needs("slow")
 def test_a_rows_dropout_depends_on_its_own_key_and_differs_between_choices():
     model = randomized(lf.LongformerForMultipleChoice, small_config(**ONE_LAYER, hidden_dropout_prob=0.5))
     ids, places, keys = np.full((2, 2, 5), 7), np.zeros((2, 2, 1), int), jax.random.split(jax.random.key(0))

@@ -5,6 +5,7 @@ from flax import nnx
 
 import longformer_jax as lf
 from tests.encoder.samples import call, randomized, small_config, weights
+from tests.needs import needs
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -22,6 +23,7 @@ def test_logits_at_chosen_positions_are_those_of_a_full_pass(model):
     np.testing.assert_allclose(call(model, input_ids=IDS, logit_positions=places).logits, expected, atol=1e-5)
 
 
+@needs("slow")
 def test_rotary_positions_take_vectors_of_any_length_and_depend_on_distances_alone():
     model = randomized(lf.LongformerModel, small_config(position_embedding_type="rotary"))
     assert "embeddings.position" not in weights(model)
@@ -34,6 +36,7 @@ def test_rotary_positions_take_vectors_of_any_length_and_depend_on_distances_alo
     assert np.abs(plain - stretched).max() > 0.1
 
 
+@needs("slow")
 def test_dropout_and_gradients_depend_on_neither_remat_nor_the_other_rows():
     keys = jax.random.split(jax.random.key(0), 2)
 
@@ -57,6 +60,7 @@ def test_bfloat16_stays_near_float32(model):
     assert 1e-4 < np.abs(low - call(model, **inputs).logits).mean() < 0.05
 
 
+@needs("slow")
 @pytest.mark.parametrize("tied", [True, False])
 def test_resizing_keeps_the_old_tokens_and_survives_saving(tied, tmp_path):
     model = randomized(lf.LongformerForMaskedLM, small_config(tie_word_embeddings=tied))
@@ -127,6 +131,7 @@ def test_the_default_model_has_longformer_bases_parameter_counts():
         assert sum(array.size for array in jax.tree.leaves(model)) == count
 
 
+@needs("slow")
 def test_a_bfloat16_residual_stream_stays_close_and_gives_float32():
     config = lf.LongformerConfig(
         vocab_size=50, hidden_size=32, num_attention_heads=2, num_hidden_layers=2, attention_window=8

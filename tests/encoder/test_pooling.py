@@ -65,6 +65,7 @@ def by_token(config, arrays, hidden):
     return out
 
 
+@needs("slow", but="fields0")
 @pytest.mark.parametrize(
     "fields",
     [
@@ -112,6 +113,7 @@ def test_the_defaults_are_the_papers():
             dataclasses.replace(config, **fields)
 
 
+@needs("slow")
 def test_the_converter_changes_no_output_unless_weights_are_shared(tmp_path, capsys):
     lf.convert(write_source(tmp_path / "short"), tmp_path / "plain", max_length=40, window=8)
     ids, outputs = np.random.default_rng(0).integers(5, 99, (1, 40)), {}
@@ -157,6 +159,7 @@ def test_the_example_config_adds_the_level_and_trains_it(tmp_path):
         assert weights(model)[f"longformer.layers.0.attention.pooled.{name}.kernel"].any()
 
 
+@needs("slow")
 def test_only_the_second_level_reaches_evidence_outside_the_window():
     """No token is global. The first level reaches 2 tokens, the second 24, and the evidence is 10 to 20 away."""
     random = np.random.default_rng(0)

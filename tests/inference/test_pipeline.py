@@ -75,6 +75,7 @@ def test_a_pair_is_read_as_the_tokenizer_lays_it_out(home, pipeline):
         np.testing.assert_equal({name: ours[name] for name in theirs}, dict(theirs))
 
 
+@needs("slow")
 def test_a_model_learns_from_pairs_and_then_needs_them(tmp_path, capsys):
     records = [{"text": x, "other": y, "label": "same" if y == "red" else "not"} for x in COLOURS for y in COLOURS] * 4
     data = write_lines(tmp_path / "pairs.jsonl", records)
@@ -132,6 +133,7 @@ def test_what_a_pipeline_cannot_do_is_said(home, pipeline, tmp_path):
         pipeline.embed(["a"], prompt_name="query")
 
 
+@needs("slow")
 def test_a_tagger_from_elsewhere_reads_plain_text_as_its_tokenizer_does(tmp_path, monkeypatch):
     monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
     text, source = "don't_ \0 use\r\n東京, a-b", write_bert(tmp_path / "source", "ForTokenClassification")
@@ -186,6 +188,7 @@ def test_sentence_transformers_gives_the_same_vectors_before_and_after(pooling, 
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+@needs("slow")
 def test_the_suffix_chooses_the_format(home, pipeline, tmp_path, capsys):
     data = write_lines(tmp_path / "a.jsonl", [{"id": "=1+1", "text": SHORT}])
     for name, output in (("predict", "out.CSV"), ("embed", "out.npy")):
@@ -235,7 +238,7 @@ def test_a_users_settings_are_flags_and_keep_their_types():
 
 def test_a_folder_of_our_own_type_opens_without_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    assert open_tokenizer(Source(write_model(tmp_path, attention_dilation=2))).pad_token_id == 1
+    assert open_tokenizer(Source(write_model(tmp_path, attention_dilation=2))).pad_token == "[PAD]"
     assert not caplog.text
 
 

@@ -56,6 +56,7 @@ def test_tokens_equal_those_of_transformers(tmp_path, changes):
     assert len(set((ours[:, 1:] == 2).argmax(axis=1))) > 1
 
 
+@needs("slow")
 def test_bfloat16_with_a_second_level_stays_near_float32():
     config, (ids, mask) = led_config(pooling_layers=(1,), pooling_window=16, decoder_layers=1), sources(rows=2)
 
@@ -99,6 +100,7 @@ def test_samples_follow_the_cut_distribution(settings, expected):
     assert (tokens[:, 0] != tokens[:, 1]).mean() > 0.4
 
 
+@needs("slow")
 def test_a_sample_depends_on_its_rows_key():
     keys, model = jax.random.split(jax.random.key(0), 2)[np.array([0, 0, 1])], varied_model()
     settings = {"do_sample": True, "temperature": 3.0, "min_length": 9, "max_length": 9}
@@ -151,6 +153,7 @@ def test_stored_settings_open_and_what_is_dropped_is_said(stored, expected, drop
     assert re.findall("settings have (.*), which decoding ignores", caplog.text) == [dropped] * bool(dropped)
 
 
+@needs("slow")
 def test_embeddings_stand_for_ids_and_samples_share_their_source():
     model, (ids, mask) = varied_model(decoder_layers=1), sources(rows=2)
     sampling = {"do_sample": True, "temperature": 9.0, "min_length": 9, "max_length": 9, "num_return_sequences": 3}

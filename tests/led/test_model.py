@@ -57,6 +57,7 @@ def test_logits_and_gradients_equal_transformers_and_folders_go_both_ways(tmp_pa
     np.testing.assert_equal(weights(reopened), weights(model))
 
 
+@needs("slow")
 def test_dropout_depends_on_each_rows_key_alone_and_reaches_every_site():
     (ids, mask), keys = sources(rows=2), jax.random.split(jax.random.key(0), 2)
     quiet = {"dropout": 0.0, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
@@ -132,6 +133,7 @@ def test_a_converted_bart_keeps_its_logits_and_its_generation_settings(tmp_path)
     assert (settings.num_beams, settings.forced_bos_token_id, settings.max_length) == (3, 0, 9)
 
 
+@needs("slow")
 def test_an_led_is_extended_and_keeps_what_it_learned(tmp_path, capsys):
     assert main(["convert", "--model", str(write_bart(tmp_path / "bart")), "--output", str(tmp_path / "led")]) == 0
     assert "for 16,384 tokens, with attention_window 1024" in capsys.readouterr().out

@@ -14,6 +14,7 @@ from longformer_jax.layers.positions import rotate
 from longformer_jax.models.pretrained import named_arrays
 from tests.models import formula
 from tests.models.samples import TEXT, small_model
+from tests.needs import needs
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -28,6 +29,7 @@ def build_the_bias_head_by_head(monkeypatch):
     op._run.clear_cache()
 
 
+@needs("slow", but="relative-True-True")
 @pytest.mark.parametrize(
     ("positions", "remat", "head_by_head"),
     [("relative", False, False), ("relative", True, True), ("rotary", True, False)],
@@ -52,12 +54,14 @@ def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_
         assert (np.asarray(gradient) * step).sum() == pytest.approx((up - down) / 2, rel=1e-3), name
 
 
+@needs("slow")
 def test_runs_eagerly_on_input_shorter_than_the_window():
     model = small_model()
     expected = formula.logits(model.config, named_arrays(model), TEXT[:5])
     np.testing.assert_allclose(model(TEXT[None, :5]).logits[0], expected, atol=2e-4)
 
 
+@needs("slow")
 def test_bfloat16_is_close_to_float32():
     low, full = (logits(small_model(dtype=dtype), TEXT[None]) for dtype in ("bfloat16", None))
     assert low.dtype == jnp.float32
@@ -83,6 +87,7 @@ def test_packed_and_padded_texts_score_as_they_do_alone():
         )
 
 
+@needs("slow")
 def test_dropout_follows_the_rows_key_and_the_position_alone(monkeypatch):
     model = small_model(attention_probs_dropout_prob=0.3)
     ids, keys = np.stack([TEXT, TEXT]), jax.random.split(jax.random.key(0))

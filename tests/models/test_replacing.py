@@ -9,6 +9,7 @@ import longformer_jax as lf
 from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.encoder.samples import SIZES, call, randomized, small_config
 from tests.led.samples import led_config
+from tests.needs import needs
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -42,6 +43,7 @@ def double_its_output(module):
     object.__setattr__(module, "__class__", Doubling)
 
 
+@needs("slow", but="encoder-True")
 @pytest.mark.parametrize("remat", [False, True])
 @pytest.mark.parametrize("name", ["encoder", "LED", "character LM"])
 def test_an_attentions_own_call_runs(name, remat):
@@ -58,6 +60,7 @@ def test_a_layers_own_call_runs_under_remat():
     np.testing.assert_allclose(run(model), expected, atol=1e-4)
 
 
+@needs("slow", but="character")
 @pytest.mark.parametrize(("name", "part"), [("encoder", "value_global"), ("character LM", "position")])
 def test_a_wrapped_projection_is_called_and_not_read(name, part):
     model, layer, path, run = build(name)
@@ -66,6 +69,7 @@ def test_a_wrapped_projection_is_called_and_not_read(name, part):
     np.testing.assert_allclose(run(model), expected, atol=1e-4)
 
 
+@needs("slow")
 def test_the_rotary_base_is_a_setting_that_is_saved(tmp_path):
     config = small_config(position_embedding_type="rotary", rope_theta=100.0)
     layer = randomized(lf.LongformerSelfAttention, config)

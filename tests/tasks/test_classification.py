@@ -352,6 +352,7 @@ def test_one_string_is_not_a_list_of_letters(home):
         lf.predict(home / "run" / "model", "red")
 
 
+@needs("slow")
 def test_only_a_global_token_reaches_far_evidence():
     """Two layers of window 4 reach 4 tokens, and the evidence is at least 16 away."""
     random = np.random.default_rng(0)

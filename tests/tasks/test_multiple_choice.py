@@ -44,6 +44,7 @@ def wikihop(count):
     return rows
 
 
+@needs("slow")
 def test_it_trains_on_a_few_choices_and_is_scored_on_all(tmp_path, capsys):
     data = write_lines(tmp_path / "train.jsonl", wikihop(60))
     config = task_config("multiple_choice", write_model(tmp_path / "start"), data, **{"data.max_choices": 3})

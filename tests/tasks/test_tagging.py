@@ -233,6 +233,7 @@ def test_a_bad_file_gets_its_line(home, tmp_path, name, contents, message):
         )
 
 
+@needs("slow")
 @needs("data")
 def test_the_real_corpora_have_their_published_sizes(caplog):
     sentences, counts = read(DATA / "wnut17" / "wnut17train.conll")

@@ -28,6 +28,7 @@ def finished(tmp_path_factory):
     return workdir
 
 
+@needs("slow")
 @pytest.mark.usefixtures("full_precision")
 @pytest.mark.parametrize(
     "changes",
@@ -42,6 +43,7 @@ def test_losses_do_not_depend_on_the_micro_batch_the_mesh_or_remat(changes, fini
     assert losses(tmp_path) == pytest.approx(losses(finished), rel=1e-5)
 
 
+@needs("slow")
 def test_dropout_is_on_and_differs_between_steps_and_rows(tmp_path, monkeypatch):
     row = np.arange(17, dtype=np.int32)[None]
     monkeypatch.setattr(
@@ -66,6 +68,7 @@ def test_the_final_model_has_the_last_stages_windows_and_a_test_score(finished):
     assert 4 < last["eval/test_bpc"] < 7.5
 
 
+@needs("slow")
 def test_init_from_takes_a_runs_weights(finished, tmp_path):
     stages = {"steps": 2, "length": 16, "batch_size": 4, "learning_rate": 0.0, "attention_window": 3}
     model = lf.train(char_lm_config(init_from=finished, stages=stages, max_steps=1), tmp_path)

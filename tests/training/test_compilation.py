@@ -52,6 +52,7 @@ def test_nothing_is_compiled_for_steps_past_the_end(compilations, tmp_path):
     assert len(compilations) == 1
 
 
+@needs("slow")
 def test_the_callers_precision_holds_in_every_step(compilations, tmp_path):
     with jax.default_matmul_precision("highest"):
         lf.train(regression_config(task=LookingAhead), tmp_path)

@@ -9,6 +9,7 @@ from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.cli import main
+from tests.needs import needs
 from tests.training.runs import Regression, read_metrics, regression_config, results
 
 STAGES = {"steps": 6, "length": 4, "batch_size": 8, "learning_rate": 0.1}
@@ -60,6 +61,7 @@ def config(task=Small, **changes):
     return regression_config(task=task, stages=STAGES, mesh={"data": 2}, eval_every=3, optimizer={}) | changes
 
 
+@needs("slow")
 @pytest.mark.parametrize(
     "transform", [optax.scale_by_lion(), optax.sgd(1.0, momentum=0.9)], ids=["lion", "with a rate"]
 )

@@ -13,6 +13,7 @@ from longformer_jax.cli import main
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training.run.model import model_folder
 from tests.encoder.samples import edit_tensors, weights
+from tests.needs import needs
 from tests.training.runs import char_lm_config
 
 
@@ -54,6 +55,7 @@ def home(tmp_path_factory):
     return home
 
 
+@needs("slow")
 @pytest.mark.parametrize(("damage", "max_steps"), [("deleted", 4), ("emptied", 6)])
 def test_the_model_folder_stands_in_for_lost_best_weights(home, tmp_path, damage, max_steps):
     run, best = shutil.copytree(home / "best", tmp_path / "run"), weights_of(home / "best")
@@ -92,6 +94,7 @@ def test_the_training_text_cannot_validate(home, tmp_path):
         )
 
 
+@needs("slow")
 def test_a_task_that_wraps_its_layers_keeps_its_weights(tmp_path):
     trained = lf.train(config(Wrapped, max_steps=1, optimizer={"clip_norm": np.inf}), tmp_path)
     task = Wrapped(lf.load_config("quickstart"))

@@ -10,6 +10,7 @@ import longformer_jax as lf
 from longformer_jax.attention.call import CallKind
 from longformer_jax.selfcheck import kernel_check
 from longformer_jax.training.step import StageProgram
+from tests.needs import needs
 from tests.selfcheck.children import PASSED, WRONG, stand_in
 from tests.training.runs import Regression, regression_config, results
 
@@ -70,6 +71,7 @@ def test_a_dilated_call_covers_its_plain_twin():
     }
 
 
+@needs("slow", but="chunked")
 @pytest.mark.parametrize(("triton", "used"), [({}, "triton"), ({"triton": "raise"}, "chunked")])
 def test_a_run_falls_back_and_says_so_and_no_step_runs_on_a_failed_kernel(triton, used, card, tmp_path, capsys):
     started = card(mosaic=WRONG, **triton)
@@ -130,6 +132,7 @@ def test_a_failed_kernel_that_cannot_be_avoided_stops_the_run(changes, cure, car
     assert not results(tmp_path / "run")
 
 
+@needs("slow")
 @pytest.mark.parametrize("answer", ["no device", "no memory"])
 def test_where_a_second_process_cannot_use_the_card_the_check_runs_in_this_one(answer, card, tmp_path, monkeypatch):
     card(mosaic=answer)

@@ -89,6 +89,7 @@ def test_without_global_tokens_their_own_projections_stay(home, tmp_path):
     assert_global_projections_are_refreshed(home, model, has_global_tokens=False)
 
 
+@needs("slow")
 def test_a_run_resumes_without_its_first_model_and_an_unfinished_one_opens(home, tmp_path):
     config = mlm_config(home, init_from=str(shutil.copytree(home / "long", tmp_path / "start")), max_steps=4)
     lf.train(config, tmp_path / "run")
@@ -106,6 +107,7 @@ def test_a_run_resumes_without_its_first_model_and_an_unfinished_one_opens(home,
         lf.train(config, tmp_path / "run")
 
 
+@needs("slow")
 def test_positions_only_changes_the_new_rows_alone_from_a_short_model(home, tmp_path):
     changes = {"model.attention_window": 8, "data.eval_path": None, "data.attend_across_documents": False}
     config = mlm_config(home, "positions_only", init_from=str(home / "short"), max_steps=2, **changes)
