@@ -16,6 +16,8 @@ import platformdirs
 
 from longformer_jax.errors import UsageError
 
+JsonDict = dict[str, Any]  # a stored config, a row of a file, or a line of metrics
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
@@ -86,12 +88,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("LONGFORMER_JAX_CACHE") or platformdirs.user_cache_dir("longformer-jax"))
 
 
-def write_json(path: Path, contents: dict[str, Any]) -> None:
+def write_json(path: Path, contents: JsonDict) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(contents, indent=2, allow_nan=False) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonDict:
     try:
         contents = json.loads(path.read_bytes())
     except ValueError as error:
@@ -101,7 +103,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return contents
 
 
-def check_format_version(path: Path, contents: dict[str, Any], newest: int) -> None:
+def check_format_version(path: Path, contents: JsonDict, newest: int) -> None:
     version = contents.get("format_version")
     if not isinstance(version, int) or version > newest:
         raise UsageError(

@@ -42,12 +42,12 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
 
     # Linen passes only the arguments that are named here.
     def attend(
-        query: Any,
-        key: Any,
-        value: Any,
-        bias: Any = None,
-        mask: Any = None,
-        dropout_rng: Any = None,
+        query: Array,
+        key: Array,
+        value: Array,
+        bias: Array | None = None,
+        mask: Array | None = None,
+        dropout_rng: Array | None = None,
         dropout_rate: float = 0.0,
         broadcast_dropout: bool = True,
         deterministic: bool = False,

@@ -1,5 +1,8 @@
 """Checks the op's array arguments. JAX would broadcast, clamp or truncate most of these mistakes silently."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,8 @@ from jaxtyping import Array
 
 from longformer_jax.attention.call import HIDDEN
 from longformer_jax.errors import UsageError
+
+PerToken = ArrayLike | Sequence[Any]  # [batch, length], also as the nested lists that a tokenizer gives
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -50,17 +55,17 @@ def bias(array: ArrayLike | None, full_shape: tuple[int, int, int, int]) -> Arra
     return array.astype(jnp.float32) if array.dtype.itemsize == 1 else array
 
 
-def attention_mask(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+def attention_mask(array: PerToken | None, shape: tuple[int, int]) -> Array | None:
     cure = "Use 1 for a real token and 0 for padding; global tokens go in global_indices or global_attention_mask."
     return None if array is None else _zeros_and_ones("attention_mask", array, shape, cure)
 
 
-def global_attention_mask(array: ArrayLike, shape: tuple[int, int]) -> Array:
+def global_attention_mask(array: PerToken, shape: tuple[int, int]) -> Array:
     cure = "Use 1 for a global token and 0 for any other; positions go in global_indices."
     return _zeros_and_ones("global_attention_mask", array, shape, cure)
 
 
-def segment_ids(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+def segment_ids(array: PerToken | None, shape: tuple[int, int]) -> Array | None:
     if array is None:
         return None
     ids = _per_token("segment_ids", array, shape)
@@ -72,7 +77,7 @@ def segment_ids(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None
     return ids
 
 
-def global_indices(array: ArrayLike | None, shape: tuple[int, int]) -> Array | None:
+def global_indices(array: PerToken | None, shape: tuple[int, int]) -> Array | None:
     if array is None:
         return None
     batch, length = shape
@@ -89,13 +94,13 @@ def global_indices(array: ArrayLike | None, shape: tuple[int, int]) -> Array | N
     return indices.astype(jnp.int32)
 
 
-def concrete(array: ArrayLike) -> np.ndarray | None:
+def concrete(array: PerToken) -> np.ndarray | None:
     """The values, unless they are being traced."""
     traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(array))
     return None if traced else np.asarray(array)
 
 
-def _zeros_and_ones(name: str, array: ArrayLike, shape: tuple[int, int], cure: str) -> Array:
+def _zeros_and_ones(name: str, array: PerToken, shape: tuple[int, int], cure: str) -> Array:
     mask = _per_token(name, array, shape)
     values = concrete(array)
     if values is not None and (stray := values[(values != 0) & (values != 1)]).size:
@@ -103,7 +108,7 @@ def _zeros_and_ones(name: str, array: ArrayLike, shape: tuple[int, int], cure: s
     return mask if values is None else mask.astype(bool)  # a traced one is checked when it runs
 
 
-def _per_token(name: str, array: ArrayLike, shape: tuple[int, int]) -> Array:
+def _per_token(name: str, array: PerToken, shape: tuple[int, int]) -> Array:
     array = jnp.asarray(array)
     if array.shape != shape:
         raise UsageError(f"{name} must have shape [batch, length] = {shape}, not {array.shape}.")

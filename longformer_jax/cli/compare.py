@@ -4,10 +4,10 @@ import argparse
 import json
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from longformer_jax.errors import UsageError
-from longformer_jax.files import replacing
+from longformer_jax.files import JsonDict, replacing
 
 _WIDEST_CELL = 48
 _MOST_CURVES = 6
@@ -15,8 +15,8 @@ _MOST_CURVES = 6
 
 class _Run(NamedTuple):
     name: str
-    config: dict[str, Any]
-    lines: list[dict[str, Any]]
+    config: JsonDict
+    lines: list[JsonDict]
 
     def curve(self, figure: str) -> list[tuple[int, float]]:
         return [(line["step"], line[figure]) for line in self.lines if line.get(figure) is not None]

@@ -27,7 +27,8 @@ def run(arguments: argparse.Namespace) -> int:
     except children.ChildError as error:
         print(f"JAX could not list its devices ({error}). {_EXTRAS}")
         return 1
-    kinds = ", ".join(f"{count} x {kind}" for kind, count in collections.Counter(devices["kinds"]).items())
+    counts: collections.Counter[str] = collections.Counter(devices["kinds"])
+    kinds = ", ".join(f"{count} x {kind}" for kind, count in counts.items())
     print(f"Devices: {kinds} ({devices['runtime']})")
     if devices["platform"] == "cpu" and shutil.which("nvidia-smi"):
         print(f"An NVIDIA driver is installed, but JAX sees no card. {_EXTRAS} Unset JAX_PLATFORMS too.")

@@ -8,7 +8,7 @@ from typing import Any
 from longformer_jax.cli import options
 from longformer_jax.cli.options import add_model_options, load_options
 from longformer_jax.errors import UsageError, one_of, whole_number
-from longformer_jax.files import write_json
+from longformer_jax.files import JsonDict, write_json
 
 _ROLES = (*options.INPUT_ROLES, *options.ANSWER_ROLES)
 _FLAGS = {
@@ -73,7 +73,7 @@ def run(arguments: argparse.Namespace) -> None:
         write_json(arguments.output, results)
 
 
-def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, Any]:
+def _score_characters(folder: str, arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.models.char_lm import inference
     from longformer_jax.models.char_lm.model import CharLM
 
@@ -84,7 +84,7 @@ def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, A
     model = CharLM.from_pretrained(folder, **load_options(arguments))
     text = _read_bytes(arguments.data, split)[: arguments.max_examples]
 
-    results: dict[str, Any] = {"split": split, "bytes": len(text)}
+    results: JsonDict = {"split": split, "bytes": len(text)}
     if arguments.protocol != "paper":
         results["streaming_bpc"] = inference.bits_per_character(inference.streaming_bits(model, text))
     if arguments.protocol != "streaming":
@@ -93,7 +93,7 @@ def _score_characters(folder: str, arguments: argparse.Namespace) -> dict[str, A
     return results
 
 
-def _score_masked(trained: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+def _score_masked(trained: Any, arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.data.readers.documents import Corpus
 
     corpus = Corpus.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))

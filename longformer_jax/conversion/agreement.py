@@ -13,7 +13,7 @@ from scipy import special
 
 from longformer_jax.devices import cards
 from longformer_jax.models.families import Family
-from longformer_jax.models.pretrained import Checkpoint, assemble
+from longformer_jax.models.pretrained import Checkpoint, Pretrained, assemble
 from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -95,7 +95,7 @@ def agreement_at_length(
 
 
 @cards.jit
-def _outputs(model: Any, ids: np.ndarray, types: np.ndarray, places: np.ndarray | None) -> tuple[Any, Any]:
+def _outputs(model: Pretrained, ids: np.ndarray, types: np.ndarray, places: np.ndarray | None) -> tuple[Any, Any]:
     out = model(ids, token_type_ids=types, global_indices=places, output_hidden_states=True)
     hidden = out.hidden_states[-1]
     if hasattr(out, "start_logits"):

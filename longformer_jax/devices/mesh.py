@@ -13,7 +13,7 @@ from longformer_jax.devices.sharding import AXES, DATA, FSDP, SEQUENCE, weight_s
 from longformer_jax.errors import UsageError
 
 
-def arrange(devices: Sequence[Any], fsdp: int = 1, sequence: int = 1) -> Mesh:
+def arrange(devices: Sequence[jax.Device], fsdp: int = 1, sequence: int = 1) -> Mesh:
     """Neighbouring devices hold neighbouring shards, since they talk in every layer."""
     return Mesh(np.array(devices).reshape(-1, fsdp, sequence), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 

@@ -1,7 +1,7 @@
 """One vector for each document."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +11,16 @@ from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Globals, Piece
 from longformer_jax.errors import UsageError, option
+from longformer_jax.layers.config import BandedConfig
+from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
-from longformer_jax.tasks.task import Batch
+from longformer_jax.tasks.task import Batch, DeviceBatch
 from longformer_jax.weights.folder import Json
 from longformer_jax.weights.sentence_modules import Dense, SentenceModules
 from longformer_jax.weights.tokenizer import Tokenizer
 
 
-class Embedder(Predictor):
+class Embedder(Predictor[BandedConfig, Pretrained]):
     """A piece's anchor is how many of its first tokens the pooling leaves out."""
 
     HEAD = "encoder"
@@ -27,7 +29,7 @@ class Embedder(Predictor):
     CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
     SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
 
-    def __init__(self, config: Any, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: Json) -> None:
         self.modules: SentenceModules = settings["modules"]
         self.poolings = self.modules.poolings if settings["pooling"] is None else (settings["pooling"],)
         super().__init__(config, tokenizer, settings)
@@ -68,7 +70,7 @@ class Embedder(Predictor):
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
         return super().inputs(pieces, length, global_count) | {"skipped": np.array([[x.anchors] for x in pieces])}
 
-    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+    def outputs(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
         hidden, places = model(**model_arguments(inputs)).last_hidden_state, jnp.arange(inputs["input_ids"].shape[1])
         counted = inputs["attention_mask"] & (places >= inputs["skipped"])
         weights = {

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, cast
 
 import jax
 from flax import nnx
@@ -17,10 +17,11 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
-from longformer_jax.files import check_format_version, read_json
+from longformer_jax.files import JsonDict, check_format_version, read_json
 from longformer_jax.inference.embedding import Embedder
 from longformer_jax.models.families import read_family
-from longformer_jax.models.pretrained import assemble, read_checkpoint
+from longformer_jax.models.heads import ForMaskedLM
+from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.fine_tuning import FineTuningTask
 from longformer_jax.tasks.mlm import score_corpus
@@ -29,7 +30,7 @@ from longformer_jax.tasks.registry import every_task
 from longformer_jax.tasks.runner import Runner
 from longformer_jax.weights.folder import TASK_SETTINGS, Source
 from longformer_jax.weights.sentence_modules import SentenceModules, read_sentence_modules
-from longformer_jax.weights.tokenizer import check_tokenizer, open_tokenizer
+from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
 
 
 class TrainedModel:
@@ -84,9 +85,9 @@ class TrainedModel:
         return self._job(Embedder, kept | own, changes)
 
     def score_masked(self, corpus: Corpus, **options: Any) -> dict[str, float]:
-        return score_corpus(self.model("masked_lm")[0], self.tokenizer, corpus, **options)
+        return score_corpus(cast(ForMaskedLM, self.model("masked_lm")[0]), self.tokenizer, corpus, **options)
 
-    def model(self, head: str) -> tuple[Any, Any]:
+    def model(self, head: str) -> tuple[Pretrained, Pretrained | None]:
         """With the same model's structure under full attention, if short input gets that."""
         if head == "encoder" and self.head != head and self.head in self._models:
             model, dense = self._models[self.head]
@@ -108,7 +109,7 @@ class TrainedModel:
         self._long = None
 
     @functools.cached_property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> Tokenizer:
         tokenizer = open_tokenizer(self.source) if self._long is None else self._long.tokenizer
         check_tokenizer(tokenizer, self.config.vocab_size, self.config.pad_token_id, masks=False)
         return tokenizer
@@ -140,7 +141,7 @@ class Job:
 
     trained: TrainedModel
     predictor: Predictor
-    settings: dict[str, Any]
+    settings: JsonDict
 
     @functools.cached_property
     def runner(self) -> Runner:
@@ -180,7 +181,7 @@ class Job:
         total = len(examples := list(examples)) if isinstance(inputs, Sized) else None
         return self._run(examples, total, tally, "The inputs", has_ids=False)
 
-    def _record(self, number: int, item: Any) -> dict[str, Any]:
+    def _record(self, number: int, item: Any) -> JsonDict:
         if isinstance(item, Mapping):
             return dict(item)
         kind = self.predictor
@@ -209,7 +210,7 @@ class Job:
         self.predictor.tally.report(origin)
 
 
-def _stored_settings(source: Source) -> dict[str, Any]:
+def _stored_settings(source: Source) -> JsonDict:
     """Empty for a model that was trained elsewhere."""
     if (path := source.file(TASK_SETTINGS)) is None:
         return {}

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from longformer_jax.attention.band import Band, parse_dilation
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
-from longformer_jax.files import read_json
+from longformer_jax.files import JsonDict, read_json
 from longformer_jax.weights.folder import Json, Source, read_config
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class ModelConfig:
         """The longest input, or None if there is no limit."""
         return None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         """What config.json holds."""
         return refused_by_transformers(self.MODEL_TYPE, dataclasses.asdict(self))
 
@@ -48,7 +48,7 @@ class ModelConfig:
         return from_fields(cls, stored, overrides)
 
     @classmethod
-    def read(cls, source: Source) -> dict[str, Any]:
+    def read(cls, source: Source) -> JsonDict:
         """What `from_dict` takes, from a model's files."""
         stored, paths = read_config(source, NEWEST_VERSION), {x: source.file(y) for x, y in cls.EXTRA_FILES.items()}
         return stored | {key: read_json(path) for key, path in paths.items() if path is not None}
@@ -190,10 +190,10 @@ class EncoderConfig(BandedConfig):
         numbers = tuple(map(str, range(self.num_labels)))
         return numbers if self.id2label in (None, tuple(f"LABEL_{number}" for number in numbers)) else self.id2label
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         return self._as_stored(super().to_dict())
 
-    def _as_stored(self, stored: dict[str, Any]) -> dict[str, Any]:
+    def _as_stored(self, stored: JsonDict) -> JsonDict:
         for name in self.SINCE_VERSION_2:
             if getattr(self, name) == getattr(type(self), name):
                 del stored[name]
@@ -217,7 +217,7 @@ class EncoderConfig(BandedConfig):
         return stored
 
 
-def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> dict[str, Any]:
+def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> JsonDict:
     """For a model that it cannot express. Our type stops its `AutoModel`, and the null window its named classes."""
     ours = {"attention_window": None, "layer_windows": fields["attention_window"]}
     return {"model_type": model_type, "format_version": FORMAT_VERSION, **fields, **ours}

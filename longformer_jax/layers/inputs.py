@@ -1,6 +1,5 @@
 """Checks a model's inputs. JAX does not raise on a bad index."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -12,6 +11,7 @@ from jaxtyping import Array
 from longformer_jax.attention import checks
 from longformer_jax.attention.backends import IMPLEMENTATIONS
 from longformer_jax.attention.call import has_stray_values
+from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices.sharding import running_count
 from longformer_jax.errors import UsageError, one_of, whole_number
@@ -19,8 +19,6 @@ from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, EncoderConfig
 from longformer_jax.layers.dense import DType, named_dtype
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.self_attention import Context
-
-PerToken = ArrayLike | Sequence[Any]  # [batch, length], also as the nested lists that a tokenizer gives
 
 
 def compute_dtype(dtype: DType, implementation: str | None) -> np.dtype:
@@ -70,11 +68,11 @@ def vectors(name: str, array: Any, size: int) -> Array:
 def encoder_context(
     shape: tuple[int, int],
     *,
-    attention_mask: Any = None,
-    segment_ids: Any = None,
-    position_ids: Any = None,
-    global_attention_mask: Any = None,
-    global_indices: Any = None,
+    attention_mask: PerToken | None = None,
+    segment_ids: PerToken | None = None,
+    position_ids: PerToken | None = None,
+    global_attention_mask: PerToken | None = None,
+    global_indices: PerToken | None = None,
     max_global_tokens: int | None = None,
 ) -> Context:
     mask = checks.attention_mask(attention_mask, shape)
@@ -91,7 +89,11 @@ def encoder_context(
 
 
 def special_indices(
-    config: EncoderConfig, input_ids: Any, inputs_embeds: Any, attention_mask: Any, with_shorter_text: bool = False
+    config: EncoderConfig,
+    input_ids: PerToken | None,
+    inputs_embeds: ArrayLike | None,
+    attention_mask: PerToken | None,
+    with_shorter_text: bool = False,
 ) -> Array:
     """The global tokens that `global_tokens="special"` stands for: each row's ends, and what separates a pair."""
     ids = None if input_ids is None else token_ids("input_ids", input_ids, config.vocab_size)
@@ -106,7 +108,7 @@ def special_indices(
 
     start, end = first(real), jnp.where(real, places, -1).max(axis=1, keepdims=True)
     parts = [start, end]
-    if ids is not None and config.sep_token_id is not None:
+    if input_ids is not None and ids is not None and config.sep_token_id is not None:
         separates, known = real & (ids == config.sep_token_id), checks.concrete(input_ids)
         middle = first(separates)
         another = jnp.where(separates & (places == middle + 1), places, -1).max(axis=1, keepdims=True)  # RoBERTa's
@@ -120,12 +122,12 @@ def special_indices(
     return jnp.where(indices < shape[1], indices, -1).astype(jnp.int32)
 
 
-def first_real(attention_mask: Any) -> Array:
+def first_real(attention_mask: PerToken | None) -> Array:
     """Each row's first position that is not padding, as [batch, 1]."""
     return (jnp.asarray(attention_mask) != 0).argmax(axis=1, keepdims=True).astype(jnp.int32)
 
 
-def first_states(hidden: Array, attention_mask: Any) -> Array:
+def first_states(hidden: Array, attention_mask: PerToken | None) -> Array:
     """Those of each row's first real token, as [batch, 1, hidden]. A sum, unlike a gather, suits a split sequence."""
     if attention_mask is None:
         return hidden[:, :1]
@@ -138,7 +140,7 @@ def dropout_keys(dropout_key: Array | None, batch: int, positions: Array) -> Dro
 
 
 def _global_places(
-    global_mask: Any, attention_mask: Any, global_count: int | None, shape: tuple[int, int]
+    global_mask: PerToken, attention_mask: PerToken | None, global_count: int | None, shape: tuple[int, int]
 ) -> Array | None:
     marks = checks.global_attention_mask(global_mask, shape)
     is_global = marks != 0

@@ -8,6 +8,7 @@ from typing import Any
 from flax import nnx
 
 from longformer_jax.errors import UsageError
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import NEWEST_VERSION, ModelConfig
 from longformer_jax.models.lengthen import Lengthener
 from longformer_jax.models.pretrained import Pretrained, why_unlike_its_class
@@ -63,13 +64,13 @@ def family_of(stored: Json, origin: str = "The model") -> Family:
     raise UsageError(f"{origin} is a {stored['model_type']!r}. Only these are supported: {', '.join(known)}.")
 
 
-def read_family(source: Source) -> tuple[Family, dict[str, Any]]:
+def read_family(source: Source) -> tuple[Family, JsonDict]:
     """With the model's stored config."""
     family = family_of(folder.read_config(source, NEWEST_VERSION), source.name)
     return family, family.config.read(source)
 
 
-def describe(model: nnx.Module) -> dict[str, Any] | None:
+def describe(model: nnx.Module) -> JsonDict | None:
     """A config from which `abstract_model` rebuilds `model`, or None for a class of the user's."""
     is_ours = any(type(model) in family.classes.values() for family in families())
     if not (is_ours and isinstance(model, Pretrained)) or getattr(model, "pooler", "") is None:

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
+from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.errors import UsageError
@@ -25,7 +26,6 @@ from longformer_jax.layers.dense import (
     new_table,
     vocabulary_logits,
 )
-from longformer_jax.layers.inputs import PerToken
 from longformer_jax.models.pretrained import Pretrained
 
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
@@ -68,6 +68,8 @@ class EncoderWithHead(Pretrained):
     ENCODER: ClassVar[Any]
     _POOLS: ClassVar[bool] = False
 
+    config: EncoderConfig
+
     def __init_subclass__(cls, encoder: type[Pretrained] | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         if encoder is not None:
@@ -105,7 +107,9 @@ class EncoderWithHead(Pretrained):
         dropout = inputs.dropout_keys(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
         return dropout.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
 
-    def _with_pair_globals(self, input_ids: Any, arguments: dict[str, Any], whose: str | None) -> dict[str, Any]:
+    def _with_pair_globals(
+        self, input_ids: PerToken | None, arguments: dict[str, Any], whose: str | None
+    ) -> dict[str, Any]:
         """Adds those that the config records, unless the caller has named some. A head with `whose` needs them."""
         if _has_globals(arguments) or (input_ids is None) == (arguments.get("inputs_embeds") is None):
             return arguments
@@ -139,7 +143,7 @@ class ForSequenceClassification(EncoderWithHead):
         logits = self.classifier["out_proj"](self._drop(self._summary(out, mask, key), key, site=1))
         return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
 
-    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Float[Array, "batch 1 hidden"]:
+    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Float[Array, "batch 1 hidden"]:
         first = self._drop(inputs.first_states(out.last_hidden_state, mask), key)
         return ACTIVATIONS[self.config.classifier_activation](self.classifier["dense"](first))
 
@@ -203,7 +207,7 @@ class ForMultipleChoice(EncoderWithHead):
         logits = self.classifier(self._drop(self._summary(out, flat.get("attention_mask"), key), key))
         return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)
 
-    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Float[Array, "batch 1 hidden"]:
+    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Float[Array, "batch 1 hidden"]:
         assert out.pooler_output is not None
         return out.pooler_output[:, None]
 
@@ -212,7 +216,7 @@ def _has_globals(arguments: dict[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in _GLOBAL_ARGUMENTS)
 
 
-def _is_batch(mask: Any, rows: int) -> bool:
+def _is_batch(mask: PerToken | None, rows: int) -> bool:
     """The encoder explains what is wrong with any other."""
     try:
         shape = jnp.asarray(mask).shape if mask is not None else ()

@@ -4,13 +4,14 @@ import abc
 import dataclasses
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import numpy as np
 import psutil
+from jax.typing import ArrayLike
 
 from longformer_jax.errors import UsageError
-from longformer_jax.layers.config import BandedConfig
+from longformer_jax.layers.config import BandedConfig, Config
 from longformer_jax.models.pretrained import Checkpoint
 from longformer_jax.weights.folder import Arrays, Json, Source
 from longformer_jax.weights.tokenizer import Tokenizer
@@ -22,7 +23,7 @@ _COPIES_OF_THE_TABLE = 3  # of positions, while it is written
 _MOST_CHECKED_TOKENS = 64
 
 
-class Lengthener(abc.ABC):
+class Lengthener(abc.ABC, Generic[Config]):
     """Makes one model long.
 
     Attributes:
@@ -44,7 +45,7 @@ class Lengthener(abc.ABC):
 
     @classmethod
     @abc.abstractmethod
-    def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[Any, bool]:
+    def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[Config, bool]:
         """A stored config as a long model's of its own length, and whether it is a short model's."""
 
     @abc.abstractmethod
@@ -52,14 +53,16 @@ class Lengthener(abc.ABC):
         """`changes` has fields of the config. None takes what suits the model."""
 
     @abc.abstractmethod
-    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+    def outputs(
+        self, long: Checkpoint, encoding: Mapping[str, list[int]]
+    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
         """The length of a sample, the long model's outputs on it, and the source's by a dense formula."""
 
     def as_source(self, long: Checkpoint) -> tuple[Checkpoint, int] | None:
         """A model that computes what the source does, and up to which length. None leaves out the check at length."""
         return None
 
-    def notes(self, config: Any) -> list[str]:
+    def notes(self, config: Config) -> list[str]:
         """For the report."""
         return []
 
@@ -68,7 +71,7 @@ class Lengthener(abc.ABC):
             self.left_out.append(f"{listed} ({reason})")
 
 
-class TableLengthener(Lengthener):
+class TableLengthener(Lengthener[Any]):
     """For a family with a learned table of positions, and Poolingformer's second level.
 
     Attributes:

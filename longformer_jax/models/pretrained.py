@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,8 +14,8 @@ from flax import nnx
 
 from longformer_jax.devices.sharding import FSDP, weight_spec
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.files import read_json, write_json
-from longformer_jax.layers.config import ModelConfig
+from longformer_jax.files import JsonDict, read_json, write_json
+from longformer_jax.layers.config import Config, ModelConfig
 from longformer_jax.layers.dense import DType
 from longformer_jax.weights import folder
 from longformer_jax.weights.folder import CONFIG, Arrays, Json, Source
@@ -45,7 +45,7 @@ class Pretrained(nnx.Module):
     NAMES: ClassVar[NameTable] = NameTable()
     PER_TOKEN: ClassVar[tuple[str, ...]] = ()
 
-    config: Any
+    config: ModelConfig
 
     @classmethod
     def from_pretrained(
@@ -93,13 +93,13 @@ class Pretrained(nnx.Module):
             )
         write_checkpoint(type(self), Path(path).expanduser(), self.stored_config(), self.NAMES.from_ours(arrays))
 
-    def stored_config(self) -> dict[str, Any]:
+    def stored_config(self) -> JsonDict:
         """What config.json holds."""
         return {"architectures": [type(self).__name__], **self.config.to_dict()}
 
     def resize_token_embeddings(self, size: int, *, rngs: nnx.Rngs) -> None:
         """Cuts or extends the vocabulary in place. New tokens start near the old ones' mean."""
-        config = dataclasses.replace(self.config, vocab_size=whole_number("size", size, 1))
+        config: Any = dataclasses.replace(self.config, vocab_size=whole_number("size", size, 1))
         for path, node in list(nnx.iter_graph(self)):
             if isinstance(node, nnx.Module) and isinstance(getattr(node, "config", None), self.CONFIG):
                 node.config = config  # type: ignore[attr-defined]
@@ -109,10 +109,10 @@ class Pretrained(nnx.Module):
                 node.set_value(jnp.concatenate([old[:size], old.mean(0) + config.initializer_range * noise]))
 
 
-class Checkpoint(NamedTuple):
+class Checkpoint(NamedTuple, Generic[Config]):
     """A model's contents, on the host."""
 
-    config: Any
+    config: Config
     arrays: Arrays  # under canonical names
     architectures: tuple[str, ...] = ()
 

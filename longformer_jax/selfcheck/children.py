@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 
 from longformer_jax.errors import is_out_of_memory
+from longformer_jax.files import JsonDict
 from longformer_jax.selfcheck.trial import REACHED_THE_DEVICE
 
 TIMEOUT_SECONDS = 300  # for one run on the device
@@ -60,7 +61,7 @@ class Child:
     def is_running(self) -> bool:
         return self._process.poll() is None
 
-    def answer(self) -> dict[str, Any]:
+    def answer(self) -> JsonDict:
         try:
             code = self._process.wait()
             self._output.seek(0)

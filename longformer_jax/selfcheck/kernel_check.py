@@ -5,14 +5,13 @@ import hashlib
 import json
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
 
 import jax
 
 from longformer_jax.attention.backends import KERNELS
 from longformer_jax.attention.call import CallKind, kinds_in
 from longformer_jax.errors import first_line, is_out_of_memory
-from longformer_jax.files import cache_folder
+from longformer_jax.files import JsonDict, cache_folder
 from longformer_jax.selfcheck import children, trial
 from longformer_jax.selfcheck.children import Child, Trial
 
@@ -103,7 +102,7 @@ def _has_gpu() -> bool:
     return jax.default_backend() == "gpu"
 
 
-def _environment() -> dict[str, Any]:
+def _environment() -> JsonDict:
     """All that a result depends on. An editable install changes its kernels and keeps its version."""
     package, device = Path(__file__).parents[1], jax.local_devices()[0]
     files = sorted(

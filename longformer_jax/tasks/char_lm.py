@@ -31,7 +31,7 @@ _MODEL_DEFAULTS = {
 _PROMPT_BYTES = 64
 
 
-class CharLMTask(Task):
+class CharLMTask(Task[CharLM]):
     """Predicts the next byte of one long text.
 
     Keys:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -19,10 +19,11 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
 from longformer_jax.errors import UsageError, one_of, option
-from longformer_jax.files import read_json
+from longformer_jax.files import JsonDict, read_json
 from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.models.heads import ForSequenceClassification
 from longformer_jax.models.pretrained import Params
-from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import TASK_SETTINGS, Json
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 _OUTPUT = "classifier.out_proj"
 
 
-class Classifier(Predictor):
+class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
     HEAD = "sequence_classification"
     CHOICES: ClassVar = {"decimal_mark": (None, ".", ",")}
     COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "label": ("label", "labels")}
@@ -48,7 +49,7 @@ class Classifier(Predictor):
         self.labels = labels.LabelNumbers(config.label_names)
 
     @classmethod
-    def rows(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Row]:
+    def rows(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Row]:
         rows = super().rows(data, settings, tally, answers)
         is_settled = settings.get("decimal_mark") or settings.get("problem_type") in (SINGLE, MULTIPLE)
         return rows if is_settled else labels.refuse_unclear_points(rows)
@@ -147,7 +148,7 @@ def _second_text(row: Row, settings: Json, tally: Tally) -> str | None:
     return text
 
 
-class ClassificationTask(FineTuningTask):
+class ClassificationTask(FineTuningTask[ForSequenceClassification]):
     """Gives a document or a pair of texts one label, several, or a number.
 
     Keys:
@@ -185,7 +186,7 @@ class ClassificationTask(FineTuningTask):
         if self.problem_type != REGRESSION and self.config.data.labels is None:
             labels.check_for_missing([*self.training, *self.validation])
 
-    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         given, self.settings["pairs"] = self.config.data.labels, examples[0].pair is not None
         for example in (x for x in examples if (x.pair is not None) != self.settings["pairs"]):
             raise UsageError(
@@ -225,7 +226,7 @@ class ClassificationTask(FineTuningTask):
             return [Metric("rmse", higher_is_better=False), Metric("mae", higher_is_better=False)]
         return [Metric("micro_f1")] * (self.problem_type == MULTIPLE) + [Metric("accuracy"), Metric("f1")]
 
-    def _with_new_head(self, arrays: Params) -> dict[str, Any]:
+    def _with_new_head(self, arrays: Params) -> Params:
         """It starts in the targets' own units: at these learning rates it would never reach a price or a year."""
         if self.problem_type != REGRESSION or self._keeps_head:
             return arrays
@@ -238,7 +239,7 @@ class ClassificationTask(FineTuningTask):
         targets = np.array([row.target for row in rows], np.float32)
         return super().collate(rows, length, global_count, random) | {"targets": targets}
 
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[jax.Array, jax.Array | int]:
+    def row_losses(self, model: ForSequenceClassification, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         logits, targets = self.predictor.outputs(model, batch, dropout_key), batch["targets"]
         if self.problem_type == REGRESSION:
             return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=1), 1

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
@@ -23,10 +24,11 @@ from longformer_jax.data.readers.locations import READING_OPTIONS, Dataset, chec
 from longformer_jax.data.readers.tables import has_label_folders
 from longformer_jax.data.sequences import Piece
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
-from longformer_jax.files import write_json
+from longformer_jax.files import JsonDict, write_json
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.layers.dense import DType
-from longformer_jax.models.pretrained import Checkpoint, weights_for
+from longformer_jax.models.led.config import LEDConfig
+from longformer_jax.models.pretrained import Checkpoint, Model, weights_for
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
 from longformer_jax.tasks.runner import Runner
@@ -46,6 +48,8 @@ logger = logging.getLogger(__name__)
 
 _GLOBALS_STEP = 16
 
+RowLosses = tuple[jax.Array, jax.Array | int] | tuple[jax.Array, jax.Array | int, Mapping[str, Any]]
+
 
 class TrainingRow(NamedTuple):
     """One row of a training batch."""
@@ -62,7 +66,7 @@ class TrainingSet(NamedTuple):
     global_count: int  # for global tokens
 
 
-def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
+def task_defaults(kind: type[Predictor], **data: Any) -> JsonDict:
     reading = dict.fromkeys(READING_OPTIONS) | {"split": "train", "eval_split": "validation"}
     columns = {f"{role}_column": None for role in kind.COLUMNS}
     return {
@@ -74,7 +78,7 @@ def task_defaults(kind: type[Predictor], **data: Any) -> dict[str, Any]:
     }
 
 
-class FineTuningTask(Task):
+class FineTuningTask(Task[Model]):
     """Trains a pretrained model on a table of examples, which its `PREDICTOR` reads, predicts and scores.
 
     Keys:
@@ -129,10 +133,10 @@ class FineTuningTask(Task):
         """Those that may choose the best checkpoint, with the default first."""
 
     @abc.abstractmethod
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Any:
+    def row_losses(self, model: Model, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         """As `loss`, but a count may be a number, and the rows that fill up an epoch's last batch need no care."""
 
-    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         """The fields of the model's config that follow from the training data. It may add to `settings`."""
         return {}
 
@@ -151,7 +155,7 @@ class FineTuningTask(Task):
     ) -> Batch:
         return self.predictor.layout.pad([row.pieces[0] for row in rows], length, global_count)
 
-    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[Any, bool]:
+    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[EncoderConfig | LEDConfig, bool]:
         """The config of the model to train, from that of `init_from`, and whether that model's head is kept."""
         config = checkpoint.config
         if checkpoint.architectures == (model_class(config, self.PREDICTOR.HEAD).__name__,):
@@ -212,12 +216,12 @@ class FineTuningTask(Task):
 
     def build_model(
         self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
-    ) -> Any:
+    ) -> Model:
         options = {"dtype": dtype, "implementation": implementation, "remat": remat}
         options["residual_dtype"] = residual_dtype(self.config, dtype)
         return model_class(self.predictor.config, self.PREDICTOR.HEAD)(self.predictor.config, rngs=rngs, **options)
 
-    def _stored_weights(self, model: Any, source: str) -> Arrays:
+    def _stored_weights(self, model: Model, source: str) -> Arrays:
         arrays, self._arrays = self._arrays, {}
         return weights_for(model, arrays, source)
 
@@ -237,10 +241,10 @@ class FineTuningTask(Task):
             first_steps.setdefault(int(buckets[self._members(stage, later)].max()), later)
         return list(first_steps.values())
 
-    def loss(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
+    def loss(self, model: Model, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
         return jax.tree.map(lambda per_row: per_row * batch["is_new"], self.row_losses(model, batch, dropout_key))
 
-    def evaluate(self, model: Any, final: bool) -> dict[str, float]:
+    def evaluate(self, model: Model, final: bool) -> dict[str, float]:
         with tqdm(total=len(self.validation), desc="Evaluating", disable=None, leave=False) as bar:
             scores = self.predictor.score(self._runner.use(model).predict(self.validation, bar.update))
         self._runner.release()
@@ -259,7 +263,7 @@ class FineTuningTask(Task):
         aliases = (dataclasses.replace(x, answer=(x.answer, x.aliases)) for x in self.validation)
         return digest(aliases)
 
-    def _read_data(self) -> dict[str, Any]:
+    def _read_data(self) -> JsonDict:
         """Gives the head's fields."""
         data = self.config.data
         examples = self._read(data.path, data.split)
@@ -289,7 +293,7 @@ class FineTuningTask(Task):
         tally.report(path)
         return examples
 
-    def _prepare(self, config: Any, tokenizer: Tokenizer) -> None:
+    def _prepare(self, config: EncoderConfig | LEDConfig, tokenizer: Tokenizer) -> None:
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
         self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
@@ -325,7 +329,7 @@ class FineTuningTask(Task):
         return epoch_batches(self._training_set(length).buckets, batch_size, (self.config.seed, first_step, epoch))
 
 
-def token_losses(logits: jax.Array, labels: jax.Array, weights: Any = None) -> tuple[jax.Array, jax.Array]:
+def token_losses(logits: jax.Array, labels: jax.Array, weights: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:
     """Each row's summed cross-entropy, and how many tokens it covers. `weights` has one for each class."""
     losses, scored = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(labels, 0)), labels >= 0
     if weights is not None:

@@ -61,7 +61,7 @@ _RUNS_PER_SHARD = 4  # a device computes about one run more than its share
 Scores = tuple[jax.Array, jax.Array, jax.Array]
 
 
-class MaskedLMTask(Task):
+class MaskedLMTask(Task[ForMaskedLM]):
     """Continues a model's masked-language-model pretraining. It shares `FineTuningTask`'s keys for the model and files.
 
     Keys:
@@ -299,7 +299,7 @@ def _summed(per_token: jax.Array) -> jax.Array:
 
 
 def _score_own_masked(
-    shard: SequenceShard, hidden: jax.Array, masked: tuple[jax.Array, jax.Array], head: Any
+    shard: SequenceShard, hidden: jax.Array, masked: tuple[jax.Array, jax.Array], head: tuple[LMHead, jax.Array]
 ) -> Scores:
     """No hidden state leaves its device. The masked positions are in order, so each device skips most runs of them."""
     runs, (positions, labels) = _RUNS_PER_SHARD * shard.parts, masked

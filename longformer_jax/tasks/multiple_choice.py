@@ -1,7 +1,7 @@
 """Multiple choice: the model reads the context once with each candidate answer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from collections.abc import Iterable, Iterator, Sequence
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -15,13 +15,16 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
 from longformer_jax.errors import option, whole_number
-from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
+from longformer_jax.files import JsonDict
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.models.heads import ForMultipleChoice
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
 
 
-class MultipleChoicePredictor(Predictor):
+class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
     HEAD = "multiple_choice"
     LEAST: ClassVar = {"max_question_tokens": 1}
     CHOICES: ClassVar = {"label_kind": (None, "text", "index", "number", "letter")}
@@ -36,7 +39,7 @@ class MultipleChoicePredictor(Predictor):
     GLOBALS = "second text"
 
     @classmethod
-    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
         """A file that does not show where its labels start is taken to count as the training data did."""
         are_numbers = False
         if answers and settings["label_kind"] is None:
@@ -70,7 +73,7 @@ class MultipleChoicePredictor(Predictor):
         context = self.cut(example.document, room, "documents", length)
         return [Piece(context, end) for end in ends]
 
-    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+    def outputs(self, model: ForMultipleChoice, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
         """Each row is scored by itself, so any number of choices needs no further shape."""
         return model(**{name: array[:, None] for name, array in model_arguments(inputs).items()}).logits
 
@@ -84,7 +87,7 @@ class MultipleChoicePredictor(Predictor):
         return {"accuracy": float(np.mean(right)), "examples": len(right)}
 
 
-class MultipleChoiceTask(FineTuningTask):
+class MultipleChoiceTask(FineTuningTask[ForMultipleChoice]):
     """Picks one of a question's candidate answers.
 
     Keys:
@@ -102,7 +105,7 @@ class MultipleChoiceTask(FineTuningTask):
         super().__init__(config)
         whole_number("data.max_choices", config.data.max_choices, 2)
 
-    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         self._width = min(self.config.data.max_choices, max(len(example.choices) for example in examples))
         return {}
 
@@ -127,7 +130,7 @@ class MultipleChoiceTask(FineTuningTask):
         is_choice = np.arange(self._width) < [[len(row.pieces)] for row in rows]
         return {name: array.reshape(len(rows), -1) for name, array in batch.items()} | {"is_choice": is_choice}
 
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, int]:
+    def row_losses(self, model: ForMultipleChoice, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         inputs = {name: jnp.reshape(x, (len(x), self._width, -1)) for name, x in model_arguments(batch).items()}
         logits = model(**inputs, dropout_key=dropout_key).logits
         return jax.nn.logsumexp(logits, axis=1, where=batch["is_choice"]) - logits[:, 0], 1

@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic
 
 import jax
 import numpy as np
@@ -14,7 +14,9 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Globals, Layout, Piece
 from longformer_jax.errors import UsageError, one_of, option, real_number, whole_number
-from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS
+from longformer_jax.files import JsonDict
+from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, Config
+from longformer_jax.models.pretrained import Model
 from longformer_jax.tasks.task import Batch, DeviceBatch
 from longformer_jax.weights.folder import Json
 from longformer_jax.weights.tokenizer import Tokenizer
@@ -28,7 +30,7 @@ SHORTEST_LENGTH = 16
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_indices")
 
 
-class Predictor(abc.ABC):
+class Predictor(abc.ABC, Generic[Config, Model]):
     """What an end task does with a model, whether in training or after it.
 
     Attributes:
@@ -54,7 +56,7 @@ class Predictor(abc.ABC):
     GLOBALS: ClassVar[Globals] = "none"
     MOST_ROWS: ClassVar[int] = 128  # in one call
 
-    def __init__(self, config: Any, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: Config, tokenizer: Tokenizer, settings: Json) -> None:
         self.config, self.settings, self.tally = config, settings, Tally()
         has_use = getattr(config, "needs_global_tokens", True)
         self.layout = Layout(
@@ -82,11 +84,11 @@ class Predictor(abc.ABC):
                 raise UsageError(f"{option(key)} must name one column, not {value!r}. Join several into one first.")
 
     @classmethod
-    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
         return (cls.example(row, settings, tally) for row in cls.rows(data, settings, tally, answers))
 
     @classmethod
-    def rows(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Row]:
+    def rows(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Row]:
         return read_rows(data, *cls.columns(settings, answers), tally)
 
     @classmethod
@@ -114,7 +116,7 @@ class Predictor(abc.ABC):
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
         return self.layout.pad(pieces, length, global_count)
 
-    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
+    def outputs(self, model: Model, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> Any:
         """An array with one row for each piece, or a dict of them."""
         return model(**model_arguments(inputs), dropout_key=dropout_key).logits
 

@@ -1,7 +1,7 @@
 """Extractive question answering: the answer is a span of the context, or there is none."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -17,7 +17,10 @@ from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, window_starts
 from longformer_jax.errors import real_number
-from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults
+from longformer_jax.files import JsonDict
+from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.models.heads import ForQuestionAnswering
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -34,7 +37,7 @@ class Window(NamedTuple):
     offsets: np.ndarray  # of each of its tokens in the context
 
 
-class QuestionAnsweringPredictor(Predictor):
+class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering]):
     HEAD = "question_answering"
     LEAST: ClassVar = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1}
     CHOICES: ClassVar = {"may_abstain": (True, False)}
@@ -79,7 +82,9 @@ class QuestionAnsweringPredictor(Predictor):
             Piece(question, ids[start : start + room], Window(start, offsets[start : start + room])) for start in starts
         ]
 
-    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> jax.Array:
+    def outputs(
+        self, model: ForQuestionAnswering, inputs: DeviceBatch, dropout_key: jax.Array | None = None
+    ) -> jax.Array:
         out = model(**model_arguments(inputs), dropout_key=dropout_key)
         return jnp.stack([out.start_logits, out.end_logits], axis=1)
 
@@ -120,7 +125,7 @@ class QuestionAnsweringPredictor(Predictor):
         return {"exact_match": exact, "f1": f1, "examples": count}
 
 
-class QuestionAnsweringTask(FineTuningTask):
+class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
     """Finds the answer to a question as a span of its context.
 
     Keys:
@@ -141,7 +146,7 @@ class QuestionAnsweringTask(FineTuningTask):
         if config.data.negative_windows is not None:
             real_number("data.negative_windows", config.data.negative_windows, 0)
 
-    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         self.settings["may_abstain"] = any(not (example.answer.texts or example.aliases) for example in examples)
         return {}
 
@@ -185,7 +190,7 @@ class QuestionAnsweringTask(FineTuningTask):
             correct[row, [0, 1], bounds] = True
         return super().collate(rows, length, global_count, random) | {"candidates": candidates, "correct": correct}
 
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, int]:
+    def row_losses(self, model: ForQuestionAnswering, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         """Clark and Gardner's loss: the probabilities of all correct positions add up."""
         logits = self.predictor.outputs(model, batch, dropout_key)
         total, correct = (jax.nn.logsumexp(logits, axis=2, where=batch[name]) for name in ("candidates", "correct"))

@@ -4,7 +4,6 @@ import importlib
 import pkgutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from longformer_jax.errors import UsageError
 from longformer_jax.tasks.task import Task
@@ -34,7 +33,8 @@ def task_class(task: object) -> type[Task]:
     raise UsageError(f"config.task must be {', '.join(map(repr, tasks))} or a subclass of Task, not {task!r}.")
 
 
-def _subclasses(base: Any) -> Iterator[type[Task]]:
+def _subclasses(base: type) -> Iterator[type[Task]]:
+    task: type[Task]
     for task in base.__subclasses__():
         yield task
         yield from _subclasses(task)

@@ -9,7 +9,8 @@ from ml_collections import ConfigDict
 
 from longformer_jax.conversion.convert import lengthen
 from longformer_jax.errors import UsageError
-from longformer_jax.files import read_json
+from longformer_jax.files import JsonDict, read_json
+from longformer_jax.layers.config import ModelConfig
 from longformer_jax.layers.dense import DType
 from longformer_jax.models.families import family_of, read_family
 from longformer_jax.models.longformer.config import POOLING_FIELDS
@@ -67,7 +68,7 @@ def _to_be_trained(checkpoint: Checkpoint) -> Checkpoint:
     return checkpoint._replace(config=dataclasses.replace(checkpoint.config, dense_length=None))
 
 
-def model_class(config: Any, head: str) -> Any:
+def model_class(config: ModelConfig, head: str) -> Any:
     return family_of(config.to_dict()).classes[head]
 
 
@@ -76,7 +77,7 @@ def residual_dtype(config: ConfigDict, dtype: DType) -> DType:
     return config.residual_dtype or dtype
 
 
-def read_record(assets: Path) -> tuple[Any, dict[str, Any]]:
+def read_record(assets: Path) -> tuple[Any, JsonDict]:
     """The model's config, and all that `save_assets` recorded."""
     if not (assets / RECORD).is_file():
         raise UsageError(f"{assets / RECORD} is missing. Restore the whole work directory.")

@@ -1,7 +1,7 @@
 """Summarisation with LED."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -14,13 +14,14 @@ from longformer_jax.data.sequences import Piece
 from longformer_jax.errors import UsageError, option
 from longformer_jax.models.led.config import GENERATION_KEYS, LEDConfig
 from longformer_jax.models.led.model import (
+    LEDForConditionalGeneration,
     check_generation,
     check_target_length,
     generate_with_logits,
 )
 from longformer_jax.models.led.names import BIAS
 from longformer_jax.models.pretrained import Checkpoint
-from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults, token_losses
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults, token_losses
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.starting_model import LAYER_KEYS
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
@@ -33,7 +34,7 @@ _ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _STEMMED = tuple(f"{name}_stemmed" for name in _ROUGE)
 
 
-class Summarizer(Predictor):
+class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration]):
     """A piece's anchors are its summary's labels, if it has one."""
 
     HEAD = "generation"
@@ -71,7 +72,9 @@ class Summarizer(Predictor):
         batch = super().inputs(pieces, length, global_count)
         return batch if pieces[0].anchors is None else batch | {"labels": padded_labels(pieces, self.summary_length)}
 
-    def outputs(self, model: Any, inputs: Mapping[str, Any], dropout_key: jax.Array | None = None) -> Any:
+    def outputs(
+        self, model: LEDForConditionalGeneration, inputs: DeviceBatch, dropout_key: jax.Array | None = None
+    ) -> Any:
         keys = jnp.broadcast_to(jax.random.key(self.settings.get("seed") or 0), len(inputs["input_ids"]))
         tokens, logits = generate_with_logits(model, inputs, self.generation, keys)
         if logits is None:
@@ -113,7 +116,7 @@ class Summarizer(Predictor):
         return example.answer
 
 
-class SummarizationTask(FineTuningTask):
+class SummarizationTask(FineTuningTask[LEDForConditionalGeneration]):
     """Writes a summary of a document, with an LED or from a BART.
 
     Keys:
@@ -134,7 +137,7 @@ class SummarizationTask(FineTuningTask):
 
     _label_width = 0  # of the longest summary in training
 
-    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[Any, bool]:
+    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[LEDConfig, bool]:
         """Every target is wrapped in the first and last token, so decoding forces them."""
         config = checkpoint.config
         longest = min(
@@ -165,7 +168,7 @@ class SummarizationTask(FineTuningTask):
         labels = padded_labels([row.pieces[0] for row in rows], self._label_width)
         return super().collate(rows, length, global_count, random) | {"labels": labels}
 
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, Any]:
+    def row_losses(self, model: LEDForConditionalGeneration, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         out = model(**model_arguments(batch), labels=batch["labels"], dropout_key=dropout_key)
         return token_losses(out.logits, batch["labels"])
 

@@ -6,7 +6,7 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import numpy as np
@@ -20,8 +20,10 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, window_starts
 from longformer_jax.errors import UsageError, option
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
-from longformer_jax.tasks.fine_tuning import FineTuningTask, TrainingRow, task_defaults, token_losses
+from longformer_jax.models.heads import ForTokenClassification
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults, token_losses
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -39,7 +41,7 @@ _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _TOKENIZER_WORD = re.compile(rf"(?:[^\W_{_HAN}]|[{_MARKS}])+|\S")
 
 
-class Tagger(Predictor):
+class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
     """A piece's anchors are the positions of the words that it tags. Each word is in exactly one."""
 
     HEAD = "token_classification"
@@ -56,7 +58,7 @@ class Tagger(Predictor):
         self._usual = usual_spellings(config.label_names)
 
     @classmethod
-    def read(cls, data: Dataset, settings: dict[str, Any], tally: Tally, answers: bool) -> Iterator[Example]:
+    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
         files = data.files()
         must_be = answers or isinstance(settings.get("tokens_column"), int)
         is_conll = [conll.is_conll(file, data, must_be) for file in files if file.stat().st_size]
@@ -170,7 +172,7 @@ class Tagger(Predictor):
         }
 
 
-class TaggingTask(FineTuningTask):
+class TaggingTask(FineTuningTask[ForTokenClassification]):
     """Gives each word a tag.
 
     Keys:
@@ -186,7 +188,7 @@ class TaggingTask(FineTuningTask):
     predictor: Tagger
     defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None)
 
-    def head_fields(self, examples: Sequence[Example]) -> dict[str, Any]:
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         places = {tag: example.place for example in reversed(examples) for tag in example.answer}
         kinds = {tag[1:] for tag in places if marks_entities(tag) and tag != OUTSIDE}
         plain = sorted(tag for tag in places if not marks_entities(tag))
@@ -224,7 +226,7 @@ class TaggingTask(FineTuningTask):
             targets[row, piece.anchors] = target
         return super().collate(rows, length, global_count, random) | {"targets": targets}
 
-    def row_losses(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> tuple[Any, Any]:
+    def row_losses(self, model: ForTokenClassification, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         return token_losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"], self._class_weights)
 
     @functools.cached_property

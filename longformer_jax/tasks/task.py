@@ -4,15 +4,15 @@ import abc
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from flax import nnx
-from ml_collections import ConfigDict
+from ml_collections import ConfigDict, FrozenConfigDict
 
 from longformer_jax.layers.dense import DType
-from longformer_jax.models.pretrained import ChangedModelError, Params, named_arrays, read_weights, with_arrays
+from longformer_jax.models.pretrained import ChangedModelError, Module, Params, named_arrays, read_weights, with_arrays
 from longformer_jax.weights.folder import Arrays, Source, write_folder
 
 logger = logging.getLogger(__name__)
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 MODEL_FILES = "model_files"
 CHANGED_MODEL_TYPE = "longformer_jax_arrays"  # of a model that only its own task can build
 
-Stage = Any  # a FrozenConfigDict: one stage's value of each key under `config.stages`, and `first_step`
+Stage: TypeAlias = FrozenConfigDict  # one stage's value of each key under `config.stages`, and `first_step`
 Batch = dict[str, np.ndarray]
 DeviceBatch = Mapping[str, jax.Array]
 Losses = tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, Mapping[str, Any]]
@@ -31,7 +31,7 @@ class Metric(NamedTuple):
     higher_is_better: bool = True
 
 
-class Task(abc.ABC):
+class Task(abc.ABC, Generic[Module]):
     """A model, its batches and its loss. Set `config.task` to a subclass to train it with `train`.
 
     A `stage` is a frozen ConfigDict with that stage's value of every key under `config.stages`, and `first_step`,
@@ -57,7 +57,7 @@ class Task(abc.ABC):
     @abc.abstractmethod
     def build_model(
         self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
-    ) -> Any:
+    ) -> Module:
         """A new NNX module without random state. Every stage's model must have the same parameters."""
 
     @abc.abstractmethod
@@ -68,23 +68,23 @@ class Task(abc.ABC):
         """
 
     @abc.abstractmethod
-    def loss(self, model: Any, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
+    def loss(self, model: Module, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
         """For each row of a part of a batch, its summed loss and how many items that sum covers.
 
         `dropout_key` has one key per row. The loop divides by the whole batch's count. A third result may be a dict of
         figures to log: each a sum for each row, which is divided likewise, or a pair of a sum and its own count.
         """
 
-    def start(self, source: str | None) -> None:  # noqa: B027
+    def start(self, source: str | None) -> None:
         """Called first in a new run. `source` is the model folder or hub id of `config.init_from`."""
 
-    def save_assets(self, assets: Path) -> None:  # noqa: B027
+    def save_assets(self, assets: Path) -> None:
         """Writes what `start` found out into this folder of the run, so that resuming does not need `init_from`.
 
         Whatever it puts in the subfolder `model_files`, such as a tokenizer, goes into the run's model folder too.
         """
 
-    def resume(self, assets: Path) -> None:  # noqa: B027
+    def resume(self, assets: Path) -> None:
         """Called in place of `start` when a run is resumed."""
 
     def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -102,7 +102,7 @@ class Task(abc.ABC):
         """A name from `evaluate`, and whether higher is better. The run's model is then its best, not its last."""
         return None
 
-    def evaluate(self, model: Any, final: bool) -> Mapping[str, float]:
+    def evaluate(self, model: Module, final: bool) -> Mapping[str, float]:
         """Metrics to log under `eval/`. `final` is true at the end of the last stage.
 
         Every process calls it, with the model on its own devices. The first one's results count.
@@ -121,14 +121,14 @@ class Task(abc.ABC):
         """Frozen parameters that take another's trained value whenever the model is evaluated or saved."""
         return {}
 
-    def load_weights(self, model: Any, source: str) -> Any:
+    def load_weights(self, model: Module, source: str) -> Module:
         """Returns `model` with the weights of `config.init_from`, where `source` is as in `start`.
 
         NumPy arrays go to the devices already sharded.
         """
         return with_arrays(model, self._with_new_head(named_arrays(model) | self._stored_weights(model, source)))
 
-    def _stored_weights(self, model: Any, source: str) -> Arrays:
+    def _stored_weights(self, model: Module, source: str) -> Arrays:
         """`model` may have only shapes. Unless `load_weights` is overridden, the loop draws only what this lacks."""
         return read_weights(model, Source(source))
 
@@ -136,10 +136,10 @@ class Task(abc.ABC):
         """May adjust the weights that were drawn at random."""
         return arrays
 
-    def save_model(self, model: Any, folder: Path) -> None:
+    def save_model(self, model: Module, folder: Path) -> None:
         """Writes the run's model folder."""
         try:
-            model.save_pretrained(folder)
+            model.save_pretrained(folder)  # type: ignore[attr-defined]
         except ChangedModelError:
             logger.warning("The task changed the model's layers, so only that task can open %s, as init_from.", folder)
             write_folder(folder, {"model_type": CHANGED_MODEL_TYPE}, named_arrays(model))
@@ -152,6 +152,6 @@ class Task(abc.ABC):
         """Likewise for the validation data, so that scores on two sets are never compared."""
         return ""
 
-    def sample(self, model: Any) -> str:
+    def sample(self, model: Module) -> str:
         """Something to show when the run ends."""
         return ""

@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from flax import nnx
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from longformer_jax.devices import processes
 from longformer_jax.devices.mesh import evaluation_mesh, local_copy, place, run_mesh
 from longformer_jax.errors import UsageError, first_line
+from longformer_jax.files import JsonDict
 from longformer_jax.models.families import describe
 from longformer_jax.models.pretrained import Params, read_weights, with_arrays, with_copies
 from longformer_jax.tasks.task import Task
@@ -29,12 +31,12 @@ from longformer_jax.training.run.start import Start, start_run
 from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.weights.folder import Source
 
-Callback = Callable[[dict[str, Any]], object]
+Callback = Callable[[JsonDict], object]
 
 
 def train(
     config: ConfigDict | Mapping[str, Any], workdir: str | os.PathLike[str], callbacks: Iterable[Callback] = ()
-) -> Any:
+) -> nnx.Module:
     """Trains as `config` says, or resumes the run in `workdir`, and returns the model.
 
     A task that has a validation metric gives the model that scored best on it, and any other the last. After
@@ -105,7 +107,7 @@ class Run:
             f"parameters, {program.dtype} on {program.mesh.size} x {program.device.kind}{axes and f' ({axes})'}."
         )
 
-    def finish(self) -> Any:
+    def finish(self) -> nnx.Module:
         with self.request.listening():
             if self.best is not None and processes.all_gather(self.best.is_in_model_folder)[0]:
                 self._recover_best(self.best)
@@ -201,7 +203,7 @@ class Run:
         self.progress.say(f"Stopped at step {self.step}, which is saved. The same command resumes from it.")
         end_as_asked(signal)
 
-    def _export(self) -> Any:
+    def _export(self) -> nnx.Module:
         params, best, say = self.state.params, self.best, self.progress.say
         del self.state  # a device may need the optimizer's room for the whole model
         if best is not None and best.exists:
@@ -266,7 +268,7 @@ class Run:
         self.saved_step = self.step
 
     @functools.cached_property
-    def _metadata(self) -> dict[str, Any]:
+    def _metadata(self) -> JsonDict:
         return {"model_config": describe(self.program.model), "copied_parameters": dict(self.task.copied_parameters())}
 
     def _evaluate(self) -> None:
@@ -306,7 +308,7 @@ class Run:
             return {f"eval/{name}": np.asarray(value).item() for name, value in results.items()}
         return {}
 
-    def _model(self, params: Params, mesh: Mesh | None) -> Any:
+    def _model(self, params: Params, mesh: Mesh | None) -> nnx.Module:
         params = {name: local_copy(array, mesh) for name, array in params.items()}
         model = self.compiler.as_checked(self.program).model
         return with_arrays(model, with_copies(params, self.task.copied_parameters()))

@@ -50,14 +50,14 @@ class StageProgram:
         self.optimizer = Optimizer(task.config.optimizer, self.trainable)
         self.response = self.optimizer.response  # worked out here, as it cannot be while a step is traced
 
-    def new_model(self) -> Any:
+    def new_model(self) -> nnx.Module:
         config = self.task.config
         rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(config.seed), _INITIAL_WEIGHTS))
         return self.task.build_model(
             self.stage, rngs=rngs, dtype=self.dtype, implementation=self.implementation, remat=self.remat
         )
 
-    def draw_model(self) -> Any:
+    def draw_model(self) -> nnx.Module:
         """With its initial weights. Where they are sharded, no device ever holds them all."""
         if self.mesh.shape[FSDP] == 1:
             return self.new_model()  # compiling a whole model's draws takes longer than making them

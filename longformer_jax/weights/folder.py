@@ -11,7 +11,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from longformer_jax.errors import UsageError, first_line
-from longformer_jax.files import check_format_version, could_be_on_hub, read_json, replacing, write_json
+from longformer_jax.files import JsonDict, check_format_version, could_be_on_hub, read_json, replacing, write_json
 from longformer_jax.weights.torch_pickle import read_torch_file
 
 CONFIG = "config.json"
@@ -56,7 +56,7 @@ class Source:
             ) from None
 
 
-def write_folder(folder: Path, config: dict[str, Any], arrays: Mapping[str, Any]) -> None:
+def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> None:
     if (folder / CONFIG).exists() and "model_type" not in read_json(folder / CONFIG):
         raise UsageError(f"{folder} holds a {CONFIG} that is not a model's. Save to another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ def write_folder(folder: Path, config: dict[str, Any], arrays: Mapping[str, Any]
     write_json(folder / CONFIG, config)
 
 
-def read_config(source: Source, newest_version: int) -> dict[str, Any]:
+def read_config(source: Source, newest_version: int) -> JsonDict:
     path = source.file(CONFIG)
     if path is None:
         raise UsageError(f"{source.name} is not a model folder: it has no {CONFIG}. Check the path.")

@@ -11,7 +11,7 @@ import numpy as np
 from scipy import special
 
 from longformer_jax.errors import UsageError, first_line
-from longformer_jax.files import read_json, write_json
+from longformer_jax.files import JsonDict, read_json, write_json
 from longformer_jax.weights.folder import CONFIG, WEIGHTS, Source, read_arrays
 
 MODULES, ENCODER_SETTINGS, SETTINGS = "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"
@@ -88,7 +88,7 @@ class SentenceModules:
 def read_sentence_modules(source: Source) -> SentenceModules | None:
     files: dict[str, Path] = {}
 
-    def settings(name: str) -> dict[str, Any]:
+    def settings(name: str) -> JsonDict:
         if (path := source.file(name)) is None:
             return {}
         files[name] = path

@@ -12,6 +12,7 @@ from longformer_jax.data.readers.columns import Columns, has_columns
 from longformer_jax.data.readers.delimited import Records
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, option
+from longformer_jax.files import JsonDict
 
 _VISIBLE = re.compile(rf"[^\s{text_files.BOM}]")
 _WRAPPERS = ("data", "texts", "documents", "docs", "rows", "records", "items", "examples", "inputs")
@@ -122,7 +123,7 @@ def read_json_file(path: Path, data: Dataset, required: Columns) -> tuple[str, R
     return "JSON", records()
 
 
-def _unwrapped(whole: dict[str, Any], path: Path, key: str | None, required: Columns) -> Any:
+def _unwrapped(whole: JsonDict, path: Path, key: str | None, required: Columns) -> Any:
     """The records in a file that is one object, or the object if it is itself a record."""
     values = list(whole.values())
     if key in whole:
@@ -156,11 +157,11 @@ def _unwrapped(whole: dict[str, Any], path: Path, key: str | None, required: Col
     return whole
 
 
-def _has_iterator(record: dict[str, Any]) -> bool:
+def _has_iterator(record: JsonDict) -> bool:
     return any(isinstance(value, Iterator) for value in record.values())
 
 
-def _nested_key(record: dict[str, Any], required: Columns) -> str | None:
+def _nested_key(record: JsonDict, required: Columns) -> str | None:
     """Of the paragraphs or questions that are each a row, with this record's other fields."""
     if record.keys().isdisjoint(("paragraphs", "qas", "questions")):
         return None
@@ -172,7 +173,7 @@ def _nested_key(record: dict[str, Any], required: Columns) -> str | None:
     return next((key for key in keys if isinstance(record.get(key), list | Iterator)), None)
 
 
-def _flattened(record: Any, place: str, required: Columns, inherited: dict[str, Any]) -> Records:
+def _flattened(record: Any, place: str, required: Columns, inherited: JsonDict) -> Records:
     if len(required) == 1 and (record is None or isinstance(record, str)):
         (names,) = required.values()
         record = {names if isinstance(names, str) else names[0]: record}

@@ -14,6 +14,7 @@ from longformer_jax.data.readers.delimited import Records, is_table, read_delimi
 from longformer_jax.data.readers.json_files import read_json_file
 from longformer_jax.data.readers.locations import Dataset, table_kind
 from longformer_jax.errors import UsageError, first_line, option
+from longformer_jax.files import JsonDict
 
 ID_NAMES = ("id", "_id")
 _EXACT = ("", "JSON", "Parquet", "a hub dataset")  # where a line break does not depend on who saved the file
@@ -22,7 +23,7 @@ _LIKE_AN_ID = re.compile(r"(.*[ _-]|doc|document|q|p|g?u{0,2})id", re.IGNORECASE
 
 class Row(NamedTuple):
     place: str  # such as "Line 7 of train.csv", to start a message with
-    values: dict[str, Any]  # by role; None where the row has none, and always text from cells under a header
+    values: JsonDict  # by role; None where the row has none, and always text from cells under a header
     format: str = ""
     columns: Mapping[str, str] = {}  # by role
     written: Mapping[str, str] = {}  # the values whose line breaks were not newlines, as the file has them
@@ -138,7 +139,7 @@ def _document(file: Path, data: Dataset, required: Columns) -> Records:
     yield str(file), list(columns.values()), [fields.get(role, "".join(blocks)) for role in columns]
 
 
-def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
+def _parquet_rows(path: Path) -> Iterator[JsonDict]:
     import datasets
 
     try:
@@ -149,7 +150,7 @@ def _parquet_rows(path: Path) -> Iterator[dict[str, Any]]:
         raise UsageError(f"{path} cannot be read ({first_line(error)}). Fetch it again.") from None
 
 
-def _hub_rows(data: Dataset) -> Iterator[dict[str, Any]]:
+def _hub_rows(data: Dataset) -> Iterator[JsonDict]:
     import datasets
 
     try:
@@ -161,7 +162,7 @@ def _hub_rows(data: Dataset) -> Iterator[dict[str, Any]]:
         ) from None
 
 
-def _with_names(dataset: Any) -> Iterator[dict[str, Any]]:
+def _with_names(dataset: Any) -> Iterator[JsonDict]:
     """A dataset stores a class as a number, and -1 where it is unknown."""
     features = {column: getattr(kind, "feature", kind) for column, kind in (dataset.features or {}).items()}
     classes = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "names")}

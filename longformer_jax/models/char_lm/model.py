@@ -14,6 +14,7 @@ from longformer_jax.attention import checks
 from longformer_jax.attention.band import Band
 from longformer_jax.devices.sharding import by_token, gathered
 from longformer_jax.errors import UsageError
+from longformer_jax.files import JsonDict
 from longformer_jax.layers import inputs
 from longformer_jax.layers.config import BandedConfig
 from longformer_jax.layers.dense import DType, Linear, look_up, vocabulary_logits
@@ -117,6 +118,8 @@ class CharLM(Pretrained):
     CONFIG = CharLMConfig
     PER_TOKEN = ("embedding", "logit_bias")
 
+    config: CharLMConfig
+
     def __init__(
         self,
         config: CharLMConfig,
@@ -188,7 +191,7 @@ class CharLM(Pretrained):
         """The state before any text, for feeding a text in pieces. Its size is fixed by the windows."""
         return Cache(jnp.zeros((), jnp.int32), tuple(layer.attention.empty_cache(batch_size) for layer in self.layers))
 
-    def stored_config(self) -> dict[str, Any]:
+    def stored_config(self) -> JsonDict:
         """What config.json holds."""
         return self.config.to_dict()
 

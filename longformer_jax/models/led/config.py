@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import FORMAT_VERSION, ModelConfig, from_fields, refused_by_transformers
 from longformer_jax.models.longformer.config import POOLING_FIELDS, LongformerConfig, PoolingFields
 from longformer_jax.weights.folder import Json
@@ -105,7 +106,7 @@ class GenerationSettings:
             )
         return settings
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         """What differs from the defaults: transformers warns of a setting that the others make idle."""
         return {name: x for name, x in dataclasses.asdict(self).items() if x != getattr(type(self), name)}
 
@@ -216,7 +217,7 @@ class LEDConfig(PoolingFields, ModelConfig):
         """The longest input."""
         return self.max_encoder_position_embeddings
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         """What config.json holds, and under "generation" what generation_config.json does."""
         fields = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION, "is_encoder_decoder": True}
         fields["generation"] = self.generation.to_dict() | {name: getattr(self, name) for name in _TOKEN_IDS}

@@ -2,10 +2,10 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
@@ -26,6 +26,8 @@ class BartLengthener(TableLengthener):
     SHORT_TYPES = ("bart",)
     USUAL_LENGTH = 16384
     ATTENTION = "encoder.layers.{}.self_attn.longformer_self_attn"
+
+    config: LEDConfig
     NEEDS_MASK_TOKEN = False  # bart-large-cnn lacks it
 
     @classmethod
@@ -69,7 +71,9 @@ class BartLengthener(TableLengthener):
     def beyond_transformers(self, config: LEDConfig) -> list[str]:
         return config.encoder.beyond_transformers
 
-    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+    def outputs(
+        self, long: Checkpoint, encoding: Mapping[str, list[int]]
+    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
         config = long.config
         count = self.sample_length(config.encoder, config.max_length, self.config.max_length)
         ids = np.array(encoding["input_ids"][:count])

@@ -13,6 +13,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from longformer_jax.attention import checks
+from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices import cards
 from longformer_jax.devices.sharding import gathered
@@ -20,7 +21,6 @@ from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, layer_norm, look_up_tokens, named_dtype, new_table, vocabulary_logits
 from longformer_jax.layers.dropout import DropoutKeys
-from longformer_jax.layers.inputs import PerToken
 from longformer_jax.layers.self_attention import Context
 from longformer_jax.models.led.config import GenerationSettings, LEDConfig
 from longformer_jax.models.led.decoder import DecoderLayer, Memory
@@ -68,6 +68,8 @@ class LEDForConditionalGeneration(Pretrained):
     CONFIG = LEDConfig
     NAMES = NAMES
     PER_TOKEN = ("shared", "final_logits_bias")
+
+    config: LEDConfig
 
     def __init__(
         self,
@@ -186,7 +188,13 @@ class LEDForConditionalGeneration(Pretrained):
         return _generate(self, words, context, prefix, keys, chosen, count)
 
     def _read(
-        self, input_ids: Any, embeds: Any, mask: Any, global_mask: Any, places: Any, most: int | None
+        self,
+        input_ids: PerToken | None,
+        embeds: ArrayLike | None,
+        mask: PerToken | None,
+        global_mask: PerToken | None,
+        places: PerToken | None,
+        most: int | None,
     ) -> tuple[Array, Context]:
         """The ids or the embeddings, checked."""
         if (input_ids is None) == (embeds is None):
@@ -196,13 +204,17 @@ class LEDForConditionalGeneration(Pretrained):
         else:
             words = inputs.vectors("inputs_embeds", embeds, self.config.d_model).astype(jnp.float32)
         inputs.check_length(words.shape[1], self.config.max_length)
-        given = {"global_attention_mask": global_mask, "global_indices": places, "max_global_tokens": most}
+        given: dict[str, Any] = {
+            "global_attention_mask": global_mask,
+            "global_indices": places,
+            "max_global_tokens": most,
+        }
         context = inputs.encoder_context((words.shape[0], words.shape[1]), attention_mask=mask, **given)
         if global_mask is None and places is None:
             context = context._replace(global_indices=inputs.first_real(_real(context, words)))
         return words, context
 
-    def _prefix(self, given: Any, batch: int) -> Array:
+    def _prefix(self, given: PerToken | None, batch: int) -> Array:
         start = jnp.full((batch, 1), self.config.decoder_start_token_id, jnp.int32)
         if given is None:
             return start
@@ -213,7 +225,7 @@ class LEDForConditionalGeneration(Pretrained):
             return jnp.concatenate([start, ids], axis=1)
         return ids
 
-    def _decoder_inputs(self, decoder_input_ids: Any, labels: Any, batch: int) -> Array:
+    def _decoder_inputs(self, decoder_input_ids: PerToken | None, labels: PerToken | None, batch: int) -> Array:
         config = self.config
         if (decoder_input_ids is None) == (labels is None):
             raise UsageError("Pass either decoder_input_ids or labels. To have the model write, call generate.")

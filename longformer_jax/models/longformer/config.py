@@ -9,6 +9,7 @@ import numpy as np
 
 from longformer_jax.attention.band import Band
 from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.weights.folder import Json
@@ -54,7 +55,7 @@ class PoolingFields:
     pooling_mix: bool = False
     pooling_shares_weights: bool = False
 
-    def pooling_fields(self) -> dict[str, Any]:
+    def pooling_fields(self) -> JsonDict:
         return {name: getattr(self, name) for name in POOLING_FIELDS}
 
     def pooling_band(self, heads: int) -> Band:
@@ -185,7 +186,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         }
         return [name for name, is_used in features.items() if is_used]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         if self.beyond_transformers:
             return super().to_dict()
         fields = dataclasses.asdict(self) | {"attention_window": list(self.per_layer("attention_window"))}
@@ -224,7 +225,7 @@ def is_short(stored: Json) -> bool:
     return stored["model_type"] in SHORT_MODEL_TYPES and "attention_window" not in stored
 
 
-def _from_the_authors(stored: Json) -> dict[str, Any]:
+def _from_the_authors(stored: Json) -> JsonDict:
     mode = stored.get("attention_mode")
     if stored["autoregressive"] or mode in ("n2", "sliding_chunks_no_overlap"):
         setting = "autoregressive" if stored["autoregressive"] else f"in attention_mode {mode!r}"

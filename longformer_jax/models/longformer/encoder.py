@@ -10,6 +10,7 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.devices.sharding import by_token, gathered, running_count
 from longformer_jax.errors import UsageError, whole_number
@@ -26,7 +27,6 @@ from longformer_jax.layers.dense import (
     new_table,
 )
 from longformer_jax.layers.dropout import DropoutKeys
-from longformer_jax.layers.inputs import PerToken
 from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
@@ -46,7 +46,11 @@ class Embeddings(nnx.Module):
         self.norm = layer_norm(config, rngs, size=config.word_size)
 
     def __call__(
-        self, input_ids: Any, inputs_embeds: Any, token_type_ids: Any, position_ids: Any
+        self,
+        input_ids: PerToken | None,
+        inputs_embeds: ArrayLike | None,
+        token_type_ids: PerToken | None,
+        position_ids: PerToken | None,
     ) -> Float[Array, "batch length word"]:
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
@@ -67,7 +71,7 @@ class Embeddings(nnx.Module):
         types = inputs.indices("token_type_ids", token_type_ids, config.type_vocab_size, cure, shape)
         return self.norm(hidden + look_up(gathered(self.token_type[...]), types))
 
-    def _position_ids(self, given: Any, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
+    def _position_ids(self, given: PerToken | None, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
         config = self.config
         if given is not None:
             cure = f"A text's first token has position {config.first_position}."
@@ -251,6 +255,8 @@ class LongformerModel(Pretrained):
     CONFIG = LongformerConfig
     NAMES = NAMES
     PER_TOKEN = ("embeddings.word",)
+
+    config: LongformerConfig
 
     def __init__(
         self,

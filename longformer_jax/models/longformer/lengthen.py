@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
@@ -30,6 +31,8 @@ class EncoderLengthener(TableLengthener):
     SHORT_TYPES = SHORT_MODEL_TYPES
     USUAL_LENGTH = 4096
     ATTENTION = "encoder.layer.{}.attention.self"
+
+    config: LongformerConfig
 
     def __init__(self, source: Source, stored: Json, tokenizer: Tokenizer) -> None:
         super().__init__(source, stored, tokenizer)
@@ -132,7 +135,9 @@ class EncoderLengthener(TableLengthener):
         neutral = self.neutral(long, POSITIONS, long.config.first_position, self._arrays[POSITIONS][self._reserved :])
         return neutral._replace(config=neutral.config.with_full_attention(self._length)), self._length
 
-    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+    def outputs(
+        self, long: Checkpoint, encoding: Mapping[str, list[int]]
+    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
         config, head = long.config, self._head
         count = self.sample_length(config, config.max_length, self._length)
         ids = np.array(encoding["input_ids"])

@@ -9,6 +9,7 @@ import numpy as np
 
 from longformer_jax.attention.band import FULL_REACH, Band
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import NEWEST_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.weights.folder import Arrays, Json
@@ -126,7 +127,7 @@ class ModernBertConfig(EncoderConfig):
     def needs_global_tokens(self) -> bool:
         return self.attention_window is not None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> JsonDict:
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.init}
         del fields["attention_dilation"]
         thetas = {FULL: self.global_rope_theta, SLIDING: self.local_rope_theta}

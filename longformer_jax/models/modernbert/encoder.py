@@ -9,13 +9,13 @@ from flax import nnx
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.inspection import AttentionWeights
 from longformer_jax.devices.sharding import by_token
 from longformer_jax.errors import UsageError
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, Linear, activate, layer_norm, look_up_tokens, named_dtype, new_table
 from longformer_jax.layers.dropout import DropoutKeys
-from longformer_jax.layers.inputs import PerToken
 from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
@@ -83,6 +83,8 @@ class ModernBertModel(Pretrained):
     CONFIG = ModernBertConfig
     NAMES = NAMES
     PER_TOKEN = ("words",)
+
+    config: ModernBertConfig
 
     def __init__(
         self,
@@ -172,7 +174,7 @@ class PredictionHead(nnx.Module):
     def __call__(self, hidden: Array) -> Array:
         return self.norm(activate(self.config.classifier_activation, self.dense(hidden)))
 
-    def pooled(self, hidden: Array, mask: Any) -> Float[Array, "batch 1 hidden"]:
+    def pooled(self, hidden: Array, mask: PerToken | None) -> Float[Array, "batch 1 hidden"]:
         if self.config.classifier_pooling == "cls":
             return self(inputs.first_states(hidden, mask))
         real = jnp.ones((*hidden.shape[:2], 1), bool) if mask is None else jnp.asarray(mask)[..., None] != 0
@@ -181,6 +183,8 @@ class PredictionHead(nnx.Module):
 
 class ModernBertForMaskedLM(heads.ForMaskedLM, encoder=ModernBertModel):
     """Predicts masked tokens. The arguments are those of `ModernBertModel`."""
+
+    config: ModernBertConfig
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         config = self.config
@@ -191,16 +195,20 @@ class ModernBertForMaskedLM(heads.ForMaskedLM, encoder=ModernBertModel):
 class ModernBertForSequenceClassification(heads.ForSequenceClassification, encoder=ModernBertModel):
     """Scores a whole text or a pair, for `config.num_labels` labels. The arguments are those of `ModernBertModel`."""
 
+    config: ModernBertConfig
+
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.head = PredictionHead(self.config, self.dtype, rngs)
         self.classifier = nnx.Dict(out_proj=self._linear(self.config.num_labels, rngs))
 
-    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Array:
+    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Array:
         return self.head.pooled(out.last_hidden_state, mask)
 
 
 class ModernBertForTokenClassification(heads.ForTokenClassification, encoder=ModernBertModel):
     """Scores each token, for `config.num_labels` labels. The arguments are those of `ModernBertModel`."""
+
+    config: ModernBertConfig
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.head = PredictionHead(self.config, self.dtype, rngs)
@@ -213,6 +221,8 @@ class ModernBertForTokenClassification(heads.ForTokenClassification, encoder=Mod
 class ModernBertForQuestionAnswering(heads.ForQuestionAnswering, encoder=ModernBertModel):
     """Scores each token as the start and as the end of an answer. The arguments are those of `ModernBertModel`."""
 
+    config: ModernBertConfig
+
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.head, self.classifier = PredictionHead(self.config, self.dtype, rngs), self._linear(2, rngs)
 
@@ -223,8 +233,10 @@ class ModernBertForQuestionAnswering(heads.ForQuestionAnswering, encoder=ModernB
 class ModernBertForMultipleChoice(heads.ForMultipleChoice, encoder=ModernBertModel):
     """Scores one sequence for each candidate answer. The arguments are those of `ModernBertModel`."""
 
+    config: ModernBertConfig
+
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.head, self.classifier = PredictionHead(self.config, self.dtype, rngs), self._linear(1, rngs)
 
-    def _summary(self, out: EncoderOutput, mask: Any, key: Array | None) -> Array:
+    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Array:
         return self.head.pooled(out.last_hidden_state, mask)

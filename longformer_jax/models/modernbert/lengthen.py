@@ -1,10 +1,10 @@
 """Raises a ModernBERT's limit, or gives its full layers a window. Its positions are rotary, so no weight changes."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
@@ -17,7 +17,7 @@ from longformer_jax.weights.folder import Json
 from longformer_jax.weights.tokenizer import Tokenizer
 
 
-class ModernBertLengthener(Lengthener):
+class ModernBertLengthener(Lengthener[ModernBertConfig]):
     @classmethod
     def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[ModernBertConfig, bool]:
         return ModernBertConfig.from_dict(stored), False
@@ -44,7 +44,9 @@ class ModernBertLengthener(Lengthener):
             return ["transformers has no window in the full layers, and will refuse this folder."]
         return ["It keeps its full attention, whose cost is quadratic in the length. --window makes it linear."]
 
-    def outputs(self, long: Checkpoint, encoding: Mapping[str, list[int]]) -> tuple[int, list[Any], list[Any]]:
+    def outputs(
+        self, long: Checkpoint, encoding: Mapping[str, list[int]]
+    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
         config = long.config
         ids = np.array(encoding["input_ids"][: min(64, 1 + (config.attention_window or 128) // 2)])
         headless = Checkpoint(config, {name: x for name, x in long.arrays.items() if not NAMES.is_head(name)})

@@ -13,6 +13,7 @@ from orbax.checkpoint import v1 as ocp
 
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError, first_line, is_out_of_memory
+from longformer_jax.files import JsonDict
 
 logger = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ _NO_DAMAGE = tuple(map(os.strerror, (errno.EACCES, errno.EMFILE, errno.ENFILE, e
 class Checkpoint(NamedTuple):
     number: int
     items: Items
-    metadata: dict[str, Any]
+    metadata: JsonDict
 
 
 def numbers(folder: Path) -> list[int]:
@@ -34,7 +35,7 @@ def numbers(folder: Path) -> list[int]:
     return sorted(int(path.name) for path in folder.glob("*") if path.name.isdigit())
 
 
-def load_newest(folder: Path, describe: Callable[[dict[str, Any]], Items], alone: bool = False) -> Checkpoint | None:
+def load_newest(folder: Path, describe: Callable[[JsonDict], Items], alone: bool = False) -> Checkpoint | None:
     """The newest one that is undamaged. Each newer one gets a warning.
 
     `describe` gives the shapes and shardings of the items to load, from a checkpoint's metadata. Unless this process
@@ -74,7 +75,7 @@ class CheckpointWriter:
         )
         self._saving: Any = None
 
-    def save(self, number: int, items: Items, metadata: dict[str, Any]) -> None:
+    def save(self, number: int, items: Items, metadata: JsonDict) -> None:
         self.wait()
         metadata = metadata | {"checksums": _added(processes.all_gather(_own_checksums(items)))}
         self._saving = self._checkpointer.save_checkpointables_async(
@@ -103,7 +104,7 @@ def checksum(array: Any) -> int:
     return int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
 
 
-def _load(folder: Path, number: int, describe: Callable[[dict[str, Any]], Items]) -> Checkpoint:
+def _load(folder: Path, number: int, describe: Callable[[JsonDict], Items]) -> Checkpoint:
     # Without barriers: a process that meets damage would leave the others waiting at one.
     context, path = ocp.Context(), folder.resolve() / str(number)
     context.multiprocessing.primary_host = jax.process_index()

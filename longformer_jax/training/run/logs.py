@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from longformer_jax.files import JsonDict
 from longformer_jax.training.config import Stage, last_step
 
 _SECONDS_BETWEEN_LINES = 30  # a log file gets whole lines instead of a bar
@@ -21,8 +22,8 @@ class MetricsLog:
     """One line for each logged step. This one holds only the newest, for the processes that write no file."""
 
     def __init__(self) -> None:
-        self.last: dict[str, Any] = {}
-        self.evaluations: dict[int, dict[str, Any]] = {}  # the lines that have one, by step
+        self.last: JsonDict = {}
+        self.evaluations: dict[int, JsonDict] = {}  # the lines that have one, by step
 
     def write(self, step: int, values: Mapping[str, float]) -> None:
         """Adds a line, or adds to the last one if it has this step."""
@@ -34,7 +35,7 @@ class MetricsLog:
         if self.evaluation(self.last["step"]):
             self.evaluations[self.last["step"]] = self.last
 
-    def evaluation(self, step: int) -> dict[str, Any]:
+    def evaluation(self, step: int) -> JsonDict:
         """The evaluation already logged for the newest step, if that is `step`."""
         line = self.last if self.last.get("step") == step else {}
         return {name: value for name, value in line.items() if name.startswith("eval/")}
@@ -125,17 +126,17 @@ class _Events:
         self._writer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path) -> list[JsonDict]:
     """Those that are whole, so a run may be going on."""
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
     return [record for line in lines if (record := _parse(line)) is not None]
 
 
-def _line(record: dict[str, Any]) -> bytes:
+def _line(record: JsonDict) -> bytes:
     return json.dumps(record).encode() + b"\n"
 
 
-def _parse(line: bytes) -> dict[str, Any] | None:
+def _parse(line: bytes) -> JsonDict | None:
     try:
         record = json.loads(line)
     except ValueError:

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError
+from longformer_jax.files import JsonDict
 from longformer_jax.models.families import abstract_model
 from longformer_jax.models.pretrained import Params, named_arrays, with_arrays, with_copies
 from longformer_jax.training.run import checkpoints
@@ -39,7 +40,7 @@ class BestCheckpoint:
     def exists(self) -> bool:
         return self._number > 0
 
-    def offer(self, step: int, scores: Mapping[str, Any], params: Params, metadata: dict[str, Any]) -> None:
+    def offer(self, step: int, scores: Mapping[str, Any], params: Params, metadata: JsonDict) -> None:
         """Of equal scores, the later wins. Step 0 stands for one that is not known."""
         if f"eval/{self.metric}" not in scores:
             raise UsageError(f"Task.evaluate gives no {self.metric!r}, which deciding_metric names. Add it there.")
@@ -101,7 +102,7 @@ def _export(workdir: Workdir, folder: Path) -> bool:
     return False
 
 
-def _describe_weights(metadata: dict[str, Any]) -> checkpoints.Items:
+def _describe_weights(metadata: JsonDict) -> checkpoints.Items:
     if metadata["model_config"] is None:
         return {}
     here = NamedSharding(arrange(jax.local_devices()[:1]), PartitionSpec())

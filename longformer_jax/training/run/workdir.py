@@ -9,7 +9,6 @@ import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
@@ -18,7 +17,15 @@ from ml_collections import ConfigDict
 
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError
-from longformer_jax.files import check_format_version, read_json, remove_drafts, replacing, replacing_folder, write_json
+from longformer_jax.files import (
+    JsonDict,
+    check_format_version,
+    read_json,
+    remove_drafts,
+    replacing,
+    replacing_folder,
+    write_json,
+)
 from longformer_jax.tasks.task import MODEL_FILES, Task
 from longformer_jax.training.config import FREE_KEYS, PATH_KEYS, defaults, flatten, nest
 from longformer_jax.training.run import checkpoints
@@ -48,7 +55,7 @@ class Workdir:
         self.damaged = path / "damaged"
         self.lock = path / ".lock"
 
-    def stored_config(self) -> dict[str, Any] | None:
+    def stored_config(self) -> JsonDict | None:
         """None unless this folder is a run's."""
         stored = read_json(self.config_file) if self.config_file.is_file() else {}
         if "data_fingerprint" not in stored:
@@ -153,7 +160,7 @@ class Workdir:
             raise self._cannot_resume(["optimizer.transform has changed"])
 
     def record_config(self, task: Task, optimizer_response: tuple[float, ...]) -> None:
-        header: dict[str, Any] = {"format_version": FORMAT_VERSION, "data_fingerprint": task.fingerprint()}
+        header: JsonDict = {"format_version": FORMAT_VERSION, "data_fingerprint": task.fingerprint()}
         header["eval_fingerprint"] = task.eval_fingerprint()
         header |= {"optimizer_response": optimizer_response} if optimizer_response else {}
         write_json(self.config_file, header | nest(_as_stored(flatten(task.config))))
@@ -196,7 +203,7 @@ class Workdir:
                         raise UsageError(f"{self.path} is not process 0's folder. Give a --workdir that all share.")
                     time.sleep(0.2)
 
-    def _check_compatible(self, stored: dict[str, Any], task: Task, ignoring: tuple[str, ...]) -> None:
+    def _check_compatible(self, stored: JsonDict, task: Task, ignoring: tuple[str, ...]) -> None:
         free = {*RECORDED_KEYS, "optimizer.transform", *FREE_KEYS, *task.free_keys, *ignoring}
         free |= set() if processes.is_first() else set(PATH_KEYS)  # the stored paths are the first host's
         before = _as_stored(defaults(type(task)) | flatten(stored))
@@ -213,13 +220,13 @@ class Workdir:
         return UsageError(f"Cannot resume {self.path}: {'; '.join(reasons)}. Undo that, or choose another --workdir.")
 
 
-def what_processes_share(task: Task) -> dict[str, Any]:
+def what_processes_share(task: Task) -> JsonDict:
     """All but the paths, which may differ from host to host."""
     config = {key: value for key, value in _as_stored(flatten(task.config)).items() if key not in PATH_KEYS}
     return config | {"their data": (task.fingerprint(), task.eval_fingerprint())}
 
 
-def _as_stored(flat: dict[str, Any]) -> dict[str, Any]:
+def _as_stored(flat: JsonDict) -> JsonDict:
     """The values as they come back from JSON. A class or function is stored by name, and infinity as a word."""
     flat = {
         key: _described(value) if isinstance(value, optax.GradientTransformation) else value
