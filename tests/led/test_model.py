@@ -11,7 +11,6 @@ from flax import nnx
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.layers.dropout import DropoutKeys
-from longformer_jax.models.led import names as led_names
 from longformer_jax.models.pretrained import named_arrays
 from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, randomized, weights
 from tests.led.samples import led_config, sources, write_bart
@@ -47,7 +46,7 @@ def test_logits_and_gradients_equal_transformers_and_folders_go_both_ways(tmp_pa
 
     gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(model)
     np.testing.assert_allclose(logits, theirs.logits.detach(), atol=1e-4)
-    gradients = led_names.to_stored(named_arrays(gradients))
+    gradients = LED.NAMES.from_ours(named_arrays(gradients))
     for name, parameter in peer.named_parameters():
         np.testing.assert_allclose(gradients[name], parameter.grad, atol=1e-4, err_msg=name)
 
