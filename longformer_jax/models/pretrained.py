@@ -5,7 +5,7 @@ import logging
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from flax import nnx
 from longformer_jax.devices.sharding import FSDP, weight_spec
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.files import JsonDict, read_json, write_json
-from longformer_jax.layers.config import Config, ModelConfig
+from longformer_jax.layers.config import ModelConfig
 from longformer_jax.layers.dense import DType
 from longformer_jax.weights import folder
 from longformer_jax.weights.folder import CONFIG, Arrays, Json, Source
@@ -109,10 +109,10 @@ class Pretrained(nnx.Module):
                 node.set_value(jnp.concatenate([old[:size], old.mean(0) + config.initializer_range * noise]))
 
 
-class Checkpoint(NamedTuple, Generic[Config]):
+class Checkpoint(NamedTuple):
     """A model's contents, on the host."""
 
-    config: Config
+    config: Any  # of its family's class
     arrays: Arrays  # under canonical names
     architectures: tuple[str, ...] = ()
 
