@@ -145,6 +145,7 @@ def test_a_tagger_from_elsewhere_reads_plain_text_as_its_tokenizer_does(tmp_path
     assert prediction["tags"] == [("O", "B-X", "I-X")[best[first]] for first in firsts]
 
 
+@needs("slow")
 def test_a_sentence_transformers_folder_keeps_its_modules(tmp_path):
     source = write_bert(tmp_path / "source", "Model")
     prompts = {"prompts": {"query": "a ", "none": ""}, "default_prompt_name": "query"}

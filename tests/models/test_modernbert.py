@@ -126,7 +126,7 @@ def test_what_it_cannot_do_is_refused(config, flags, message, folder, tmp_path, 
     assert message in capsys.readouterr().err
 
 
-@needs("slow", but="classification")
+@needs("slow")
 @pytest.mark.parametrize("task", ["classification", "tagging", "qa", "multiple_choice", "mlm"])
 def test_every_task_trains_it(task, folder, tmp_path):
     random = np.random.default_rng(0)

@@ -84,6 +84,7 @@ def test_results_equal_one_devices_and_the_traffic_does_not_grow_with_the_length
     assert traffic(program) == traffic(compiled(model, loss, 1024, mesh)[0])
 
 
+@needs("slow")
 @pytest.mark.parametrize("name", ["encoder", pytest.param("masked LM", marks=needs("exhaustive"))])
 def test_a_length_that_the_mesh_does_not_divide(name):
     model, loss = MODELS[name]()

@@ -94,6 +94,7 @@ def test_two_commands_go_from_a_csv_to_predictions(home, capsys, tmp_path):
     assert command(capsys, "evaluate", home / "run", home / "test.csv") == {"accuracy": 1, "f1": 1, "examples": 23}
 
 
+@needs("slow")
 def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, tmp_path, monkeypatch, caplog):
     together = lf.predict(home / "run" / "model", TEXTS)
     assert "documents cut to fit 32 tokens: 1" in caplog.text
@@ -235,6 +236,7 @@ def test_an_epoch_has_each_example_once_in_few_shapes(tmp_path, caplog):
     assert orders[0] != orders[1]
 
 
+@needs("slow")
 def test_rows_that_fill_a_batch_have_no_loss(home):
     task, stage = started(task_config("classification", home / "run" / "model", home / "train.csv"))
     batch = next(x for step in range(17) if not (x := task.batch(stage, step))["is_new"].all())

@@ -61,6 +61,7 @@ def test_dropout_is_on_and_differs_between_steps_and_rows(tmp_path, monkeypatch)
     assert np.diff(sorted(losses(tmp_path / "1") + losses(tmp_path / "2"))).min() > 1e-4
 
 
+@needs("slow")
 def test_the_final_model_has_the_last_stages_windows_and_a_test_score(finished):
     assert lf.CharLM.from_pretrained(finished / "model").config.attention_window == 8
     last = read_metrics(finished)[-1]
@@ -76,6 +77,7 @@ def test_init_from_takes_a_runs_weights(finished, tmp_path):
         np.testing.assert_array_equal(named_arrays(model)[name], array)
 
 
+@needs("slow")
 def test_the_same_data_may_move_but_other_data_is_refused(finished, tmp_path):
     text = load_corpus("pydoc").tobytes()
     (tmp_path / "moved.gz").write_bytes(gzip.compress(text))

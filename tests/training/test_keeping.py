@@ -70,6 +70,7 @@ def test_the_model_folder_stands_in_for_lost_best_weights(home, tmp_path, damage
         np.testing.assert_equal(weights_of(source), best)
 
 
+@needs("slow")
 def test_it_stands_in_for_a_lost_last_checkpoint_too(home, tmp_path):
     run, last = shutil.copytree(home / "last", tmp_path / "run"), weights_of(home / "last")
     shutil.rmtree(run / "checkpoints" / "6")
@@ -78,6 +79,7 @@ def test_it_stands_in_for_a_lost_last_checkpoint_too(home, tmp_path):
     np.testing.assert_equal(weights_of(run / "model"), last)
 
 
+@needs("slow")
 def test_validation_data_may_move_but_not_change(home, tmp_path):
     run = shutil.copytree(home / "last", tmp_path / "run")
     moved = config(data={"path": home / "train", "eval_path": shutil.copy(home / "dev", tmp_path / "dev")})
@@ -87,6 +89,7 @@ def test_validation_data_may_move_but_not_change(home, tmp_path):
         lf.train(moved, run)
 
 
+@needs("slow")
 def test_the_training_text_cannot_validate(home, tmp_path):
     with pytest.raises(ValueError, match="holds the training text"):
         lf.train(
@@ -103,6 +106,7 @@ def test_a_task_that_wraps_its_layers_keeps_its_weights(tmp_path):
     json.loads((tmp_path / "config.json").read_text(), parse_constant=pytest.fail)
 
 
+@needs("slow")
 @pytest.mark.parametrize("command", ["evaluate", "generate"])
 def test_a_model_that_gives_nan_is_an_error(home, tmp_path, capsys, command):
     model = shutil.copytree(home / "last" / "model", tmp_path / "model")
