@@ -51,7 +51,7 @@ def shortened(arguments):
 
 
 def write_stand_ins(monkeypatch):
-    for name in ("distilbert/distilroberta-base", "sentence-transformers/all-MiniLM-L6-v2"):
+    for name in ("distilbert/distilroberta-base", "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"):
         write_source(Path(name))
     write_bert(Path("dslim/bert-base-NER"), "ForTokenClassification")
     write_bart(Path("facebook/bart-large-cnn"), max_length=12)
@@ -77,10 +77,10 @@ def test_the_examples_run(tmp_path, monkeypatch):
     ran = set()
     for page in PAGES:
         for arguments in (arguments for block in blocks(page, "sh") for arguments in commands(block)):
-            if tuple(arguments) not in ran:
+            if tuple(arguments) not in ran and arguments != ["doctor"]:  # that has its own test
                 assert main(shortened(arguments)) == 0, f"{page.name}: {arguments}"
                 ran.add(tuple(arguments))
-    assert {arguments[0] for arguments in ran} == {"train", "convert", "evaluate", "predict", "embed", "generate"}
+    assert {arguments[0] for arguments in ran} >= {"train", "convert", "evaluate", "predict", "embed", "generate"}
     for page in PAGES:
         for example in blocks(page, "python"):
             exec(compile(example, page.name, "exec"), {"__name__": "example"})
