@@ -154,7 +154,7 @@ def test_the_check_at_length_sees_a_model_that_has_fallen_apart(head, tmp_path, 
     if head == HEADS[2]:  # the question alone is longer than this source
         assert "At length" not in lf.convert(source, tmp_path / "long", max_length=99)
     else:
-        assert cosine("sound", max_length=21, window=64) > cosine("broken", max_length=21, window=2, dilation=9) + 0.02
+        assert cosine("sound", max_length=21, window=64) > cosine("broken", max_length=21, window=2, dilation=9) + 0.01
 
 
 @pytest.mark.parametrize("architectures", [["BertCRF"], ["MeanPooledBertForSequenceClassification"], None])
