@@ -46,7 +46,7 @@ def test_logits_and_gradients_equal_transformers_and_folders_go_both_ways(tmp_pa
 
     gradients, logits = jax.jit(jax.grad(loss, has_aux=True))(model)
     np.testing.assert_allclose(logits, theirs.logits.detach(), atol=1e-4)
-    gradients = LED.NAMES.from_ours(named_arrays(gradients))
+    gradients = LED.NAMES.as_saved(LED.NAMES.from_ours(named_arrays(gradients)))
     for name, parameter in peer.named_parameters():
         np.testing.assert_allclose(gradients[name], parameter.grad, atol=1e-4, err_msg=name)
 
