@@ -80,7 +80,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
             if tuple(arguments) not in ran and arguments != ["doctor"]:  # that has its own test
                 assert main(shortened(arguments)) == 0, f"{page.name}: {arguments}"
                 ran.add(tuple(arguments))
-    assert {arguments[0] for arguments in ran} >= {"train", "convert", "evaluate", "predict", "embed", "generate"}
+    assert {arguments[0] for arguments in ran} == {"train", "convert", "evaluate", "predict", "embed", "generate"}
     for page in PAGES:
         for example in blocks(page, "python"):
             exec(compile(example, page.name, "exec"), {"__name__": "example"})

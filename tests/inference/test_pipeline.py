@@ -239,7 +239,7 @@ def test_a_users_settings_are_flags_and_keep_their_types():
 
 def test_a_folder_of_our_own_type_opens_without_a_warning(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    assert open_tokenizer(Source(write_model(tmp_path, attention_dilation=2))).pad_token == "[PAD]"
+    assert open_tokenizer(Source(write_model(tmp_path, attention_dilation=2))).pad_token_id == 0
     assert not caplog.text
 
 

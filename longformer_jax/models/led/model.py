@@ -204,12 +204,13 @@ class LEDForConditionalGeneration(Pretrained):
         else:
             words = inputs.vectors("inputs_embeds", embeds, self.config.d_model).astype(jnp.float32)
         inputs.check_length(words.shape[1], self.config.max_length)
-        given: dict[str, Any] = {
-            "global_attention_mask": global_mask,
-            "global_indices": places,
-            "max_global_tokens": most,
-        }
-        context = inputs.encoder_context((words.shape[0], words.shape[1]), attention_mask=mask, **given)
+        context = inputs.encoder_context(
+            (words.shape[0], words.shape[1]),
+            attention_mask=mask,
+            global_attention_mask=global_mask,
+            global_indices=places,
+            max_global_tokens=most,
+        )
         if global_mask is None and places is None:
             context = context._replace(global_indices=inputs.first_real(_real(context, words)))
         return words, context
