@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from longformer_jax.tasks.mlm import MaskedLMTask
     from longformer_jax.tasks.multiple_choice import MultipleChoiceTask
     from longformer_jax.tasks.qa import QuestionAnsweringTask
+    from longformer_jax.tasks.retrieval import RetrievalTask
     from longformer_jax.tasks.summarization import SummarizationTask
     from longformer_jax.tasks.tagging import TaggingTask
     from longformer_jax.tasks.task import Task
@@ -69,6 +70,7 @@ __all__ = [
     "MultipleChoiceTask",
     "Pipeline",
     "QuestionAnsweringTask",
+    "RetrievalTask",
     "SummarizationTask",
     "TaggingTask",
     "Task",
@@ -115,6 +117,7 @@ _MODULES = {
     "MaskedLMTask": "tasks.mlm",
     "MultipleChoiceTask": "tasks.multiple_choice",
     "QuestionAnsweringTask": "tasks.qa",
+    "RetrievalTask": "tasks.retrieval",
     "SummarizationTask": "tasks.summarization",
     "TaggingTask": "tasks.tagging",
     "load_config": "training.config",

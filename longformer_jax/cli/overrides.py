@@ -21,6 +21,8 @@ _TEXT_KEYS = (
     "data.subset",
     "data.label_separator",
     "data.decimal_mark",
+    "data.query_prompt",
+    "data.document_prompt",
 )
 _WORDS = {"true": True, "false": False, "none": None}
 

@@ -31,6 +31,7 @@ class Example:
     aliases: tuple[str, ...] = ()  # TriviaQA's right answers, whether or not the document has them
     written: str | None = None  # the document as its file has it, if the line breaks there are not newlines
     pair: str | None = None  # a second text
+    title: str = ""  # which an embedder reads before the document
 
     def as_written(self, start: int, end: int) -> tuple[int, int, str]:
         """A span of the document: its offsets and its text in the user's own copy."""

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from longformer_jax.errors import UsageError, spelling_options
-from longformer_jax.inference.embedding import Embedder
+from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.inference.trained import Job, TrainedModel
 from longformer_jax.layers.dense import DType
 from longformer_jax.training.run.model import model_folder

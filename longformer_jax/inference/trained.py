@@ -18,7 +18,7 @@ from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
 from longformer_jax.files import JsonDict, check_format_version, read_json
-from longformer_jax.inference.embedding import Embedder
+from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.models.families import read_family
 from longformer_jax.models.heads import ForMaskedLM
 from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint

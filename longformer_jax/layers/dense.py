@@ -43,6 +43,18 @@ class HeadLinear(Linear):
         return out if self.bias is None else out + self.bias[...]
 
 
+class LoRALinear(Linear):
+    """A layer with a change of low rank to its kernel, while that is trained."""
+
+    def __init__(self, layer: Linear, a: Float[Array, "inputs rank"], b: Float[Array, "rank outputs"]) -> None:
+        self.dtype, self.kernel, self.bias = layer.dtype, layer.kernel, layer.bias
+        self.lora_a, self.lora_b = nnx.Param(a), nnx.Param(b)
+
+    def __call__(self, x: Array) -> Array:
+        a, b = (gathered(factor[...].astype(self.dtype)) for factor in (self.lora_a, self.lora_b))
+        return super().__call__(x) + (_token_rows(x).astype(self.dtype) @ a @ b).reshape(*x.shape[:-1], -1)
+
+
 def vocabulary_logits(
     hidden: Float[Array, "batch length hidden"], table: Float[Array, "vocabulary hidden"], bias: Array, dtype: DType
 ) -> Float[Array, "batch length vocabulary"]:
@@ -90,7 +102,7 @@ def look_up(table: Array, ids: Array) -> Array:
 def look_up_tokens(table: Array, ids: Array, pad_token_id: int) -> Array:
     """Padding's row gets no gradient, as in transformers."""
     require_automatic_axes(ids)
-    rows = look_up(gathered(table), ids)
+    rows = look_up(gathered(table), ids).astype(jnp.float32)  # a frozen table may be bfloat16
     return jnp.where((ids == pad_token_id)[..., None], lax.stop_gradient(rows), rows)
 
 

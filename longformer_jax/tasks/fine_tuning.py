@@ -205,14 +205,7 @@ class FineTuningTask(Task[Model]):
 
     def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
         length = stage["length"] or self.settings["length"]
-        epoch_steps = math.ceil(len(self._training_set(length).rows) / stage["batch_size"])
-        steps, warmup = stage["steps"], stage["warmup_steps"]
-        if steps is None:
-            steps = math.ceil(real_number("stages.epochs", stage["epochs"], 1e-6) * epoch_steps)
-        if stage["warmup_share"] is not None:
-            share = round(real_number("stages.warmup_share", stage["warmup_share"], 0, below=1) * steps)
-            warmup = share if warmup is None else min(warmup, share)
-        return {**stage, "length": length, "steps": steps, "warmup_steps": warmup or 0, "epoch_steps": epoch_steps}
+        return with_epochs(stage, length, len(self._training_set(length).rows))
 
     def build_model(
         self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
@@ -327,6 +320,17 @@ class FineTuningTask(Task[Model]):
 
     def _draw_epoch(self, length: int, batch_size: int, first_step: int, epoch: int) -> list[np.ndarray]:
         return epoch_batches(self._training_set(length).buckets, batch_size, (self.config.seed, first_step, epoch))
+
+
+def with_epochs(stage: Mapping[str, Any], length: int, rows: int) -> JsonDict:
+    """A stage's values, with those that follow from an epoch of so many rows."""
+    epoch_steps, steps, warmup = math.ceil(rows / stage["batch_size"]), stage["steps"], stage["warmup_steps"]
+    if steps is None:
+        steps = math.ceil(real_number("stages.epochs", stage["epochs"], 1e-6) * epoch_steps)
+    if stage["warmup_share"] is not None:
+        share = round(real_number("stages.warmup_share", stage["warmup_share"], 0, below=1) * steps)
+        warmup = share if warmup is None else min(warmup, share)
+    return {**stage, "length": length, "steps": steps, "warmup_steps": warmup or 0, "epoch_steps": epoch_steps}
 
 
 def token_losses(logits: jax.Array, labels: jax.Array, weights: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:

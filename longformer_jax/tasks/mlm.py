@@ -123,7 +123,7 @@ class MaskedLMTask(Task[ForMaskedLM]):
         self.model_config = checkpoint.config
         model = nnx.eval_shape(lambda: model_class(self.model_config, "masked_lm")(self.model_config, rngs=nnx.Rngs(0)))
         self._weights = weights_for(model, checkpoint.arrays, source)
-        missing_head(model, self._weights, source, is_needed=config.positions_only)
+        missing_head(model, self._weights, source, is_needed=config.positions_only or config.lora.rank is not None)
         self._copies = _untrained_global_projections(self._weights)
         self._prepare()
         if self._digest == self._eval_digest:

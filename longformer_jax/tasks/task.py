@@ -40,6 +40,7 @@ class Task(abc.ABC, Generic[Module]):
     Attributes:
         NAME: What `config.task` calls it, if its file is in this package.
         needs_whole_batch: Whether `loss` couples the rows, as in-batch negatives do. It then gets each batch whole.
+            A task that defines `encode` needs neither this nor that much memory.
         defaults: The task's own config keys and their default values, nested as in the config.
         free_keys: Those of them, dotted, that may change when a run is resumed.
         inferred_stage_keys: The keys under `config.stages` that may be None, because `complete_stage` fills them in.
@@ -74,6 +75,14 @@ class Task(abc.ABC, Generic[Module]):
         `dropout_key` has one key per row. The loop divides by the whole batch's count. A third result may be a dict of
         figures to log: each a sum for each row, which is divided likewise, or a pair of a sum and its own count.
         """
+
+    def encode(self, model: Module, batch: DeviceBatch, dropout_key: jax.Array) -> dict[str, jax.Array]:
+        """For a loss that couples rows, the part that does not: float arrays with a row for each, such as vectors.
+
+        If a task defines this, `loss` gets the whole batch from all devices, with these arrays added to it. The loop
+        runs only `encode` in micro-batches, and the gradients are exactly those of one large batch.
+        """
+        return {}
 
     def start(self, source: str | None) -> None:
         """Called first in a new run. `source` is the model folder or hub id of `config.init_from`."""

@@ -30,6 +30,10 @@ KEYS: dict[str, tuple[object, str]] = {
     "keep_checkpoints": (3, "Older ones are deleted."),
     "profile_steps": (None, "A step, or the first and last of several, to write a JAX profile of."),
     "init_from": (None, "A model folder, work directory or hub id whose weights start the run."),
+    "freeze": ((), "Patterns for the names of parameters to leave as they are, such as `embeddings,layers.[0-5]`."),
+    "lora.rank": (None, "Trains a change of this rank to the dense layers, and the task's head. None is no LoRA."),
+    "lora.alpha": (None, "The change is scaled by this over the rank. None is twice the rank."),
+    "lora.targets": ((), "Patterns for the dense layers to adapt, such as `query,value`. By default, all of them."),
     "dtype": ("auto", "Of matmuls: bfloat16 on accelerators that have it, otherwise float32. Weights are float32."),
     "remat": (False, "Recomputes each layer in the backward pass. `auto` does so only where memory needs it."),
     "micro_batch_size": (None, "Rows on a device at once. None chooses."),
@@ -169,6 +173,7 @@ def _check(values: dict[str, Any]) -> None:
     for key in PATH_KEYS:
         if values[key] is not None and not (isinstance(values[key], str) and values[key]):
             raise UsageError(f"{key} must be a path or None, not {values[key]!r}.")
+    _check_adaptation(values)
     one_of("dtype", values["dtype"], ("auto", "float32", "bfloat16"))
     one_of("remat", values["remat"], (True, False, "auto"))
     one_of("residual_dtype", values.get("residual_dtype"), (None, "float32", "bfloat16"))
@@ -187,6 +192,20 @@ def _check(values: dict[str, Any]) -> None:
     clip_norm = values["optimizer.clip_norm"]
     if clip_norm is not None and not (isinstance(clip_norm, numbers.Real) and float(clip_norm) > 0):
         raise UsageError(f"optimizer.clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
+
+
+def _check_adaptation(values: dict[str, Any]) -> None:
+    for key in ("freeze", "lora.targets"):
+        given = values[key].split(",") if isinstance(values[key], str) else values[key] or ()
+        if not isinstance(given, list | tuple) or not all(isinstance(pattern, str) for pattern in given):
+            raise UsageError(f"{key} must be patterns for names, with commas between, not {values[key]!r}.")
+        values[key] = tuple(filter(None, map(str.strip, given)))
+    if values["lora.rank"] is not None:
+        whole_number("lora.rank", values["lora.rank"], 1)
+    elif values["lora.alpha"] is not None or values["lora.targets"]:
+        raise UsageError("lora.alpha and lora.targets do nothing without a rank. Set lora.rank, for example to 8.")
+    if values["lora.alpha"] is not None:
+        real_number("lora.alpha", values["lora.alpha"], 1e-6)
 
 
 def stage_values(config: ConfigDict, may_be_none: Collection[str] = ()) -> list[dict[str, Any]]:

@@ -15,7 +15,7 @@ from jax.sharding import Mesh
 from ml_collections import ConfigDict
 
 from longformer_jax.devices import processes
-from longformer_jax.devices.mesh import evaluation_mesh, local_copy, place, run_mesh
+from longformer_jax.devices.mesh import evaluation_mesh, local_copy, run_mesh
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.files import JsonDict
 from longformer_jax.models.families import describe
@@ -23,7 +23,9 @@ from longformer_jax.models.pretrained import Params, read_weights, with_arrays, 
 from longformer_jax.tasks.task import Task
 from longformer_jax.training.compilation import StepCompiler
 from longformer_jax.training.config import last_step, resolve, stage_values, task_class
+from longformer_jax.training.lora import merged
 from longformer_jax.training.run import checkpoints, faults
+from longformer_jax.training.run.base import on_host, read_frozen, write_adapter
 from longformer_jax.training.run.faults import StopRequest, end_as_asked
 from longformer_jax.training.run.logs import MetricsFiles, MetricsLog, Progress, printable
 from longformer_jax.training.run.model import BestCheckpoint
@@ -79,7 +81,7 @@ class Run:
         self, task: Task, workdir: Workdir, start: Start, cleanup: contextlib.ExitStack, callbacks: Iterable[Callback]
     ) -> None:
         self.task, self.config, self.workdir = task, task.config, workdir
-        self.programs, self.step, self.state = start
+        self.programs, self.step, self.state, self.base = start
         self.callbacks, self._is_line_new = callbacks if processes.is_first() else (), False
         self._profiling, self._is_profiling = cleanup.enter_context(contextlib.ExitStack()), False
         self.saved_step, self.request = self.step, StopRequest()
@@ -88,7 +90,9 @@ class Run:
         self.stop = min(self.total, self.config.max_steps or self.total)
 
         metric, is_first = task.deciding_metric(), processes.is_first()
-        self.best = None if metric is None else BestCheckpoint(workdir, program.abstract_state().params, *metric)
+        self.adaptation = program.adaptation
+        shapes = self.adaptation.stored(program.abstract_state().params)
+        self.best = None if metric is None else BestCheckpoint(workdir, shapes, *metric)
         with processes.together():
             self.log = MetricsFiles(workdir.metrics_file, workdir.tensorboard, self.step) if is_first else MetricsLog()
         cleanup.callback(self.log.close)
@@ -101,10 +105,11 @@ class Run:
         cleanup.callback(self.compiler.close)
 
         parameters = sum(array.size for array in self.state.params.values())
+        trained = f" ({sum(x.size for x in program.trainable.values()):,} trained)" if self.base else ""
         axes = ", ".join(f"{name} {size}" for name, size in program.mesh.shape.items() if size > 1)
         self.progress.say(
             f"{f'Resuming at step {self.step}' if self.step else 'Starting'} in {workdir.path}: {parameters:,} "
-            f"parameters, {program.dtype} on {program.mesh.size} x {program.device.kind}{axes and f' ({axes})'}."
+            f"parameters{trained}, {program.dtype} on {program.mesh.size} x {program.device.kind}{axes and f' ({axes})'}."
         )
 
     def finish(self) -> nnx.Module:
@@ -127,18 +132,23 @@ class Run:
 
     def _recover_best(self, best: BestCheckpoint) -> None:
         """The model folder is then the only copy, and later weights must beat it to replace it."""
+        if self.adaptation.rank:  # the merged weights cannot be taken apart again
+            raise UsageError(
+                f"{best.folder} has lost the best weights. They are in {self.workdir.model} and {self.workdir.adapter}, "
+                "so move those away to go on."
+            )
         self.progress.say(f"{best.folder} has lost the best weights, so they are taken from {self.workdir.model}.")
         try:
             with processes.together():
                 weights = read_weights(self.program.model, Source(self.workdir.model))
-                params = {name: place(weights[name], x.sharding) for name, x in self.state.params.items()}
+                params = self.program.placed({name: weights[name] for name in self.state.params})
         except (UsageError, KeyError) as error:
             raise UsageError(
                 f"{self.workdir.model} cannot be read either ({first_line(error)}). Move it away to go on without it."
             ) from None
         scores, signals = zip(*processes.all_gather((self._scores(params), self.request.signal)), strict=True)
         self._stop_if_asked(max(signals))
-        best.offer(0, scores[0], params, self._metadata)
+        best.offer(0, scores[0], self.adaptation.stored(params), self._metadata)
 
     def _train_stage(self) -> None:
         program, config = self.program, self.config
@@ -204,22 +214,29 @@ class Run:
         end_as_asked(signal)
 
     def _export(self) -> nnx.Module:
-        params, best, say = self.state.params, self.best, self.progress.say
+        params, best, say = self.adaptation.stored(self.state.params), self.best, self.progress.say
         del self.state  # a device may need the optimizer's room for the whole model
         if best is not None and best.exists:
             when = f"at step {best.step}" if best.step else "in the earlier model"
             say(f"The best {best.metric} was {best.value:.4f}, {when}. Those weights are the run's model.")
             params = params if best.step == self.step else best.load()
-        model = self._model(params, None)
+        if self.base is not None:  # in float32, whatever the devices held
+            params = on_host(params)
+            with processes.together():
+                params |= read_frozen(self.workdir.base, self.program.model, self.base)
+        model = self._model(params if self.base is None else jax.device_put(params, jax.local_devices()[0]), None)
         with processes.together():
             if best is None and (later := self.workdir.exported()[0]) > self.step:
                 say(f"{self.workdir.model} has the later weights of step {later}, and is kept.")
             elif processes.is_first():
                 self.task.save_model(model, self.workdir.model)
                 self.workdir.copy_model_files(self.workdir.model)
+                if self.adaptation.rank:
+                    write_adapter(self.workdir, self.adaptation, params)
                 self.workdir.record_export(self.step, is_best=best is not None)
         ending = "Finished" if self.step == self.total else f"Stopped at step {self.step}; raise max_steps to go on"
-        say(f"{ending}. The model is in {self.workdir.model}.")
+        adapter = f", and its adapter in {self.workdir.adapter}" if self.adaptation.rank else ""
+        say(f"{ending}. The model is in {self.workdir.model}{adapter}.")
         if processes.is_first() and (sample := self.task.sample(model)):
             say(f"A sample:\n{printable(sample)}")
         return model
@@ -264,12 +281,13 @@ class Run:
 
     def _save(self) -> None:
         self.log.sync()
-        self.writer.save(self.step, self.state._asdict(), self._metadata)
+        self.writer.save(self.step, self.program.stored(self.state), self._metadata)
         self.saved_step = self.step
 
     @functools.cached_property
     def _metadata(self) -> JsonDict:
-        return {"model_config": describe(self.program.model), "copied_parameters": dict(self.task.copied_parameters())}
+        own = {"model_config": describe(self.program.model), "copied_parameters": dict(self.task.copied_parameters())}
+        return own if self.base is None else own | {"base": self.base}
 
     def _evaluate(self) -> None:
         if not self.log.evaluation(self.step):
@@ -290,7 +308,8 @@ class Run:
         self.progress.say(f"Step {self.step}: {', '.join(figures)}")
         if self.best is not None:
             self.writer.wait()  # two of Orbax's writers would meet at each other's barriers
-            self.best.offer(self.step, self.log.evaluation(self.step), self.state.params, self._metadata)
+            params = self.adaptation.stored(self.state.params)
+            self.best.offer(self.step, self.log.evaluation(self.step), params, self._metadata)
             waited = processes.all_gather(self.best.evaluations_since_improving(self.log.evaluations.values()))[0]
             if self.step < self.stop and waited >= (self.config.patience or math.inf):
                 self.progress.say(f"The {self.best.metric} has not improved for {waited} evaluations.")
@@ -310,5 +329,6 @@ class Run:
 
     def _model(self, params: Params, mesh: Mesh | None) -> nnx.Module:
         params = {name: local_copy(array, mesh) for name, array in params.items()}
+        params = params if self.base is None else merged(params, self.adaptation.scale)
         model = self.compiler.as_checked(self.program).model
         return with_arrays(model, with_copies(params, self.task.copied_parameters()))

@@ -13,11 +13,11 @@ import psutil
 from longformer_jax.devices import cards, processes
 from longformer_jax.devices.sharding import SEQUENCE
 from longformer_jax.errors import UsageError
-from longformer_jax.models.pretrained import Params, with_arrays
+from longformer_jax.models.pretrained import Params
 from longformer_jax.tasks.task import Task
 from longformer_jax.training.memory import estimate_memory, state_bytes
 from longformer_jax.training.run.faults import memory_cures
-from longformer_jax.training.step import Batch, StageProgram, per_row
+from longformer_jax.training.step import Batch, StageProgram, encodes, per_row
 
 logger = logging.getLogger(__name__)
 
@@ -72,7 +72,7 @@ def check_rows_are_independent(programs: list[StageProgram], params: Params) -> 
     """A user's loss that couples rows without saying so would silently be another loss on micro-batches."""
     program, task = programs[0], programs[0].task
     methods = [getattr(type(task), name, Task.loss) for name in ("build_model", "loss", "row_losses")]
-    if task.needs_whole_batch or all(x.__module__.startswith("longformer_jax.") for x in methods):
+    if task.needs_whole_batch or encodes(task) or all(x.__module__.startswith("longformer_jax.") for x in methods):
         return
     if not _couples_rows(StageProgram(task, program.stage, program.mesh, "chunked"), params):
         return
@@ -93,7 +93,8 @@ def _couples_rows(program: StageProgram, params: Params) -> bool:
     @cards.jit
     def losses(params: Params, batch: Batch, rows: np.ndarray) -> Any:
         keys = jax.random.split(jax.random.key(0), count)[rows]
-        results = program.task.loss(with_arrays(program.model, params), {x: y[rows] for x, y in batch.items()}, keys)
+        model = program.adaptation.training_model(params)
+        results = program.task.loss(model, {name: x[rows] for name, x in batch.items()}, keys)
         return per_row(results, len(rows))["loss"]
 
     def run(*rows: int) -> np.ndarray:

@@ -1,6 +1,8 @@
 """One optimizer step: gradient accumulation over micro-batches on a mesh, and the update."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +19,7 @@ from longformer_jax.devices.sharding import FSDP, ROW_AXES
 from longformer_jax.errors import UsageError
 from longformer_jax.models.pretrained import Params, draw_only, named_arrays, with_arrays
 from longformer_jax.tasks.task import Batch, DeviceBatch, Stage, Task
+from longformer_jax.training.lora import Adaptation
 from longformer_jax.training.optimizer import Optimizer, State, learning_rate_schedule
 
 _OWN_FIGURES = ("step", "loss", "learning_rate", "gradient_norm", "parameter_norm", "tokens_per_second")
@@ -46,7 +49,8 @@ class StageProgram:
         automatic = "bfloat16" if self.device.has_bfloat16 else "float32"
         self.dtype = jnp.dtype(automatic if task.config.dtype == "auto" else task.config.dtype)
         self.model = nnx.eval_shape(self.new_model)
-        self.trainable = {name: x for name, x in named_arrays(self.model).items() if task.is_trainable(name)}
+        self.adaptation = Adaptation(task, self.model)
+        self.trainable = {name: self.adaptation.shapes[name] for name in self.adaptation.trainable}
         self.optimizer = Optimizer(task.config.optimizer, self.trainable)
         self.response = self.optimizer.response  # worked out here, as it cannot be while a step is traced
 
@@ -75,14 +79,29 @@ class StageProgram:
         return task._with_new_head(stored | draw_only(named_arrays(self.model).keys() - stored.keys(), self.new_model))
 
     def first_state(self, weights: Params) -> TrainState:
-        shardings = self._shardings(self.abstract_state())
-        optimizer = jax.jit(self.optimizer.init, out_shardings=shardings.optimizer)()
-        typed = {name: weights[name].astype(x.dtype, copy=False) for name, x in named_arrays(self.model).items()}
-        return TrainState(jax.tree.map(place, typed, shardings.params), optimizer)
+        optimizer = jax.jit(self.optimizer.init, out_shardings=self._shardings(self.abstract_state().optimizer))()
+        return TrainState(self.placed(weights | self.adaptation.first_factors(self.task.config.seed)), optimizer)
+
+    def placed(self, weights: Params) -> Params:
+        """Any of the run's parameters, as the step takes them."""
+        shapes = self.abstract_state().params
+        return {
+            name: place(weights[name].astype(x.dtype, copy=False), x.sharding)
+            for name, x in shapes.items()
+            if name in weights
+        }
 
     def abstract_state(self) -> TrainState:
-        state = TrainState(named_arrays(self.model), jax.eval_shape(self.optimizer.init))
+        params = dict(self.adaptation.shapes)
+        if not self.device.is_cpu and self.task.config.dtype != "float32":
+            matrices = (x for x in self.adaptation.frozen if params[x].ndim > 1 and params[x].dtype == jnp.float32)
+            params |= {name: jax.ShapeDtypeStruct(params[name].shape, jnp.bfloat16) for name in matrices}
+        state = TrainState(params, jax.eval_shape(self.optimizer.init))
         return jax.tree.map(lambda x: _abstract(x, weight_sharding(x, self.mesh)), state)
+
+    def stored(self, state: TrainState) -> dict[str, Any]:
+        """What a checkpoint holds of it."""
+        return state._replace(params=self.adaptation.stored(state.params))._asdict()
 
     def batch(self, step: int) -> Batch:
         return {name: np.asarray(array) for name, array in self.task.batch(self.stage, step).items()}
@@ -94,7 +113,8 @@ class StageProgram:
     def trace(self, batch: Batch, rows_per_device: int) -> jax.stages.Traced:
         """The step as a function of (state, *step_arguments(...)), giving the next state and the step's metrics."""
         state, replicated = self.abstract_state(), NamedSharding(self.mesh, PartitionSpec())
-        step = jax.jit(self._step, donate_argnums=0, out_shardings=(self._shardings(state), replicated))
+        own = functools.partial(self._step, row_count=len(next(iter(batch.values()))))
+        step = jax.jit(own, donate_argnums=0, out_shardings=(self._shardings(state), replicated))
         rows = jax.tree.map(lambda x: _abstract(x, self._by_row), self._split_batch(batch, rows_per_device))
         with jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh):
             return step.trace(state, *rows)
@@ -116,10 +136,12 @@ class StageProgram:
         order = np.arange(-(-rows // size) * size).reshape(-1, size)
         return {name: array[order % rows] for name, array in batch.items()}, (order < rows).astype(np.float32)
 
-    def _step(self, state: TrainState, batch: DeviceBatch, weights: jax.Array) -> tuple[TrainState, dict[str, Any]]:
+    def _step(
+        self, state: TrainState, batch: DeviceBatch, weights: jax.Array, row_count: int
+    ) -> tuple[TrainState, dict[str, Any]]:
         trainable = {name: state.params[name] for name in self.trainable}
         with jax.named_scope("loss"):
-            figures, gradients = self._means_and_gradients(trainable, state, batch, weights)
+            figures, gradients = self._means_and_gradients(trainable, state, batch, weights, row_count)
         masks = {name: mask for name in trainable if (mask := self.task.trainable_mask(name)) is not None}
         gradients |= {name: gradients[name] * mask for name, mask in masks.items()}
         gradient_norm = optax.tree.norm(gradients)
@@ -135,29 +157,71 @@ class StageProgram:
         return TrainState(state.params | trained, optimizer), metrics | {"parameter_norm": optax.tree.norm(trained)}
 
     def _means_and_gradients(
-        self, trainable: Params, state: TrainState, batch: DeviceBatch, weights: jax.Array
+        self, trainable: Params, state: TrainState, batch: DeviceBatch, weights: jax.Array, row_count: int
     ) -> tuple[dict[str, jax.Array], Params]:
         """The loss and the task's other figures, over the whole batch."""
         run_key = jax.random.fold_in(jax.random.key(self.task.config.seed), _DROPOUT)
         step_key = jax.random.fold_in(run_key, state.optimizer["count"])
         row_numbers = jnp.arange(weights.size).reshape(weights.shape)
 
-        def summed(trainable: Params, rows: Any, weights: jax.Array, numbers: jax.Array) -> tuple[jax.Array, Any]:
+        def call(method: Callable[..., Any], trainable: Params, rows: Any, numbers: jax.Array) -> Any:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, numbers)
-            figures = per_row(
-                self.task.loss(with_arrays(self.model, state.params | trainable), rows, keys), len(weights)
-            )
+            return method(self.adaptation.training_model(state.params | trainable), rows, keys)
+
+        def summed(trainable: Params, rows: Any, numbers: jax.Array, weights: jax.Array) -> tuple[jax.Array, Any]:
+            figures = per_row(call(self.task.loss, trainable, rows, numbers), len(weights))
             sums = jax.tree.map(lambda array: (array * weights).sum(), figures)
             return sums["loss"][0], sums
 
-        def accumulate(total: Params, micro_batch: Any) -> tuple[Any, Any]:
-            gradients, sums = jax.grad(summed, has_aux=True)(trainable, *micro_batch)
-            return optax.tree.add(total, lax.with_sharding_constraint(gradients, self._shardings(gradients))), sums
-
-        gradients, sums = lax.scan(accumulate, optax.tree.zeros_like(trainable), (batch, weights, row_numbers))
+        if encodes(self.task):
+            encode = functools.partial(call, self.task.encode)
+            gradients, sums = self._with_cached_gradients(encode, summed, trainable, batch, row_numbers, row_count)
+        else:
+            gradients, sums = self._accumulated(summed, optax.tree.zeros_like(trainable), trainable, batch, row_numbers, weights)
         counts = {name: jnp.where(own.sum() == 0, 1, own.sum()) for name, (_, own) in sums.items()}
         means = {name: own.sum() / counts[name] for name, (own, _) in sums.items()}
         return means, jax.tree.map(lambda gradient: gradient / counts["loss"], gradients)
+
+    def _accumulated(self, function: Callable[..., Any], start: Params, trainable: Params, *micro_batches: Any) -> Any:
+        """The sum of the gradients of the function's first result, and its second for each micro-batch."""
+
+        def add(total: Params, micro_batch: Any) -> tuple[Any, Any]:
+            gradients, others = jax.grad(function, has_aux=True)(trainable, *micro_batch)
+            return optax.tree.add(total, lax.with_sharding_constraint(gradients, self._shardings(gradients))), others
+
+        return lax.scan(add, start, micro_batches)
+
+    def _with_cached_gradients(
+        self,
+        encode: Callable[..., Any],
+        summed: Callable[..., Any],
+        trainable: Params,
+        batch: DeviceBatch,
+        numbers: jax.Array,
+        row_count: int,
+    ) -> Any:
+        """Gao et al. (2021): encode every micro-batch, differentiate the whole batch's loss, and encode each again."""
+
+        def whole_loss(trainable: Params, encodings: Any) -> tuple[jax.Array, Any]:
+            everywhere = lax.with_sharding_constraint(encodings, NamedSharding(self.mesh, PartitionSpec()))
+            rows, own = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:row_count], ({**batch, **everywhere}, numbers))
+            return summed(trainable, rows, own, jnp.ones(row_count))
+
+        def encode_all(trainable: Params) -> Any:
+            return lax.map(lambda micro_batch: encode(trainable, *micro_batch), (batch, numbers))
+
+        def product(trainable: Params, rows: Any, numbers: jax.Array, cached: Any) -> tuple[jax.Array, None]:
+            encodings = encode(trainable, rows, numbers)
+            return sum((encodings[name] * cached[name]).sum() for name in encodings), None
+
+        if len(numbers) == 1:  # its activations fit, so nothing is computed twice
+            return jax.grad(lambda trainable: whole_loss(trainable, encode_all(trainable)), has_aux=True)(trainable)
+        (direct, cached), sums = jax.grad(whole_loss, (0, 1), has_aux=True)(trainable, encode_all(trainable))
+        return self._accumulated(product, direct, trainable, batch, numbers, cached)[0], sums
+
+
+def encodes(task: Task) -> bool:
+    return type(task).encode is not Task.encode
 
 
 def per_row(results: Any, rows: int) -> dict[str, tuple[jax.Array, jax.Array]]:

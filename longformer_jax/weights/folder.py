@@ -1,5 +1,7 @@
 """A model's files in Hugging Face's layout, in a folder or on the hub: config.json and the weights."""
 
+import contextlib
+import functools
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,6 +14,8 @@ from safetensors import SafetensorError
 
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.files import JsonDict, check_format_version, could_be_on_hub, read_json, replacing, write_json
+from longformer_jax.weights import adapters
+from longformer_jax.weights.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from longformer_jax.weights.torch_pickle import read_torch_file
 
 CONFIG = "config.json"
@@ -23,6 +27,8 @@ Json = Mapping[str, Any]  # a stored config or record
 
 
 class Source:
+    """A PEFT adapter stands for its base model with the adapter merged in."""
+
     def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
         self.on_hub = isinstance(name, str) and could_be_on_hub(name)
         self.name = os.fspath(name if self.on_hub else Path(name).expanduser())
@@ -32,6 +38,42 @@ class Source:
 
     def file(self, name: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
+        if self.base is None:
+            return self.own_file(name)
+        return self.base.file(name) if name == CONFIG else self.own_file(name) or self.base.file(name)
+
+    @functools.cached_property
+    def base(self) -> "Source | None":
+        """An adapter's base model. None for anything else."""
+        if not self._is_adapter():
+            return None
+        adapters.check_settings(settings := self.adapter_settings(), self.name)
+        name = settings["base_model_name_or_path"]
+        beside = Path(self.name).resolve().with_name(Path(name).name)  # in a work directory that has moved
+        has_moved = not self.on_hub and Path(name).is_absolute() and not Path(name).exists() and beside.is_dir()
+        base = Source(beside) if has_moved else Source(name, settings.get("revision") if could_be_on_hub(name) else None)
+        if base._is_adapter() or base.own_file(CONFIG) is None:
+            raise UsageError(
+                f"{self.name} is an adapter for {name}, which is not a whole model's folder. "
+                f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+            )
+        return base
+
+    def adapter_settings(self) -> JsonDict:
+        return read_json(self.own_file(ADAPTER_CONFIG) or Path(self.name, ADAPTER_CONFIG))
+
+    def _is_adapter(self) -> bool:
+        if not self.on_hub:
+            return self.own_file(ADAPTER_CONFIG) is not None and self.own_file(CONFIG) is None
+        try:
+            return self.own_file(CONFIG) is None
+        except UsageError:
+            with contextlib.suppress(UsageError):
+                if self.own_file(ADAPTER_CONFIG):
+                    return True
+            raise
+
+    def own_file(self, name: str) -> Path | None:
         if not self.on_hub:
             return path if (path := Path(self.name, name)).is_file() else None
 
@@ -77,10 +119,12 @@ def read_config(source: Source, newest_version: int) -> JsonDict:
         raise UsageError(f'{path} has no model_type. Add it, as in "model_type": "roberta".')
     if "format_version" in config:
         check_format_version(path, config, newest_version)
-    return config
+    return config if source.base is None else adapters.adapted_config(config, *_read_adapter(source))
 
 
 def read_arrays(source: Source, inside: str = "") -> Arrays:
+    if source.base is not None and not inside:
+        return adapters.merged(read_arrays(source.base), *_read_adapter(source), source.name)
     readers: dict[str, Callable[[Path], Arrays]] = {
         inside + WEIGHTS: _read_safetensors,
         inside + "pytorch_model.bin": read_torch_file,
@@ -91,6 +135,13 @@ def read_arrays(source: Source, inside: str = "") -> Arrays:
         if index := source.file(f"{name}.index.json"):
             return {key: x for shard in _shards(source, index) for key, x in read(_checked(shard)).items()}
     raise UsageError(f"{source.name} has no {' or '.join(readers)}. Copy, download or save the model again.")
+
+
+def _read_adapter(source: Source) -> tuple[JsonDict, Arrays]:
+    for name, read in ((ADAPTER_WEIGHTS, _read_safetensors), ("adapter_model.bin", read_torch_file)):
+        if path := source.own_file(name):
+            return source.adapter_settings(), read(_checked(path))
+    raise UsageError(f"{source.name} has no {ADAPTER_WEIGHTS}. Copy, download or save the adapter again.")
 
 
 def _shards(source: Source, index: Path) -> list[Path]:

@@ -68,6 +68,14 @@ class NameTable:
         has_head = any(map(self.is_head, canonical))
         return {self.prefix * (has_head and not self.is_head(name)) + name: x for name, x in canonical.items()}
 
+    def saved_name(self, ours: str) -> str:
+        """Of the tensor that holds this parameter in the file."""
+        return self.prefix * ours.startswith(self.prefix) + self.canonical_name(ours)
+
+    def place_in_joined(self, ours: str) -> int:
+        """Where the file joins several parameters in one tensor, which of them this is."""
+        return 0
+
     def from_ours(self, ours: Mapping[str, ArrayLike]) -> Arrays:
         return {self.canonical_name(name): self._turned(name, np.asarray(array)) for name, array in ours.items()}
 

@@ -32,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "GELU": lambda x: x * special.ndtr(x),
     "Sigmoid": special.expit,
 }
+_PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _VECTOR = "sentence_embedding"
 
 
@@ -65,6 +66,7 @@ class SentenceModules:
     lowers_case: bool = False
     prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
     default_prompt_name: str | None = None
+    similarity: str = "cosine"
     files: Mapping[str, Path] = dataclasses.field(default_factory=dict)
 
     def __call__(self, pooled: np.ndarray) -> np.ndarray:
@@ -76,6 +78,30 @@ class SentenceModules:
         steps = ["a dense layer" if isinstance(step, Dense) else "normalisation" for step in self.steps]
         prompts = [f"the prompt {name!r}" for name, text in self.prompts.items() if text]
         return ", ".join([f"{' and '.join(self.poolings)} pooling", *steps, *prompts])
+
+    def prompt_for(self, side: str) -> str:
+        """For "query" or "document", as in `encode_query` and `encode_document`."""
+        named = [self.prompts[name] for name in _PROMPT_NAMES[side] if name in self.prompts]
+        return (named[0] if named else self.prompts.get(self.default_prompt_name or "")) or ""
+
+    def write_changed(self, folder: Path, max_length: int, hidden_size: int) -> None:
+        """As `write`, but with the pooling, prompts and similarity that it has now. It may come from no folder."""
+        self.write(folder, max_length)
+        if not self.files:
+            kinds = {"": "Transformer", "1_Pooling": "Pooling"} | ({"2_Normalize": "Normalize"} if self.steps else {})
+            listed = [
+                {"idx": number, "name": str(number), "path": path, "type": f"sentence_transformers.models.{kind}"}
+                for number, (path, kind) in enumerate(kinds.items())
+            ]
+            (folder / MODULES).write_text(json.dumps(listed, indent=2), encoding="utf-8")
+        if len(self.poolings) == 1:
+            pooling = folder / json.loads((folder / MODULES).read_bytes())[1]["path"]
+            pooling.mkdir(exist_ok=True)
+            flags = {f"pooling_mode_{flag}": ours in self.poolings for ours, flag in _POOLINGS.values()}
+            sizes = {"word_embedding_dimension": hidden_size, "include_prompt": self.pools_prompt}
+            write_json(pooling / CONFIG, sizes | flags)
+        general = read_json(folder / SETTINGS) if SETTINGS in self.files else {}
+        write_json(folder / SETTINGS, general | {"prompts": dict(self.prompts), "similarity_fn_name": self.similarity})
 
     def write(self, folder: Path, max_length: int) -> None:
         for name, path in self.files.items():
@@ -139,5 +165,6 @@ def read_sentence_modules(source: Source) -> SentenceModules | None:
         lowers_case=settings(ENCODER_SETTINGS).get("do_lower_case", False),
         prompts=general.get("prompts") or {},
         default_prompt_name=general.get("default_prompt_name"),
+        similarity=general.get("similarity_fn_name") or "cosine",
         files=files,
     )

@@ -27,12 +27,14 @@ _NO_LIMIT = int(1e30)  # as transformers writes it
 
 
 def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Tokenizer:
+    if (base := _base_with_the_tokenizer(source)) is not None:
+        return open_tokenizer(base, cure)
     if not source.on_hub and not Path(source.name).is_dir():
         raise UsageError(f"{source.name} is not a folder, so it has no tokenizer. Check the path.")
     from transformers import AutoTokenizer
 
     for name in _SETTINGS_FILES if source.on_hub else ():
-        source.file(name)  # transformers would take a failed request for a file that is absent
+        source.own_file(name)  # transformers would take a failed request for a file that is absent
     library_log = logging.getLogger("transformers.configuration_utils")
     library_log.addFilter(_is_not_about_the_model_type)
     try:
@@ -45,6 +47,11 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Tokenizer:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 4:
         raise UsageError(f"{source.name} has no tokenizer files. {cure}")
     return tokenizer
+
+
+def _base_with_the_tokenizer(source: Source) -> Source | None:
+    """An adapter may bring a tokenizer of its own."""
+    return None if any(map(source.own_file, _SETTINGS_FILES)) else source.base
 
 
 def _is_not_about_the_model_type(record: logging.LogRecord) -> bool:

@@ -23,6 +23,9 @@ class _Names(NameTable):
     def as_saved(self, canonical: Mapping[str, np.ndarray]) -> Arrays:
         return {self.prefix + name: x for name, x in canonical.items() if name != BIAS} | {BIAS: canonical[BIAS][None]}
 
+    def saved_name(self, ours: str) -> str:
+        return BIAS if ours == BIAS else self.prefix + self.canonical_name(ours)
+
 
 NAMES = _Names(
     prefix="led.",

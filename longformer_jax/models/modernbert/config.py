@@ -179,6 +179,12 @@ class _Names(NameTable):
             arrays[name.replace("query", "Wqkv")] = np.concatenate(parts)
         return super().as_saved(arrays)
 
+    def saved_name(self, ours: str) -> str:
+        return re.sub(rf"\.attn\.({'|'.join(_ROLES)})\.", ".attn.Wqkv.", super().saved_name(ours))
+
+    def place_in_joined(self, ours: str) -> int:
+        return next((number for number, role in enumerate(_ROLES) if f".attention.{role}." in ours), 0)
+
 
 NAMES = _Names(
     prefix="model.",

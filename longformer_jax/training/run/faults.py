@@ -108,6 +108,7 @@ def memory_cures(config: ConfigDict, rows_per_device: int | None = None, remat: 
         "a smaller --config.micro_batch_size": (rows_per_device or config.micro_batch_size) != 1,
         "--config.remat=True": not (remat or config.remat is True),
         "--config.dtype=bfloat16": config.dtype == "float32",
+        "--config.lora.rank=8": config.lora.rank is None and config.init_from is not None,
         "more devices in --config.mesh.sequence (for long inputs) or --config.mesh.fsdp (for large models)": True,
     }
     return ", ".join([*(cure for cure, helps in cures.items() if helps), "or a shorter --config.stages.length"])

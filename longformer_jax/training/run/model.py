@@ -16,7 +16,9 @@ from longformer_jax.errors import UsageError
 from longformer_jax.files import JsonDict
 from longformer_jax.models.families import abstract_model
 from longformer_jax.models.pretrained import Params, named_arrays, with_arrays, with_copies
+from longformer_jax.training.lora import merged
 from longformer_jax.training.run import checkpoints
+from longformer_jax.training.run.base import read_frozen
 from longformer_jax.training.run.workdir import Workdir
 
 logger = logging.getLogger(__name__)
@@ -95,8 +97,10 @@ def _export(workdir: Workdir, folder: Path) -> bool:
             return False
         if passed_over:
             logger.warning("Using the weights of step %d instead.", found.metadata.get("step", found.number))
-        params = with_copies(found.items["params"], found.metadata["copied_parameters"])
-        with_arrays(abstract_model(stored), params).save_pretrained(folder)
+        model, params = abstract_model(stored), found.items["params"]
+        if (base := found.metadata.get("base")) is not None:
+            params = merged(read_frozen(workdir.base, model, base) | jax.device_get(params), base["lora_scale"])
+        with_arrays(model, with_copies(params, found.metadata["copied_parameters"])).save_pretrained(folder)
         workdir.copy_model_files(folder)
         return True
     return False
@@ -106,5 +110,7 @@ def _describe_weights(metadata: JsonDict) -> checkpoints.Items:
     if metadata["model_config"] is None:
         return {}
     here = NamedSharding(arrange(jax.local_devices()[:1]), PartitionSpec())
+    if (base := metadata.get("base")) is not None:
+        return {"params": {name: jax.ShapeDtypeStruct(x, "float32", sharding=here) for name, x in base["trained"].items()}}
     arrays = named_arrays(abstract_model(metadata["model_config"]))
     return {"params": {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in arrays.items()}}

@@ -49,6 +49,8 @@ class Workdir:
         self.checkpoints = path / "checkpoints"
         self.best = path / "best"
         self.model = path / "model"
+        self.base = path / "base"
+        self.adapter = path / "adapter"
         self.export_record = path / "model.json"
         self.assets = path / "assets"
         self.kernel_check = path / "attention.json"
@@ -94,6 +96,12 @@ class Workdir:
         if config.get("residual_dtype", "") is None and checkpoints.numbers(self.checkpoints):
             config.residual_dtype = (self.stored_config() or {}).get("residual_dtype", "float32")
 
+    def check_has_room_for_base(self) -> None:
+        """Before a new run with frozen weights writes its config, which makes the folder a run's."""
+        for path in (self.base, self.adapter) if self.stored_config() is None else ():
+            if path.exists():
+                raise UsageError(f"{self.path} has a {path.name} but is not a run's folder. Choose another --workdir.")
+
     def check_data(self, task: Task) -> None:
         """For a resumed run, once the task has read its data. The same data may move."""
         stored, fingerprint = self.stored_config(), task.fingerprint()
@@ -135,6 +143,8 @@ class Workdir:
         for path in (
             self.config_file,
             self.assets,
+            self.base,
+            self.adapter,
             self.kernel_check,
             self.export_record,
             self.path / _PROBE,
@@ -149,9 +159,9 @@ class Workdir:
             self.assets.rmdir()
 
     def copy_model_files(self, folder: Path) -> None:
-        for file in (self.assets / MODEL_FILES).glob("*"):
-            folder.mkdir(exist_ok=True)
-            with replacing(folder / file.name) as temporary:
+        for file in filter(Path.is_file, (self.assets / MODEL_FILES).rglob("*")):
+            (copy := folder / file.relative_to(self.assets / MODEL_FILES)).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(copy) as temporary:
                 shutil.copyfile(file, temporary)
 
     def check_optimizer(self, response: tuple[float, ...]) -> None:

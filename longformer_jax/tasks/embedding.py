@@ -1,6 +1,6 @@
 """One vector for each document."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 import jax
@@ -12,12 +12,21 @@ from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Globals, Piece
 from longformer_jax.errors import UsageError, option
 from longformer_jax.layers.config import BandedConfig
+from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch
 from longformer_jax.weights.folder import Json
 from longformer_jax.weights.sentence_modules import Dense, SentenceModules
 from longformer_jax.weights.tokenizer import Tokenizer
+
+_ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "Identity": lambda x: x,
+    "Tanh": jnp.tanh,
+    "ReLU": jax.nn.relu,
+    "GELU": ACTIVATIONS["gelu"],
+    "Sigmoid": jax.nn.sigmoid,
+}
 
 
 class Embedder(Predictor[BandedConfig, Pretrained]):
@@ -28,6 +37,8 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
     OPTIONAL = ("text_pair",)
     CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
     SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
+
+    what = "documents"  # for messages
 
     def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: Json) -> None:
         self.modules: SentenceModules = settings["modules"]
@@ -50,6 +61,11 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
             raise UsageError(f"The model has no prompt {name!r}; it has {known}. Give the text as {option('prompt')}.")
         self.prompt = (prompts.get(name or self.modules.default_prompt_name or "") or "") if prompt is None else prompt
 
+    def read_as(self, side: str, prompt: str | None = None) -> None:
+        """From now on, texts are those of this side of a search: "query" or "document"."""
+        self.what = "queries" if side == "query" else "documents"
+        self.prompt = self.modules.prompt_for(side) if prompt is None else prompt
+
     @classmethod
     def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         if "text_pair" in row.columns:
@@ -61,17 +77,38 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
         return "first token" if "first" in self.poolings or self.settings["is_classifier"] else "none"
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        prompt, text = (x.lower() if self.modules.lowers_case else x for x in (self.prompt, example.document))
-        ids, skipped = self.cut(prompt + text, length - self.layout.special_count, "documents", length), 0
-        if prompt and not self.modules.pools_prompt:
-            skipped = self.layout.first_start + min(len(ids), len(self.layout.tokens_and_offsets(prompt)[0]))
-        return [Piece(ids, anchors=skipped)]
+        return [self.piece(example, length)]
+
+    def piece(self, example: Example, length: int | None) -> Piece:
+        """With no `length`, it is not cut."""
+        text = self._cased(self.lead_in(example) + example.document)
+        if length is None:
+            ids = self.layout.tokens_and_offsets(text)[0]
+        else:
+            ids = self.cut(text, length - self.layout.special_count, self.what, length)
+        return Piece(ids, anchors=min(self.prompt_piece(self.prompt).anchors, self.layout.first_start + len(ids)))
+
+    def prompt_piece(self, prompt: str) -> Piece:
+        ids = self.layout.tokens_and_offsets(self._cased(prompt))[0]
+        return Piece(ids, anchors=self.layout.first_start + len(ids) if prompt and not self.modules.pools_prompt else 0)
+
+    def lead_in(self, example: Example) -> str:
+        return self.prompt + (example.title and f"{example.title} ")
+
+    @property
+    def has_global_tokens(self) -> bool:
+        return bool(self.layout.global_positions(Piece(np.zeros(1, np.int32))))
+
+    def _cased(self, text: str) -> str:
+        return text.lower() if self.modules.lowers_case else text
 
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
-        return super().inputs(pieces, length, global_count) | {"skipped": np.array([[x.anchors] for x in pieces])}
+        skipped = np.array([[piece.anchors] for piece in pieces], np.int32)
+        return super().inputs(pieces, length, global_count) | {"skipped": skipped}
 
     def outputs(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
-        hidden, places = model(**model_arguments(inputs)).last_hidden_state, jnp.arange(inputs["input_ids"].shape[1])
+        hidden = model(**model_arguments(inputs), dropout_key=dropout_key).last_hidden_state
+        places = jnp.arange(hidden.shape[1])
         counted = inputs["attention_mask"] & (places >= inputs["skipped"])
         weights = {
             "first": places == inputs["skipped"],
@@ -87,5 +124,19 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
 
         return jnp.concatenate(list(map(pool, self.poolings)), axis=1)
 
+    def unit_vectors(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array) -> jax.Array:
+        """What `decide` gives, normalised, in a form that can be differentiated."""
+        vectors = self.outputs(model, inputs, dropout_key)
+        for step in self.modules.steps:
+            if isinstance(step, Dense):
+                vectors = _ACTIVATIONS[step.activation](vectors @ step.weight.T + step.bias)
+            else:
+                vectors = _unit(vectors)
+        return _unit(vectors[:, : self.size])
+
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         return {"embedding": self.modules(outputs[0])}
+
+
+def _unit(vectors: jax.Array) -> jax.Array:
+    return vectors * jax.lax.rsqrt(jnp.maximum((vectors**2).sum(axis=-1, keepdims=True), 1e-24))

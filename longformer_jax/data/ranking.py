@@ -1,0 +1,63 @@
+"""Ranks documents by their vectors, exactly, and scores a ranking as trec_eval does."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+RECALL_AT = (1, 10, 100)
+
+_ROWS_AT_ONCE, _QUERIES_AT_ONCE = 2**15, 256
+
+
+class Ranking(NamedTuple):
+    """Each is `[queries, top]`, the best first. Of equal scores, the earlier document comes first."""
+
+    documents: np.ndarray
+    scores: np.ndarray
+
+
+def rank(queries: np.ndarray, vectors: np.ndarray, top: int, starts: np.ndarray | None = None) -> Ranking:
+    """By dot product. With `starts`, document n has the rows from `starts[n]` to `starts[n + 1]`, and its best counts."""
+    starts = np.arange(len(vectors) + 1) if starts is None else starts
+    groups = [slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(queries), _QUERIES_AT_ONCE)]
+    best = [Ranking(np.zeros((len(queries[x]), 0), int), np.zeros((len(queries[x]), 0), np.float32)) for x in groups]
+    first = 0
+    while first < len(starts) - 1:
+        last = max(first + 1, int(np.searchsorted(starts, starts[first] + _ROWS_AT_ONCE, "right")) - 1)
+        block = np.asarray(vectors[starts[first] : starts[last]])
+        for number, group in enumerate(groups):
+            scores = queries[group] @ block.T
+            if len(block) > last - first:
+                scores = np.maximum.reduceat(scores, starts[first:last] - starts[first], axis=1)
+            numbers = np.broadcast_to(np.arange(first, last), scores.shape)
+            best[number] = _best(np.hstack([best[number].documents, numbers]), np.hstack([best[number].scores, scores]), top)
+        first = last
+    return Ranking(*map(np.concatenate, zip(*best, strict=True)))
+
+
+def _best(documents: np.ndarray, scores: np.ndarray, top: int) -> Ranking:
+    top = min(top, scores.shape[1])
+    least = np.partition(scores, -top, axis=1)[:, -top]
+    kept = [np.flatnonzero(row >= limit) for row, limit in zip(scores, least, strict=True)]
+    order = np.array([x[np.argsort(-row[x], kind="stable")[:top]] for row, x in zip(scores, kept, strict=True)])
+    return Ranking(np.take_along_axis(documents, order, 1), np.take_along_axis(scores, order, 1))
+
+
+def metrics(
+    ranked: Iterable[Sequence[str]], grades: Iterable[Mapping[str, float]], recall_at: Sequence[int] = RECALL_AT
+) -> dict[str, float]:
+    """Means over the queries, from each one's ranked ids and its grades by id. A grade is its own gain."""
+    rows, discounts = [], 1 / np.log2(np.arange(10) + 2)
+    for ids, own in zip(ranked, grades, strict=True):
+        gains = np.array([max(0, own.get(id, 0)) for id in ids], float)
+        ideal = np.array(sorted((grade for grade in own.values() if grade > 0), reverse=True), float)
+        found, best = ((x[:10] * discounts[: len(x)]).sum() for x in (gains, ideal))
+        reciprocal = max((1 / (1 + place) for place in np.flatnonzero(gains[:10])), default=0)
+        recalls = (np.count_nonzero(gains[:k]) / max(1, len(ideal)) for k in recall_at)
+        rows.append([found / (best or 1), reciprocal, *recalls])
+    return dict(zip(metric_names(recall_at), np.mean(rows, axis=0).tolist(), strict=True)) | {"examples": len(rows)}
+
+
+def metric_names(recall_at: Sequence[int] = RECALL_AT) -> list[str]:
+    return ["ndcg_at_10", "mrr_at_10", *(f"recall_at_{k}" for k in recall_at)]
