@@ -73,6 +73,9 @@ class Run(NamedTuple):
 RUNS = {
     "hyperpartisan": Run(split_hyperpartisan, "classification:tiny", {}, False),
     "hyperpartisan-512": Run(split_hyperpartisan, "classification:tiny", {"stages.length": 512}, False),
+    "hyperpartisan-lora": Run(
+        split_hyperpartisan, "classification:tiny", {"lora.rank": 8, "stages.learning_rate": 5e-4}, False
+    ),
     "covid-qa": Run(
         split_covid_qa,
         "qa:tiny",
@@ -110,6 +113,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, metavar="DIR")
     parser.add_argument("--workdir", type=Path, default=Path("runs/fine-tuning"), metavar="DIR")
     parser.add_argument("--global_tokens", choices=("special", "none"), help="in place of the converted model's")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="auto", help="of training's matmuls")
     arguments = parser.parse_args()
     keep_freed_memory()
     run, home = (
@@ -123,7 +127,7 @@ def main() -> None:
         lf.convert(config.init_from, start)
 
     paths = {"init_from": str(start), "data.path": str(train), "data.eval_path": str(validation)}
-    config.update_from_flattened_dict(paths | run.changes)
+    config.update_from_flattened_dict(paths | run.changes | {"dtype": arguments.dtype})
     if arguments.global_tokens:
         config.model.global_tokens = arguments.global_tokens
     began = time.perf_counter()

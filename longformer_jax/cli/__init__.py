@@ -12,7 +12,7 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import compare, convert, doctor, embed, evaluate, generate, predict, train
+from longformer_jax.cli import compare, convert, doctor, embed, evaluate, generate, predict, search, train
 from longformer_jax.cli.process import asks_for_cluster, leave_soon, use_compilation_cache
 from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory, spelling_options
 
@@ -22,6 +22,7 @@ _COMMANDS = {
     "evaluate": evaluate,
     "predict": predict,
     "embed": embed,
+    "search": search,
     "generate": generate,
     "compare": compare,
     "doctor": doctor,

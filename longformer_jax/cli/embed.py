@@ -1,18 +1,17 @@
-"""Write one vector for each document in a file, as lines of JSON, an .npy array or Parquet."""
+"""Write a vector for each document in a file or for each of its passages, as lines of JSON, .npy or Parquet."""
 
 import argparse
 
-from longformer_jax.cli import predict
+from longformer_jax.cli import options, predict
+from longformer_jax.errors import UsageError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    predict.add_shared_arguments(parser, ("text",), (".npy", ".parquet"))
-    parser.add_argument(
-        "--pooling", choices=("mean", "first"), help="over the last layer's tokens (default: the model's own, or mean)"
-    )
-    parser.add_argument("--prompt", metavar="TEXT", help="put before each document (default: the model's own, or none)")
-    parser.add_argument("--prompt_name", metavar="NAME", help="one of a sentence-transformers folder's prompts")
+    predict.add_shared_arguments(parser, ("text", "title"), (".npy", ".parquet"))
+    options.add_embedding_options(parser, options.EMBEDDING)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    predict.run(arguments, {name: getattr(arguments, name) for name in ("pooling", "prompt", "prompt_name")})
+    if arguments.passages and arguments.output and arguments.output.suffix.lower() == ".npy":
+        raise UsageError("An .npy file could not say whose passage a vector is. Name the output .parquet or .jsonl.")
+    predict.run(arguments, {name: getattr(arguments, name) for name in options.EMBEDDING})

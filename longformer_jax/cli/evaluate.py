@@ -1,4 +1,4 @@
-"""Score a model on a file: a fine-tuned one by its task's metrics, a language model in bits."""
+"""Score a model on a file: a fine-tuned one or an embedder by its task's metrics, a language model in bits."""
 
 import argparse
 import json
@@ -11,6 +11,8 @@ from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import JsonDict, write_json
 
 _ROLES = (*options.INPUT_ROLES, *options.ANSWER_ROLES)
+_SEARCH_ROLES = ("query", "positive", "negative", "score", "title")
+_SEARCH = (*options.SEARCH, "recall_at")
 _FLAGS = {
     "character LM": ("protocol", "stride"),
     "masked LM": ("text_column", "document_separator", *options.READING, "within_documents"),
@@ -21,14 +23,19 @@ _FLAGS = {
         *options.TASK_SETTINGS,
         *options.ANSWER_SETTINGS,
     ),
+    "model for search": ("batch_size", *options.READING, *(f"{x}_column" for x in ("text", *_SEARCH_ROLES)), *_SEARCH),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_options(parser)
-    split = "hub dataset: validation by default; character LM: all (the default), or train, dev or test of 90/5/5"
-    options.add_data_options(parser, _ROLES, split, "as in fine-tuning, a masked LM's limit, or 32256 characters")
+    split = (
+        "hub dataset or qrels: validation by default; character LM: all (the default), or train, dev or test of 90/5/5"
+    )
+    length = "as in fine-tuning, an embedder's or masked LM's limit, or 32256 characters"
+    options.add_data_options(parser, (*_ROLES, *_SEARCH_ROLES), split, length)
     options.add_task_settings(parser, with_answers=True)
+    options.add_embedding_options(parser, _SEARCH)
 
     characters = parser.add_argument_group("character LM", "--max_examples counts bytes; --data may be enwik8 or text8")
     characters.add_argument(
@@ -50,27 +57,62 @@ def run(arguments: argparse.Namespace) -> None:
 
     options.check_data_options(arguments)
     with model_folder(arguments.model) as folder:
-        trained = TrainedModel(folder, arguments.length, arguments.batch_size, **load_options(arguments))
-        is_fine_tuned = trained.predictor_class() is not None
-        kind = "fine-tuned model" if is_fine_tuned else "character LM" if trained.head == "next_byte" else "masked LM"
+        trained = TrainedModel(
+            folder, arguments.length, arguments.batch_size, arguments.model, **load_options(arguments)
+        )
+        kind = _kind(trained, arguments)
         for other, flags in _FLAGS.items():
             for name in flags:
                 if name not in _FLAGS[kind] and getattr(arguments, name) is not None:
                     raise UsageError(f"--{name} is for a {other}. Leave it out.")
-        if is_fine_tuned:
+        if kind == "fine-tuned model":
             data = Dataset.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
             job = trained.predicting(options.settings_from(arguments))
             results = job.predictor.score(job.on_data(data, arguments.max_examples, answers=True))
         elif arguments.overrides:
             raise UsageError(f"Unexpected argument {arguments.overrides[0]}. See --help.")
+        elif kind == "character LM":
+            results = _score_characters(folder, arguments)
         else:
-            results = (
-                _score_characters(folder, arguments) if kind == "character LM" else _score_masked(trained, arguments)
-            )
+            results = (_score_masked if kind == "masked LM" else _score_search)(trained, arguments)
     if arguments.output is None:
         print(json.dumps(results, indent=2, allow_nan=False))
     else:
         write_json(arguments.output, results)
+
+
+def _kind(trained: Any, arguments: argparse.Namespace) -> str:
+    from longformer_jax.data.readers.judgements import is_beir
+    from longformer_jax.weights.sentence_modules import MODULES
+
+    if trained.predictor_class() is not None:
+        return "fine-tuned model"
+    if trained.head == "next_byte":
+        return "character LM"
+    # A folder that names no class may have a masked LM's head all the same.
+    is_embedder = trained.head == "encoder" and trained.source.file(MODULES)
+    is_asked = any(getattr(arguments, name) is not None for name in (*_SEARCH, "query_column", "positive_column"))
+    return "model for search" if is_embedder or is_asked or is_beir(arguments.data) else "masked LM"
+
+
+def _score_search(trained: Any, arguments: argparse.Namespace) -> JsonDict:
+    from longformer_jax.data.examples import Tally
+    from longformer_jax.data.ranking import RECALL_AT
+    from longformer_jax.data.readers.judgements import is_beir, qrels_file, read_collection
+    from longformer_jax.data.readers.locations import Dataset
+    from longformer_jax.inference.search import Searcher
+
+    if not is_beir(arguments.data):
+        split = options.split_from(arguments, "validation")
+    else:
+        split = arguments.split or ("validation" if qrels_file(arguments.data, "validation") else "test")
+    data, tally = Dataset.with_options(vars(arguments), arguments.data, split), Tally()
+    recall_at = [whole_number("--recall_at", k, 1) for k in dict.fromkeys(arguments.recall_at or RECALL_AT)]
+    collection = read_collection(data, vars(arguments), tally)
+    collection = collection._replace(queries=collection.queries[: arguments.max_examples])
+    results = Searcher(trained, vars(arguments)).evaluate(collection, recall_at)
+    tally.report(data.path)
+    return results
 
 
 def _score_characters(folder: str, arguments: argparse.Namespace) -> JsonDict:

@@ -67,6 +67,25 @@ READING: dict[str, Any] = {
     "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1"},
     "quoting": {"type": _boolean, "metavar": "true|false", "help": "whether a cell may be in quotation marks"},
 }
+_EMBEDDING_OPTIONS: dict[str, Any] = {
+    "pooling": {
+        "choices": ("mean", "first"),
+        "help": "over the last layer's tokens (default: the model's own, or mean)",
+    },
+    "passages": {
+        "action": "store_true",
+        "default": None,
+        "help": "a vector for each passage, in its document's context",
+    },
+    "passage_tokens": {"type": int, "metavar": "N", "help": "the most in a passage (default: 48)"},
+    "prompt": {"metavar": "TEXT", "help": "put before each document (default: the model's own, or none)"},
+    "prompt_name": {"metavar": "NAME", "help": "one of a sentence-transformers folder's prompts"},
+    "query_prompt": {"metavar": "TEXT", "help": "put before each query (default: the model's own, or none)"},
+    "document_prompt": {"metavar": "TEXT", "help": "likewise, before each document"},
+    "recall_at": {"type": int, "nargs": "+", "metavar": "K", "help": "(default: 1 10 100)"},
+}
+EMBEDDING = ("pooling", "passages", "passage_tokens", "prompt", "prompt_name")
+SEARCH = ("pooling", "passages", "passage_tokens", "query_prompt", "document_prompt")
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
 _OUR_SCORES = re.compile(rb'\{\n(  "[^"]*": [^\[{\n]*\n)*?  "(examples|bytes|masked_tokens)": \d')
@@ -83,6 +102,10 @@ def add_data_options(
     parser.add_argument("--batch_size", type=int, metavar="N", help="sequences in one call (default: by their length)")
     parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
+    add_reading_options(parser, roles, split)
+
+
+def add_reading_options(parser: argparse.ArgumentParser, roles: Iterable[str], split: str) -> None:
     reading = parser.add_argument_group("reading the data")
     for name, options in READING.items():
         reading.add_argument(f"--{name}", **options)
@@ -90,6 +113,12 @@ def add_data_options(
     for role in roles:
         numbered = "; in a CoNLL file, its number from 1" if role in ("tokens", "tags") else ""
         reading.add_argument(f"--{role}_column", metavar="NAME", help=f"if it has another name{numbered}")
+
+
+def add_embedding_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
+    group = parser.add_argument_group("for an embedder")
+    for name in names:
+        group.add_argument(f"--{name}", **_EMBEDDING_OPTIONS[name])
 
 
 def add_task_settings(parser: argparse.ArgumentParser, with_answers: bool) -> None:

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from tqdm import tqdm
 
@@ -20,18 +21,28 @@ _FORMULA = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _ROWS_IN_A_GROUP = 8192
 
 
-def write_records(records: Iterable[Record], output: Path | None) -> None:
+def write_records(records: Iterable[Record], output: Path | None, usual: str = ".jsonl") -> None:
+    """`usual` is the format for a suffix that names none. Only a search writes a TREC run."""
     if output is None:
         for line in map(_json, records):
             tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
         return
     with replacing(output) as temporary:
-        _WRITERS.get(output.suffix.lower(), _write_lines)(iter(records), temporary)
+        write = _WRITERS.get(output.suffix.lower(), _write_trec if usual == ".trec" else _write_lines)
+        write(iter(records), temporary)
 
 
 def _write_lines(records: Iterator[Record], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(f"{_json(record)}\n" for record in records)
+
+
+def _write_trec(records: Iterator[Record], path: Path) -> None:
+    """Its fields are set apart by spaces, so one in an id is written as %20."""
+    with path.open("w", encoding="utf-8") as file:
+        for record in records:
+            query, document = (re.sub(r"\s", lambda x: quote(x[0]), record[name]) for name in ("query_id", "id"))
+            file.write(f"{query} Q0 {document} {record['rank']} {record['score']:.9g} longformer-jax\n")
 
 
 def _write_csv(records: Iterator[Record], path: Path) -> None:
@@ -55,20 +66,22 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _write_npy(records: Iterator[Record], path: Path) -> list[Any]:
-    """Gives the ids, which the file has no place for."""
+def _write_npy(records: Iterator[Record], path: Path) -> dict[str, list[Any]]:
+    """Gives the other fields by column, as the file has no place for them."""
     import numpy as np
 
-    ids, first = [], next(records)
+    first = next(records)
+    columns: dict[str, list[Any]] = {name: [] for name in first if name != "embedding"}
     header = {"descr": "<f4", "fortran_order": False, "shape": (0, len(first["embedding"]))}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)  # it leaves room for the first axis to grow
         for record in itertools.chain([first], records):
             file.write(record["embedding"].astype("<f4").tobytes())
-            ids.append(record["id"])
+            for name, column in columns.items():
+                column.append(record[name])
         file.seek(0)
-        np.lib.format.write_array_header_1_0(file, header | {"shape": (len(ids), len(first["embedding"]))})
-    return ids
+        np.lib.format.write_array_header_1_0(file, header | {"shape": (len(columns["id"]), len(first["embedding"]))})
+    return columns
 
 
 def _write_parquet(records: Iterator[Record], path: Path) -> None:
@@ -78,17 +91,19 @@ def _write_parquet(records: Iterator[Record], path: Path) -> None:
     from pyarrow import parquet
 
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=f"{path.name}.") as scratch:
-        given, vectors = _write_npy(records, held := Path(scratch, "vectors.npy")), np.load(held, mmap_mode="r")
+        others, vectors = _write_npy(records, held := Path(scratch, "vectors.npy")), np.load(held, mmap_mode="r")
+        given = others.pop("id")
         kinds = {type(x) for x in given if x is not None}
         is_plain = len(kinds) == 1 and not (
             kinds & {list, dict} or any(x.bit_length() > 63 for x in given if x and int in kinds)
         )
         ids = pa.array(given if is_plain else [None if x is None else str(x) for x in given])
-        schema = pa.schema({"id": ids.type, "embedding": pa.list_(pa.float32(), vectors.shape[1])})
+        table = pa.table({"id": ids, **others})
+        schema = table.schema.append(pa.field("embedding", pa.list_(pa.float32(), vectors.shape[1])))
         with parquet.ParquetWriter(path, schema) as writer:
             for rows in (slice(first, first + _ROWS_IN_A_GROUP) for first in range(0, len(ids), _ROWS_IN_A_GROUP)):
                 lists = pa.FixedSizeListArray.from_arrays(np.ravel(vectors[rows]), vectors.shape[1])
-                writer.write_table(pa.table([ids[rows], lists], schema=schema))
+                writer.write_table(pa.table([*table[rows].columns, lists], schema=schema))
 
 
 def _json(value: Any, ensure_ascii: bool = True) -> str:
@@ -106,4 +121,5 @@ def _plain(value: Any) -> Any:
     return list(map(_plain, value)) if value.ndim else float(f"{value:.9g}")
 
 
-_WRITERS: dict[str, Any] = {".csv": _write_csv, ".npy": _write_npy, ".parquet": _write_parquet}
+_WRITERS: dict[str, Any] = dict.fromkeys((".jsonl", ".json"), _write_lines)
+_WRITERS |= {".csv": _write_csv, ".npy": _write_npy, ".parquet": _write_parquet}

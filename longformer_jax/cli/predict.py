@@ -25,9 +25,12 @@ def run(arguments: argparse.Namespace, embedding: dict[str, Any] | None = None) 
 
     options.check_data_options(arguments)
     data = Dataset.with_options(vars(arguments), arguments.data, options.split_from(arguments, "test"))
-    settings = options.settings_from(arguments)
+    settings, by_passage = options.settings_from(arguments), embedding and embedding["passages"]
     with model_folder(arguments.model) as folder:
         trained = TrainedModel(folder, arguments.length, arguments.batch_size, **options.load_options(arguments))
         job = trained.predicting(settings) if embedding is None else trained.embedding(settings | embedding)
         results = job.on_data(data, arguments.max_examples)
-        write_records(({"id": example.id, **fields} for example, fields in results), arguments.output)
+        records = (
+            {"id": x.id, **part} for x, fields in results for part in (fields["passages"] if by_passage else [fields])
+        )
+        write_records(records, arguments.output)

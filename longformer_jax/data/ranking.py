@@ -1,7 +1,7 @@
 """Ranks documents by their vectors, exactly, and scores a ranking as trec_eval does."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,8 +17,15 @@ class Ranking(NamedTuple):
     scores: np.ndarray
 
 
-def rank(queries: np.ndarray, vectors: np.ndarray, top: int, starts: np.ndarray | None = None) -> Ranking:
-    """By dot product. With `starts`, document n has the rows from `starts[n]` to `starts[n + 1]`, and its best counts."""
+def rank(
+    queries: np.ndarray, vectors: np.ndarray, top: int, starts: np.ndarray | None = None, counts: Any = 1
+) -> Ranking:
+    """By dot product.
+
+    With `starts`, document n has the rows from `starts[n]` to `starts[n + 1]`. Its score is the mean of the best few,
+    and `counts` says how many for each query.
+    """
+    counts = np.broadcast_to(counts, len(queries))
     starts = np.arange(len(vectors) + 1) if starts is None else starts
     groups = [slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(queries), _QUERIES_AT_ONCE)]
     best = [Ranking(np.zeros((len(queries[x]), 0), int), np.zeros((len(queries[x]), 0), np.float32)) for x in groups]
@@ -29,11 +36,23 @@ def rank(queries: np.ndarray, vectors: np.ndarray, top: int, starts: np.ndarray 
         for number, group in enumerate(groups):
             scores = queries[group] @ block.T
             if len(block) > last - first:
-                scores = np.maximum.reduceat(scores, starts[first:last] - starts[first], axis=1)
+                scores = _mean_of_best(scores, starts[first : last + 1] - starts[first], counts[group])
             numbers = np.broadcast_to(np.arange(first, last), scores.shape)
-            best[number] = _best(np.hstack([best[number].documents, numbers]), np.hstack([best[number].scores, scores]), top)
+            best[number] = _best(
+                np.hstack([best[number].documents, numbers]), np.hstack([best[number].scores, scores]), top
+            )
         first = last
     return Ranking(*map(np.concatenate, zip(*best, strict=True)))
+
+
+def _mean_of_best(scores: np.ndarray, starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    result, sizes = np.maximum.reduceat(scores, starts[:-1], axis=1), np.diff(starts)
+    for size in np.unique(sizes) if (several := np.flatnonzero(counts > 1)).size else ():
+        alike = np.flatnonzero(sizes == size)
+        ordered = -np.sort(-scores[several[:, None, None], starts[alike, None] + np.arange(size)], axis=2)
+        is_counted = np.arange(size) < counts[several, None, None]
+        result[several[:, None], alike] = ordered.mean(axis=2, where=is_counted)
+    return result
 
 
 def _best(documents: np.ndarray, scores: np.ndarray, top: int) -> Ranking:

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from longformer_jax.errors import UsageError, spelling_options
-from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.inference.trained import Job, TrainedModel
 from longformer_jax.layers.dense import DType
+from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.training.run.model import model_folder
 
 Inputs = Iterable[str | Mapping[str, Any] | tuple[str, str]]
@@ -30,6 +30,7 @@ class Pipeline:
             takes the first token. By default it is a sentence-transformers folder's own, or else "mean".
         prompt: For `embed`, a text to put before each one.
         prompt_name: Or the name of one of a sentence-transformers folder's prompts, in place of its default.
+        passage_tokens: The most tokens in one of the passages of `embed_passages`; 48 by default.
         **settings: For `predict`, in place of the model's own. They are named as the command's options are, such as
             `may_abstain=True`.
     """
@@ -45,16 +46,21 @@ class Pipeline:
         pooling: str | None = None,
         prompt: str | None = None,
         prompt_name: str | None = None,
+        passage_tokens: int | None = None,
         **settings: Any,
     ) -> None:
         self._prompt, self._jobs = (prompt, prompt_name), dict[str, Job | UsageError]()
         own = {"pooling": pooling, "prompt": prompt, "prompt_name": prompt_name}
         with model_folder(os.fspath(model)) as folder, spelling_options(""):
             trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
-            # Most models can do only one of the two, so the other's error waits for its call.
-            for name, make, given in (("predict", trained.predicting, settings), ("embed", trained.embedding, own)):
+            # Most models can do only some of these, so another's error waits for its call.
+            for name, make, given, others in (
+                ("predict", trained.predicting, settings, {}),
+                ("embed", trained.embedding, own, {}),
+                ("passages", trained.embedding, {"passage_tokens": passage_tokens}, own | {"passages": True}),
+            ):
                 try:
-                    self._jobs[name] = make(given | {"length": length})
+                    self._jobs[name] = make(given | others | {"length": length})
                 except UsageError as error:
                     if any(value is not None for value in given.values()):
                         raise
@@ -78,11 +84,20 @@ class Pipeline:
 
     def embed(self, inputs: Inputs, *, prompt: str | None = None, prompt_name: str | None = None) -> np.ndarray:
         """One vector for each text, as `[texts, features]`. A prompt given here replaces the pipeline's own."""
-        job = self._job("embed")
+        return _vectors(self._prompted("embed", prompt, prompt_name), inputs)
+
+    def embed_passages(
+        self, inputs: Inputs, *, prompt: str | None = None, prompt_name: str | None = None
+    ) -> list[list[dict[str, Any]]]:
+        """For each text its passages, from one pass over the whole: dicts of `start`, `end`, `text` and `embedding`."""
+        return [own["passages"] for own in _predictions(self._prompted("passages", prompt, prompt_name), inputs)]
+
+    def _prompted(self, name: str, prompt: str | None, prompt_name: str | None) -> Job:
+        job = self._job(name)
         assert isinstance(job.predictor, Embedder)
         with spelling_options(""):
             job.predictor.choose_prompt(*(self._prompt if prompt is prompt_name is None else (prompt, prompt_name)))
-        return _vectors(job, inputs)
+        return job
 
     def _job(self, name: str) -> Job:
         if isinstance(job := self._jobs[name], UsageError):

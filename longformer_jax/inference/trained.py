@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
 from typing import Any, cast
 
 import jax
@@ -18,11 +19,11 @@ from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
 from longformer_jax.files import JsonDict, check_format_version, read_json
-from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.models.families import read_family
 from longformer_jax.models.heads import ForMaskedLM
 from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
 from longformer_jax.tasks import predictor
+from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
 from longformer_jax.tasks.fine_tuning import FineTuningTask
 from longformer_jax.tasks.mlm import score_corpus
 from longformer_jax.tasks.predictor import Prediction, Predictor
@@ -40,10 +41,14 @@ class TrainedModel:
         folder: A model folder or hub id.
         length: What a short model must take, once it is converted.
         batch_size: The most sequences in one call.
+        name: What the user calls the model, if `folder` is a temporary one.
         **options: For building the model.
     """
 
-    def __init__(self, folder: str, length: int | None = None, batch_size: int | None = None, **options: Any) -> None:
+    def __init__(
+        self, folder: str, length: int | None = None, batch_size: int | None = None, name: str = "", **options: Any
+    ) -> None:
+        self.name = str(path.resolve()) if (path := Path(name or folder).expanduser()).exists() else name or folder
         self.batch_size = None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
         length = None if length is None else whole_number("length", length, 1)
         self.source, self._options, self._models = Source(folder), options, dict[str, Any]()
@@ -82,7 +87,10 @@ class TrainedModel:
         is_classifier = self.head == "sequence_classification"
         own = {"is_classifier": is_classifier, "modules": read_sentence_modules(self.source) or SentenceModules()}
         kept = {key: x for key, x in self.settings.items() if is_classifier and key in ("length", "text_column")}
-        return self._job(Embedder, kept | own, changes)
+        changes = dict(changes)
+        if not (by_passage := changes.pop("passages", None)) and changes.get("passage_tokens") is not None:
+            raise UsageError(f"{option('passage_tokens')} does nothing without {option('passages')}. Add that.")
+        return self._job(PassageEmbedder if by_passage else Embedder, kept | own, changes)
 
     def score_masked(self, corpus: Corpus, **options: Any) -> dict[str, float]:
         return score_corpus(cast(ForMaskedLM, self.model("masked_lm")[0]), self.tokenizer, corpus, **options)
@@ -180,6 +188,9 @@ class Job:
         examples: Iterable[Example] = (self.predictor.example(row, self.settings, tally) for row in rows)
         total = len(examples := list(examples)) if isinstance(inputs, Sized) else None
         return self._run(examples, total, tally, "The inputs", has_ids=False)
+
+    def on_examples(self, examples: Iterable[Example], total: int, origin: str) -> Iterator[tuple[Example, Prediction]]:
+        return self._run(examples, total, Tally(), origin, has_ids=True)
 
     def _record(self, number: int, item: Any) -> JsonDict:
         if isinstance(item, Mapping):

@@ -114,7 +114,12 @@ class RetrievalTask(Task[Pretrained]):
         self._arrays, config, data = checkpoint.arrays, checkpoint.config, self.config.data
         modules = read_sentence_modules(Source(source)) or SentenceModules(steps=(normalize,))
         poolings = (data.pooling,) if data.pooling else modules.poolings
-        if not data.pooling and poolings == ("first",) and config.needs_global_tokens and config.global_tokens == "none":
+        if (
+            not data.pooling
+            and poolings == ("first",)
+            and config.needs_global_tokens
+            and config.global_tokens == "none"
+        ):
             logger.warning("A first token that is not global sees only its neighbours, so the model gets mean pooling.")
             poolings = ("mean",)
         prompts = {x: modules.prompt_for(x) if data[f"{x}_prompt"] is None else data[f"{x}_prompt"] for x in _SIDES}
@@ -142,7 +147,9 @@ class RetrievalTask(Task[Pretrained]):
         length = stage["length"] or self.embedder.settings["length"]
         pairs = self._pairs(length)
         if min(stage["batch_size"], len(pairs.rows)) < 2 and not pairs.negative_count:
-            raise UsageError("A batch of one pair has no negatives to learn from. Raise stages.batch_size, or add data.")
+            raise UsageError(
+                "A batch of one pair has no negatives to learn from. Raise stages.batch_size, or add data."
+            )
         return with_epochs(stage, length, len(pairs.rows))
 
     def build_model(
@@ -163,7 +170,9 @@ class RetrievalTask(Task[Pretrained]):
     def batch(self, stage: Stage, step: int) -> Batch:
         """A row's sequences lie end to end in its arrays, so that all of them count as its tokens."""
         pairs, embedder = self._pairs(stage.length), self.embedder
-        drawn = pairs.draw(pairs.members(stage, step), stage.batch_size, np.random.default_rng([self.config.seed, step, 1]))
+        drawn = pairs.draw(
+            pairs.members(stage, step), stage.batch_size, np.random.default_rng([self.config.seed, step, 1])
+        )
         batch = {}
         for side, pieces, length in (
             ("document", drawn.documents, drawn.length),
@@ -244,7 +253,9 @@ class RetrievalTask(Task[Pretrained]):
         self.validation = validation, _documents_for(validation, other, self.config.eval.max_documents)
         known = {query.document for query in training}
         if shared := sum(query.document in known for query in validation):
-            logger.warning("%d of the validation queries are in the training data too, which flatters the scores.", shared)
+            logger.warning(
+                "%d of the validation queries are in the training data too, which flatters the scores.", shared
+            )
 
     def _read(self, path: str, split: str) -> Collection:
         data, tally = Dataset.with_options(self.config.data, path, split), Tally()

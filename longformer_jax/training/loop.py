@@ -109,7 +109,8 @@ class Run:
         axes = ", ".join(f"{name} {size}" for name, size in program.mesh.shape.items() if size > 1)
         self.progress.say(
             f"{f'Resuming at step {self.step}' if self.step else 'Starting'} in {workdir.path}: {parameters:,} "
-            f"parameters{trained}, {program.dtype} on {program.mesh.size} x {program.device.kind}{axes and f' ({axes})'}."
+            f"parameters{trained}, {program.dtype} on {program.mesh.size} x {program.device.kind}"
+            f"{axes and f' ({axes})'}."
         )
 
     def finish(self) -> nnx.Module:
@@ -134,8 +135,8 @@ class Run:
         """The model folder is then the only copy, and later weights must beat it to replace it."""
         if self.adaptation.rank:  # the merged weights cannot be taken apart again
             raise UsageError(
-                f"{best.folder} has lost the best weights. They are in {self.workdir.model} and {self.workdir.adapter}, "
-                "so move those away to go on."
+                f"{best.folder} has lost the best weights. They are in {self.workdir.model} and "
+                f"{self.workdir.adapter}, so move those away to go on."
             )
         self.progress.say(f"{best.folder} has lost the best weights, so they are taken from {self.workdir.model}.")
         try:

@@ -177,7 +177,9 @@ class StageProgram:
             encode = functools.partial(call, self.task.encode)
             gradients, sums = self._with_cached_gradients(encode, summed, trainable, batch, row_numbers, row_count)
         else:
-            gradients, sums = self._accumulated(summed, optax.tree.zeros_like(trainable), trainable, batch, row_numbers, weights)
+            gradients, sums = self._accumulated(
+                summed, optax.tree.zeros_like(trainable), trainable, batch, row_numbers, weights
+            )
         counts = {name: jnp.where(own.sum() == 0, 1, own.sum()) for name, (_, own) in sums.items()}
         means = {name: own.sum() / counts[name] for name, (own, _) in sums.items()}
         return means, jax.tree.map(lambda gradient: gradient / counts["loss"], gradients)

@@ -51,7 +51,9 @@ class Source:
         name = settings["base_model_name_or_path"]
         beside = Path(self.name).resolve().with_name(Path(name).name)  # in a work directory that has moved
         has_moved = not self.on_hub and Path(name).is_absolute() and not Path(name).exists() and beside.is_dir()
-        base = Source(beside) if has_moved else Source(name, settings.get("revision") if could_be_on_hub(name) else None)
+        base = (
+            Source(beside) if has_moved else Source(name, settings.get("revision") if could_be_on_hub(name) else None)
+        )
         if base._is_adapter() or base.own_file(CONFIG) is None:
             raise UsageError(
                 f"{self.name} is an adapter for {name}, which is not a whole model's folder. "

@@ -187,7 +187,9 @@ def _read_table(data: Dataset, settings: Settings, tally: Tally) -> Collection:
         negatives = (x for role in row.columns if role.startswith("negative") for x in _texts(row, role))
         for document, own in (*((x, grade) for x in positives), *((x, 0.0) for x in negatives)):
             id = documents.setdefault(document, Example(row.place, str(len(documents)), document)).id
-            tally.add("negatives that another cell has as relevant, which counts", (grades.get(id, own) > 0) != (own > 0))
+            tally.add(
+                "negatives that another cell has as relevant, which counts", (grades.get(id, own) > 0) != (own > 0)
+            )
             grades[id] = max(own, grades.get(id, own))
     return Collection(lambda: iter(documents.values()), list(queries.values()), data.path)
 

@@ -111,6 +111,8 @@ def _describe_weights(metadata: JsonDict) -> checkpoints.Items:
         return {}
     here = NamedSharding(arrange(jax.local_devices()[:1]), PartitionSpec())
     if (base := metadata.get("base")) is not None:
-        return {"params": {name: jax.ShapeDtypeStruct(x, "float32", sharding=here) for name, x in base["trained"].items()}}
+        return {
+            "params": {name: jax.ShapeDtypeStruct(x, "float32", sharding=here) for name, x in base["trained"].items()}
+        }
     arrays = named_arrays(abstract_model(metadata["model_config"]))
     return {"params": {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=here) for name, x in arrays.items()}}

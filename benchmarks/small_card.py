@@ -1,0 +1,104 @@
+"""Compiles the steps that a small card should fit, and checks their memory.
+
+    JAX_PLATFORMS=cpu python -m benchmarks.small_card [--card l4] [--steps lora led retrieval]
+
+Needs the cross-compile extra but not the card. Nothing is run. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+import longformer_jax as lf
+from benchmarks.cards import CARDS, card_mesh
+from benchmarks.steps import shipped_step
+from longformer_jax.tasks.embedding import Embedder
+from longformer_jax.training.config import split_stages
+from longformer_jax.training.micro_batch import fit_step
+from longformer_jax.training.step import Batch, StageProgram
+from longformer_jax.weights.sentence_modules import SentenceModules
+
+_LORA = {"lora": {"rank": 8}, "remat": True, "micro_batch_size": 1}
+_LARGE_LED: dict[str, Any] = {
+    "d_model": 1024,
+    "max_encoder_position_embeddings": 16_384,
+    "attention_window": 1024,
+    **{f"{part}_{key}": x for part in ("encoder", "decoder") for key, x in (("layers", 12), ("attention_heads", 16))},
+    **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 4096),
+}
+
+
+def encoder_with_lora(mesh: Mesh) -> tuple[StageProgram, Batch]:
+    return shipped_step("classification", mesh, **_LORA)
+
+
+def led_with_lora(mesh: Mesh) -> tuple[StageProgram, Batch]:
+    """With summaries of 1,024 tokens, the most that it writes."""
+    config = _config("summarization", 16_384, _LORA)
+    task, rows = lf.SummarizationTask(config), config.stages.batch_size
+    task.predictor = task.PREDICTOR.__new__(task.PREDICTOR)  # the step needs no tokenizer
+    task.predictor.config = lf.LEDConfig(**_LARGE_LED)
+    batch = _texts(rows, 16_384) | {"global_indices": np.zeros((rows, 1), np.int32), "is_new": np.ones(rows, bool)}
+    return StageProgram(task, split_stages(config)[0], mesh), batch | {"labels": _texts(rows, 1024)["input_ids"]}
+
+
+def retrieval(mesh: Mesh) -> tuple[StageProgram, Batch]:
+    """All weights are trained. The loop chooses the micro-batch."""
+    config = _config("retrieval", 4096, {})
+    task, rows = lf.RetrievalTask(config), config.stages.batch_size
+    embedder = task.embedder = Embedder.__new__(Embedder)
+    embedder.config, embedder.modules, embedder.poolings = lf.LongformerConfig(), SentenceModules(), ("mean",)
+    embedder.size, embedder.has_global_tokens = embedder.config.hidden_size, False
+    batch = {}
+    for side, length in (("document", 4096), ("query", 128)):
+        inputs = _texts(rows, length) | {"skipped": np.zeros((rows, 1), np.int32)}
+        batch |= {f"{side}_{name}": array for name, array in inputs.items()}
+    batch |= {"is_query": np.ones((rows, 1), bool), "is_candidate": np.ones((rows, 1, rows), bool)}
+    return StageProgram(task, split_stages(config)[0], mesh), batch
+
+
+STEPS: dict[str, tuple[Callable[[Mesh], tuple[StageProgram, Batch]], float]] = {
+    "lora": (encoder_with_lora, 1.5),
+    "led": (led_with_lora, 8),
+    "retrieval": (retrieval, 16),
+}
+
+
+def _config(name: str, length: int, settings: dict[str, Any]) -> Any:
+    config = lf.load_config(name)
+    config.update(settings)
+    config.data.path = __file__  # never read
+    config.stages.update(steps=1000, length=length, warmup_steps=100)
+    return config
+
+
+def _texts(rows: int, length: int) -> Batch:
+    return {"input_ids": np.full((rows, length), 5, np.int32), "attention_mask": np.ones((rows, length), bool)}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--card", choices=CARDS, default="l4")
+    parser.add_argument("--steps", nargs="+", choices=STEPS, default=list(STEPS))
+    arguments = parser.parse_args()
+    mesh, missed = card_mesh(arguments.card), False
+    print(f"jax {jax.__version__}, {mesh.devices.flat[0].device_kind}")
+    for name in arguments.steps:
+        make, most = STEPS[name]
+        program, batch = make(mesh)
+        step = fit_step(program, batch, device_bytes=int(most * 1e9))
+        rows, length = next(iter(batch.values())).shape
+        sizes = f"{rows} x {length:,} tokens, {step.rows_per_device} at a time{', with remat' * step.program.remat}"
+        verdict = "met" if step.memory <= most * 1e9 else "MISSED"
+        print(f"{name}: {sizes}, {program.dtype}: {step.memory / 1e9:.2f} GB, at most {most}: {verdict}", flush=True)
+        missed |= verdict != "met"
+    return int(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""Searches a corpus with an embedder, exactly, and scores that search."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from longformer_jax.data import ranking
+from longformer_jax.data.examples import Example
+from longformer_jax.data.readers.judgements import Collection
+from longformer_jax.errors import UsageError, option
+from longformer_jax.files import JsonDict
+from longformer_jax.inference.corpus_vectors import CorpusVectors, corpus_vectors, same_documents
+from longformer_jax.inference.trained import Job, TrainedModel
+from longformer_jax.tasks.classification import Classifier
+from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
+from longformer_jax.weights.sentence_modules import normalize
+
+Documents = Callable[[], Iterator[Example]]
+
+_MOST_PASSAGES_COUNTED = 8
+
+
+class Searcher:
+    """`settings` are an embedder's, and may have `query_prompt` and `document_prompt`."""
+
+    def __init__(self, trained: TrainedModel, settings: Mapping[str, Any]) -> None:
+        own = {key: settings.get(key) for key in ("length", "pooling")}
+        self.asking = trained.embedding(own)
+        self.reading = trained.embedding(own | {key: settings.get(key) for key in ("passages", "passage_tokens")})
+        for side, job in (("query", self.asking), ("document", self.reading)):
+            assert isinstance(job.predictor, Embedder)
+            job.predictor.read_as(side, settings.get(f"{side}_prompt"))
+        modules = self.asking.settings["modules"]
+        # Between unit vectors, the distance ranks as the cosine does.
+        is_euclidean = modules.similarity == "euclidean" and modules.steps[-1:] == (normalize,)
+        if modules.similarity not in ("cosine", "dot") and not is_euclidean:
+            raise UsageError(f"The model compares by {modules.similarity}, and search knows cosine and dot. Use embed.")
+        self._finish = (lambda vector: vector) if modules.similarity == "dot" else normalize
+
+    def search(self, documents: Documents, origin: str, queries: Sequence[Example], top: int) -> list[list[JsonDict]]:
+        """For each query its best documents: their `id` and `score`, and with passages the best one."""
+        corpus = self._corpus = corpus_vectors(self.reading, documents, origin, self._finish)
+        results = self.asking.on_examples(queries, len(queries), "The queries")
+        asked = np.array([self._finish(result["embedding"]) for _, result in results])
+        embedder = self.reading.predictor
+        if not isinstance(embedder, PassageEmbedder):
+            best = ranking.rank(asked, corpus.vectors, top)
+            return [self._hits(corpus, *row) for row in zip(*best, strict=True)]
+        # A query that is longer than a passage is about more than any one of them holds.
+        sizes = (len(embedder.layout.tokens_and_offsets(query.document)[0]) for query in queries)
+        counts = np.clip([-(-size // embedder.passage_tokens) for size in sizes], 1, _MOST_PASSAGES_COUNTED)
+        best = ranking.rank(asked, corpus.vectors, top, corpus.starts, counts)
+        return [self._hits(corpus, *row) for row in zip(*best, asked, strict=True)]
+
+    def texts(self, documents: Documents, hits: Sequence[Sequence[JsonDict]]) -> dict[str, Example]:
+        """The documents that the last search found, by id. Only those are ever held in memory."""
+        wanted = {hit["id"] for own in hits for hit in own}
+        return {x.id: x for x in same_documents(documents(), self._corpus.digests) if x.id in wanted}
+
+    def evaluate(self, collection: Collection, recall_at: Sequence[int]) -> dict[str, float]:
+        hits = self.search(collection.documents, collection.origin, collection.queries, max(10, *recall_at))
+        ranked = ([hit["id"] for hit in own] for own in hits)
+        return ranking.metrics(ranked, (query.answer for query in collection.queries), recall_at)
+
+    @staticmethod
+    def _hits(corpus: CorpusVectors, numbers: np.ndarray, scores: np.ndarray, query: Any = None) -> list[JsonDict]:
+        hits = [{"id": corpus.ids[number], "score": score} for number, score in zip(numbers, scores, strict=True)]
+        for hit, number in zip(hits, numbers, strict=True) if query is not None else ():
+            rows = slice(*corpus.starts[number : number + 2])
+            hit["start"], hit["end"] = corpus.offsets[rows][np.argmax(corpus.vectors[rows] @ query)].tolist()
+        return hits
+
+
+class Reranker:
+    def __init__(self, trained: TrainedModel) -> None:
+        if trained.predictor_class() is not Classifier or trained.config.num_labels > 2:
+            raise UsageError(
+                f"{option('rerank')} needs a model that gives a pair of texts one score, as a cross-encoder does."
+            )
+        if trained.settings and not trained.settings.get("pairs"):
+            raise UsageError(f"{trained.source.name} was trained on single texts. Rerank with one trained on pairs.")
+        self.job: Job = trained.predicting({})
+
+    def rerank(
+        self, queries: Sequence[Example], hits: Sequence[list[JsonDict]], texts: Mapping[str, Example]
+    ) -> list[list[JsonDict]]:
+        """It reads each hit's whole document. Of two labels, the second means relevant."""
+        pairs = (
+            dataclasses.replace(
+                query, answer=None, pair=f"{texts[hit['id']].title} {texts[hit['id']].document}".strip()
+            )
+            for query, own in zip(queries, hits, strict=True)
+            for hit in own
+        )
+        results = [x for _, x in self.job.on_examples(pairs, sum(map(len, hits)), "Reranking")]
+        scores = iter(np.ravel(x["value"] if "value" in x else [*x["probabilities"].values()])[-1] for x in results)
+        rescored = [[hit | {"score": float(next(scores))} for hit in own] for own in hits]
+        return [sorted(own, key=lambda hit: -hit["score"]) for own in rescored]

@@ -1,0 +1,152 @@
+"""Reading retrieval data, ranking, and the metrics."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+from longformer_jax.data import ranking
+from longformer_jax.data.examples import Tally
+from longformer_jax.data.passages import passage_starts
+from longformer_jax.data.readers.judgements import read_collection, read_queries
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.errors import UsageError
+from tests.needs import needs
+
+CORPUS = [{"_id": 1, "title": "Rome", "text": "is old"}, {"_id": "b", "title": "", "text": "Oslo is cold"}]
+QUERIES = [{"_id": "q1", "text": "old?"}, {"_id": "q2", "text": "cold?"}, {"_id": "q3", "text": "unjudged"}]
+QRELS = "query-id\tcorpus-id\tscore\nq1\t1\t2\nq1\tb\t0\nq2\tb\t1\n"
+GRADES = {"old?": {"Rome is old": 2, "Oslo is cold": 0}, "cold?": {"Oslo is cold": 1}}
+
+
+def write_beir(folder, corpus=CORPUS, queries=QUERIES, qrels=QRELS, name="train.tsv"):
+    (folder / "qrels").mkdir(parents=True, exist_ok=True)
+    for part, rows in (("corpus", corpus), ("queries", queries)):
+        (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "qrels" / name).write_bytes(qrels.encode())
+    return folder
+
+
+def grades(path, split="train", **settings):
+    collection = read_collection(Dataset(str(path), split=split), settings, Tally())
+    texts = {x.id: f"{x.title} {x.document}".strip() for x in collection.documents()}
+    return {x.document: {texts[id]: grade for id, grade in x.answer.items()} for x in collection.queries}
+
+
+@pytest.mark.parametrize(
+    ("name", "qrels"),
+    [
+        ("train.tsv", QRELS),
+        ("train.tsv", QRELS.partition("\n")[2]),
+        ("train.tsv", "\ufeff" + QRELS.replace("\n", "\r\n\r\n")),
+        ("Train.csv", "Exported in May 2024\n\n" + QRELS.replace("\t", ";").replace("query-id", "Query-ID")),
+        ("train.txt", "q1 0 1 2\nq1 0 b 0\n\nq2  Q0 b 1\n"),
+        ("train.tsv", "score\tcorpus-id\tquery-id\n2\t1\tq1\n0\tb\tq1\n1.0\t b \tq2\n1\tb\tq2\n"),
+    ],
+)
+def test_qrels_as_people_save_them(tmp_path, name, qrels):
+    assert grades(write_beir(tmp_path, qrels=qrels, name=name)) == GRADES
+
+
+def test_dev_stands_for_validation(tmp_path):
+    assert grades(write_beir(tmp_path, name="dev.tsv"), "validation") == GRADES
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"qrels": QRELS + "q2\tb\n"}, r"Line 5 of .*train.tsv has 2 cells"),
+        ({"qrels": "q1 0 1 2\nq1 b\n"}, r"Line 2 of .*train.tsv is not a query's id"),
+        ({"qrels": QRELS + "q2\t1\tyes\n"}, r"Line 5 of .*train.tsv has the score 'yes'"),
+        ({"qrels": QRELS + "q2\t1\tnan\n"}, r"Line 5 of .*train.tsv has the score 'nan'"),
+        ({"qrels": QRELS + "q2\t\t1\n"}, r"Line 5 of .*train.tsv has no document id"),
+        ({"qrels": QRELS + "q2\tc\t1\n"}, r"Line 5 of .*train.tsv names the document 'c', which .*corpus.jsonl lacks"),
+        ({"qrels": QRELS + "q9\tb\t1\n"}, r"Line 5 of .*train.tsv names the query 'q9', which .*queries.jsonl lacks"),
+        ({"qrels": QRELS + "q2\tb\t0\n"}, r"Line 5 of .*train.tsv gives 'b' another score"),
+        ({"qrels": ""}, "has no query with a relevant document"),
+        ({"name": "test.tsv"}, r"has no qrels/train.tsv, only \[test.tsv\]"),
+        ({"corpus": []}, r"corpus.jsonl holds no documents"),
+        ({"corpus": [*CORPUS, {"_id": "1", "text": "x"}]}, r"Line 3 of .*corpus.jsonl has the id '1', and so has an"),
+    ],
+)
+def test_a_mistake_names_its_file_and_line(tmp_path, changes, message):
+    with pytest.raises(UsageError, match=message):
+        grades(write_beir(tmp_path, **changes))
+
+
+@pytest.mark.parametrize(
+    ("name", "contents"),
+    [
+        ("triples.csv", "Query,Positive,Negative\nq,a,x\nq,b,y\n"),
+        ("numbered.tsv", "anchor\tpositive\tnegative_1\tnegative_2\nq\ta\tx\ty\nq\tb\ta\t\n"),
+        ("lists.jsonl", '{"query": "q", "pos": ["a", "b"], "neg": ["x", "y"]}\n'),
+        ("scored.csv", "question;passage;label\nq;a;1\nq;b;true\nq;x;0\nq;y;FALSE\n"),
+    ],
+)
+def test_pairs_and_triples_in_a_table(tmp_path, name, contents):
+    (tmp_path / name).write_text(contents)
+    assert grades(tmp_path / name) == {"q": {"a": 1, "b": 1, "x": 0, "y": 0}}
+
+
+def test_a_text_file_has_a_query_on_each_line(tmp_path):
+    (tmp_path / "queries.txt").write_text("who, then?\n\nwhere\r\n")
+    queries = read_queries(Dataset(str(tmp_path / "queries.txt")), {}, Tally())
+    assert [(x.id, x.document) for x in queries] == [("1", "who, then?"), ("3", "where")]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_ranking_in_blocks_equals_one_sort(monkeypatch, seed):
+    monkeypatch.setattr(ranking, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(ranking, "_QUERIES_AT_ONCE", 3)
+    random = np.random.default_rng(seed)
+    starts = np.cumsum([0, *random.integers(1, 10 if seed % 2 else 2, 30)])
+    queries, vectors = (random.integers(-2, 3, (rows, 4)).astype(np.float32) for rows in (8, starts[-1]))  # with ties
+    counts, top = random.choice([1, 2, 4], 8), (1, 5, 40)[seed % 3]
+    best = ranking.rank(queries, vectors, top, starts, counts)
+    for query, count, documents, scores in zip(queries, counts, *best, strict=True):
+        own = [np.mean(sorted(vectors[a:b] @ query)[-count:]) for a, b in itertools.pairwise(starts)]
+        assert documents.tolist() == sorted(range(30), key=lambda number: -own[number])[:top]
+        np.testing.assert_allclose(scores, np.array(own)[documents], rtol=1e-6)
+
+
+def test_metrics_by_hand():
+    scores = ranking.metrics([["x", "a", "b"]], [{"a": 1, "b": 2, "c": 1, "x": 0}], (2,))
+    wanted = (1 / np.log2(3) + 2 / 2) / (2 + 1 / np.log2(3) + 1 / 2)
+    assert scores == pytest.approx({"ndcg_at_10": wanted, "mrr_at_10": 1 / 2, "recall_at_2": 1 / 3, "examples": 1})
+
+
+@needs("compare")
+def test_metrics_equal_trec_evals():
+    import pytrec_eval
+
+    random, ids = np.random.default_rng(0), [f"d{number}" for number in range(150)]
+    ranked = [random.permutation(ids)[: random.integers(3, 150)].tolist() for _ in range(200)]
+    judged = [
+        {id: int(random.integers(-1, 4)) for id in random.permutation(ids)[: random.integers(1, 40)].tolist()}
+        for _ in ranked
+    ]
+
+    def theirs(measure, depth=None):
+        run = {str(n): {id: -float(place) for place, id in enumerate(own[:depth])} for n, own in enumerate(ranked)}
+        results = pytrec_eval.RelevanceEvaluator(dict(zip(run, judged, strict=True)), {measure}).evaluate(run)
+        return np.mean([own[measure.replace(".", "_")] for own in results.values()])
+
+    wanted = {"ndcg_at_10": theirs("ndcg_cut.10"), "mrr_at_10": theirs("recip_rank", 10), "examples": 200}
+    wanted |= {f"recall_at_{k}": theirs(f"recall.{k}") for k in (1, 10, 100)}
+    assert ranking.metrics(ranked, judged) == pytest.approx(wanted)
+
+
+@pytest.mark.parametrize("most", [8, 9, 48])
+def test_passages_keep_to_their_size_and_end_with_sentences_or_words(most):
+    random = np.random.default_rng(most)
+    for count in (1, most, most + 1, 500):
+        tokens = random.choice(["aa", " bb", " cc", ". "], count, p=[0.3, 0.3, 0.3, 0.1])
+        ends, text = np.cumsum(list(map(len, tokens))), "".join(tokens)
+        offsets = np.stack([ends - list(map(len, tokens)), ends - (tokens == ". ")], axis=1)
+        starts = passage_starts(text, offsets, most)
+        assert (starts[0], starts[-1]) == (0, count)
+        assert min(count, most // 2) <= min(np.diff(starts)) <= max(np.diff(starts)) <= most
+        for start, end in itertools.pairwise(starts[:-2]):
+            reach = tokens[start + most // 2 - 1 : min(start + most, count - most // 2)]
+            assert tokens[end - 1] == ". " or ". " not in reach
