@@ -36,6 +36,8 @@ nav:
       - pretraining.md
       - fine-tuning.md
       - tasks.md
+      - lora.md
+      - search.md
       - led.md
       - predicting.md
       - tables.md

@@ -13,9 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from longformer_jax.cli import main
+from longformer_jax.cli import _COMMANDS, main
 from longformer_jax.data.readers import corpora
 from tests.conversion.samples import write_bert
+from tests.data.test_judgements import write_beir
 from tests.encoder.samples import TEXT, write_source
 from tests.led.samples import write_bart
 from tests.needs import ROOT, needs
@@ -54,6 +55,7 @@ def write_stand_ins(monkeypatch):
     for name in ("distilbert/distilroberta-base", "FacebookAI/roberta-base", "sentence-transformers/all-MiniLM-L6-v2"):
         write_source(Path(name))
     write_bert(Path("dslim/bert-base-NER"), "ForTokenClassification")
+    write_bert(Path("cross-encoder/ms-marco-MiniLM-L6-v2"), labels=["relevance"])
     write_bart(Path("facebook/bart-large-cnn"), max_length=12)
     for name in ("book.txt", "held_out.txt", "enwik8"):
         Path(name).write_text(TEXT[:3000], encoding="utf-8")
@@ -66,6 +68,11 @@ def write_stand_ins(monkeypatch):
         with Path(name).open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([rows[0], *(row.values() for row in rows)])
     write_lines(Path("train.jsonl"), rows)
+    Path("manual").mkdir()
+    Path("manual/book.txt").write_text(TEXT[:300], encoding="utf-8")
+    texts = [{"_id": n, "text": row["text"]} for n, row in enumerate(rows)]
+    for name in ("train.tsv", "dev.tsv"):
+        write_beir(Path("stories"), texts, texts[:3], "0 0 1\n1 1 1\n2 2 1\n", name)
     for name in ("squad.json", "questions.json"):
         write_lines(Path(name), [{"question": "Which?", "context": x["text"], "answers": [x["summary"]]} for x in rows])
 
@@ -80,7 +87,7 @@ def test_the_examples_run(tmp_path, monkeypatch):
             if tuple(arguments) not in ran and arguments != ["doctor"]:  # that has its own test
                 assert main(shortened(arguments)) == 0, f"{page.name}: {arguments}"
                 ran.add(tuple(arguments))
-    assert {arguments[0] for arguments in ran} == {"train", "convert", "evaluate", "predict", "embed", "generate"}
+    assert {arguments[0] for arguments in ran} == _COMMANDS.keys() - {"compare", "doctor"}
     for page in PAGES:
         for example in blocks(page, "python"):
             exec(compile(example, page.name, "exec"), {"__name__": "example"})

@@ -15,6 +15,7 @@ from benchmarks.converted import retrieval, spans
 SECTIONS = {
     "tagging": spans.tagging,
     "qa": spans.question_answering,
+    "roberta": spans.roberta_recipes,
     "embedding": retrieval.embedding,
     "reranking": retrieval.reranking,
     "short": retrieval.short_text,

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from longformer_jax.data.answers import score_answer
 
 TAGGER, ANSWERER = "dslim/bert-base-NER", "distilbert/distilbert-base-cased-distilled-squad"
 
+ROBERTA_ANSWERER = "deepset/tinyroberta-squad2"
 _LONGEST_ANSWER = 30
 
 
@@ -105,3 +107,20 @@ def question_answering(data: Path, count: int = 60) -> Findings:
         f"F1 {f1.mean():.3f}, or {share:.2f} of the source's {their_f1.mean():.3f} on pieces, at least 0.9",
         share >= 0.9,
     )
+
+
+def roberta_recipes(data: Path, count: int = 24) -> Findings:
+    """Whether the converter's choices, which were made on BERT's kin, suit a fine-tuned RoBERTa."""
+    source = Source(ROBERTA_ANSWERER, "ForQuestionAnswering")
+    questions = covid_questions(data, source, count)
+    theirs = answer_f1([source_answer(source, x["question"], x["context"]) for x in questions], questions).mean()
+    yield f"{len(questions)} questions: F1 {theirs:.3f} for the source on pieces", None
+    recipes: dict[str, Any] = {
+        "our defaults": {},
+        "copied positions and window 512": {"positions": "copy", "window": 512},
+    }
+    for name, options in recipes.items():
+        with tempfile.TemporaryDirectory() as folder:
+            lf.convert(ROBERTA_ANSWERER, folder, **options)
+            f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions)], questions).mean()
+        yield f"F1 {f1:.3f} with {name}", None if options else f1 >= 0.9 * theirs

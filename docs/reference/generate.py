@@ -18,6 +18,7 @@ _METHODS = (
     "__call__",
     "attention_weights",
     "embed",
+    "embed_passages",
     "encode",
     "generate",
     "init_cache",
@@ -36,6 +37,8 @@ def python() -> Iterator[str]:
     for name in lf.__all__:
         public = getattr(lf, name)
         members = [x for x in (*_METHODS, *_SHARED_METHODS * (name == "LongformerModel")) if hasattr(public, x)]
+        if inspect.isclass(public) and issubclass(public, lf.Task) and "encode" not in vars(public):
+            members.remove("encode")
         if public is lf.Task:
             members = [x for x, value in vars(public).items() if callable(value) and not x.startswith("_")]
         options = f"{{inherited_members: true, members: {members if inspect.isclass(public) else []}}}"

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -46,9 +47,13 @@ class HeadLinear(Linear):
 class LoRALinear(Linear):
     """A layer with a change of low rank to its kernel, while that is trained."""
 
-    def __init__(self, layer: Linear, a: Float[Array, "inputs rank"], b: Float[Array, "rank outputs"]) -> None:
-        self.dtype, self.kernel, self.bias = layer.dtype, layer.kernel, layer.bias
-        self.lora_a, self.lora_b = nnx.Param(a), nnx.Param(b)
+    lora_a: nnx.Param
+    lora_b: nnx.Param
+
+    @classmethod
+    def adapt(cls, layer: Any, a: Float[Array, "inputs rank"], b: Float[Array, "rank outputs"]) -> None:
+        """In place, so that every module that holds the layer gets the change."""
+        layer.__class__, layer.lora_a, layer.lora_b = cls, nnx.Param(a), nnx.Param(b)
 
     def __call__(self, x: Array) -> Array:
         a, b = (gathered(factor[...].astype(self.dtype)) for factor in (self.lora_a, self.lora_b))

@@ -83,15 +83,14 @@ class Adaptation:
     def training_model(self, params: Params) -> nnx.Module:
         """Our dense layers apply the factors to their input, so that no kernel's gradient is ever worked out."""
         model, merging = with_arrays(self.model, params), {x.removesuffix(_KERNEL) for x in self.copies.values()}
-        for path, parent in list(nnx.iter_graph(model)) if self.targets else ():
-            for key, layer in list(vars(parent).items()) if isinstance(parent, nnx.Module) else ():
-                if (name := ".".join(map(str, (*path, key)))) + _A not in params:
-                    continue
-                a, b = params[name + _A], params[name + _B] * self.scale
-                if type(layer) is Linear and key not in _FOLDED and name not in merging:
-                    setattr(parent, key, LoRALinear(layer, a, b))
-                else:
-                    layer.kernel.set_value(layer.kernel[...] + a @ b)
+        layers: Any = {".".join(map(str, path)): x for path, x in nnx.iter_graph(model)} if self.targets else {}
+        for name in self.targets:
+            layer, a, b = layers[name], params[name + _A], params[name + _B] * self.scale
+            if type(layer) is Linear and not name.endswith(_FOLDED) and name not in merging:
+                LoRALinear.adapt(layer, a, b)
+            else:
+                kernel = layers[name + _KERNEL]
+                kernel.set_value(kernel[...] + a @ b)
         return model
 
     def as_peft(self, params: Arrays, base: str) -> tuple[JsonDict, Arrays]:

@@ -39,5 +39,6 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     nbclient.NotebookClient(notebook, timeout=600, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
-    likeliest = outputs[-1]["text"].split("'")[1]
-    assert likeliest in (" true", " satisfied", " met")
+    filled, found = ("".join(x.get("text", "") for x in notebook.cells[number].outputs) for number in (-3, -1))
+    assert filled.split("'")[1] in (" true", " satisfied", " met")
+    assert "break" in found

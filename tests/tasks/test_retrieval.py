@@ -118,7 +118,7 @@ def test_loss_and_gradients_are_those_of_one_large_batch_with_dropout(tmp_path, 
 
     wanted, gradients = jax.jit(jax.value_and_grad(at_once))(weights)
     loss, ours = loss_and_gradients(task, stage, arrange(jax.devices()[:devices], fsdp), rows, weights)
-    assert loss == pytest.approx(wanted, rel=1e-5)
+    assert loss == pytest.approx(float(wanted), rel=1e-5)
     assert {name for name, x in gradients.items() if x.any()} <= ours.keys()
     for name, gradient in ours.items():
         np.testing.assert_allclose(gradient, gradients[name], atol=2e-5, err_msg=name)

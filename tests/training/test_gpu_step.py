@@ -85,3 +85,15 @@ def test_a_t4_trains_in_float32_on_the_chunked_path():
     program, step = fit_stage(lf.load_config("quickstart"), 1, card_mesh("t4"), int(12e9))
     assert program.dtype == "float32"
     assert not kernels_in(step.run.as_text())
+
+
+@pytest.mark.parametrize("card", ["l4", "h100"])
+@pytest.mark.parametrize("family", ["ModernBERT", "MPNet"])
+def test_the_other_encoders_steps_contain_the_kernels(family, card):
+    if family == "MPNet":
+        config = lf.LongformerConfig(num_hidden_layers=1, relative_attention_num_buckets=32, global_tokens="special")
+    else:
+        config = lf.ModernBertConfig(num_hidden_layers=2)  # a full layer and a local one
+    program, batch = mlm_program(card_mesh(card), rows=1, model=config)
+    text = program.compile(program.trace(batch, 1)).as_text()
+    assert kernels_in(text, "mosaic" if (family, card) == ("ModernBERT", "h100") else "triton") == KERNELS

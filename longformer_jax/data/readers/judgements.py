@@ -85,7 +85,7 @@ def _named(folder: Path, stem: str) -> Path | None:
 
 def _part(data: Dataset, name: str) -> Dataset:
     root = Path(data.path).expanduser()
-    if not (is_beir(data.path) or (_named(root, "corpus") and _named(root, "queries"))):
+    if not (is_beir(data.path) or all(any(root.glob(f"{part}.jsonl*")) for part in ("corpus", "queries"))):
         return data
     if (path := _named(root, name)) is None:
         raise UsageError(f"{root} has qrels but no {name}. BEIR's layout has corpus.jsonl, queries.jsonl and qrels/.")
