@@ -2,8 +2,8 @@
 
     python -m benchmarks.search --data DIR [--dtype bfloat16] [--model FOLDER]
 
-DIR holds squality/. Every contender reads the same share of each story, its first 4,096 tokens. The peers are the source
-model in sentence-transformers, and BM25. The exit status is 1 if a target is missed.
+DIR holds squality/. Every contender reads the same share of each story, its first 4,096 tokens. The peers are the
+source model in sentence-transformers, and BM25. The exit status is 1 if a target is missed.
 """
 
 import argparse

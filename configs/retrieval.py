@@ -31,6 +31,6 @@ def get_config(variant: str = "full") -> ConfigDict:
         # It trains on parts of documents. What a narrow window learns there holds at any length, if positions stay.
         config.freeze = "embeddings"
         config.data = {"queries_per_document": 4, "spans": 4, "max_query_tokens": 32, "random_start": True}
-        config.stages.update(steps=100, length=512, batch_size=16, learning_rate=1e-4)
-        config.eval_every = 1000
+        config.stages.update(steps=70, length=512, batch_size=16, learning_rate=1e-4)
+        config.update(eval_every=1000, micro_batch_size=16)  # all at once, which saves a forward pass
     return config

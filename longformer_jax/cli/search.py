@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
@@ -73,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         hit["passage"] = (texts[hit["id"]].written or texts[hit["id"]].document)[hit["start"] : hit["end"]]
     found = [dataclasses.replace(query, answer=own[: arguments.top]) for query, own in zip(queries, hits, strict=True)]
     if arguments.output is None:
-        print("\n\n".join(map(_readable, found)))
+        sys.stdout.buffer.write("\n".join(f"{_readable(query)}\n" for query in found).encode())
     else:
         records = ({"query_id": x.id, "rank": rank, **hit} for x in found for rank, hit in enumerate(x.answer, 1))
         write_records(records, arguments.output, usual=".trec")

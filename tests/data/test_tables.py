@@ -224,3 +224,12 @@ def test_a_record_past_the_limit_is_refused_before_the_rest_is_read(name, start,
     monkeypatch.setattr(text_files, "_BLOCK", 100)
     with pytest.raises(ValueError, match=r"record at line 2 .* limit of 1,000 characters"):
         read(tmp_path, (start + filler * 300).encode() + b" " * 20_000 + b"\xff", name, encoding="utf-8")
+
+
+@pytest.mark.parametrize("name", ["Text Pair", "text-pair", "TEXT_PAIR"])
+def test_the_words_of_a_columns_name_may_be_joined_in_any_way(tmp_path, name):
+    (tmp_path / "pairs.csv").write_text(f"Text,{name}\nfirst,second\n")
+    (row,) = read_rows(
+        Dataset(str(tmp_path / "pairs.csv")), {"text": ("text",)}, {"text_pair": ("text_pair",)}, Tally()
+    )
+    assert row.values == {"text": "first", "text_pair": "second"}

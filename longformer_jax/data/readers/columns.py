@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from longformer_jax.errors import UsageError, option
 
 Names = str | tuple[str, ...]  # a column's name, or its usual names in order of preference
-Columns = Mapping[str, Names]  # by role, such as "text"
+Columns = Mapping[str, Names]  # by role, such as "text". A role of several words has no option.
 
 _MOST_LISTED = 20
 _OPTION = re.compile(r"((?:ending|option|choice|candidate|answer|sol|op)[ _.-]?)(\d\d?|[a-z])|()([a-z])")
 
 
 def plain(name: str) -> str:
-    """Letter case and spacing do not matter in a name."""
-    return " ".join(name.casefold().split())
+    """Letter case and spacing do not matter in a name, and a space may stand for a `_` or `-` between words."""
+    return " ".join(re.sub(r"(?<=[^\W_])[_-](?=[^\W_])", " ", name).casefold().split())
 
 
 def find_columns(role: str, names: Names, found: Sequence[str]) -> list[int]:
@@ -54,6 +54,5 @@ def require_columns(required: Columns, found: Sequence[str], origin: str, other_
             wanted = repr(names) if isinstance(names, str) else " or ".join(map(repr, names))
             listed = ", ".join(repr(column[:40]) for column in found[:_MOST_LISTED])
             more = ", ..." if len(found) > _MOST_LISTED else ""
-            raise UsageError(
-                f"{origin} has no column {wanted}, only [{listed}{more}]. Set {option(role + '_column')}{other_cure}."
-            )
+            cure = f"Set {option(role + '_column')}" if role.isidentifier() else f"Give that name to the {role}"
+            raise UsageError(f"{origin} has no column {wanted}, only [{listed}{more}]. {cure}{other_cure}.")

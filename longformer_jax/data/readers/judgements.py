@@ -23,11 +23,11 @@ TABLE_COLUMNS = {
     "negative": ("negative", "negatives", "neg"),
     "score": ("score", "label", "relevance"),
 }
-_MORE_NEGATIVES = {f"negative_{n}": (f"negative_{n}", f"negative{n}", f"negative {n}") for n in range(33)}
+_MORE_NEGATIVES = {f"negative_{n}": (f"negative_{n}", f"negative{n}") for n in range(33)}
 _QRELS_COLUMNS = {
-    "query id": ("query-id", "query_id", "query id", "qid"),
-    "document id": ("corpus-id", "corpus_id", "corpus id", "doc_id", "docid", "pid"),
-    "score": TABLE_COLUMNS["score"],
+    "query id": ("query-id", "qid"),
+    "document id": ("corpus-id", "doc_id", "docid", "pid"),
+    "relevance score": TABLE_COLUMNS["score"],
 }
 _VALIDATION = ("validation", "dev", "valid", "val")
 _NO_HEADER = re.compile(r"(\S+)\s+(?:(?:0|Q0)\s+)?(\S+)\s+(-?\d+(?:\.\d*)?)")  # TREC's qrels, or BEIR's columns alone
@@ -170,7 +170,7 @@ def _judgements(path: Path, encoding: str | None, tally: Tally) -> Iterator[tupl
             return
     for row in read_rows(Dataset(str(path), encoding, format="table"), _QRELS_COLUMNS, {}, tally):
         query, document = (_id(row.values[role], row.place, role) for role in ("query id", "document id"))
-        yield row.place, query, document, _grade(row.values["score"], row.place)
+        yield row.place, query, document, _grade(row.values["relevance score"], row.place)
 
 
 def _read_table(data: Dataset, settings: Settings, tally: Tally) -> Collection:
