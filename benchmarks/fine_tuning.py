@@ -70,12 +70,12 @@ class Run(NamedTuple):
     scores_untrained: bool
 
 
+_LORA = {"lora.rank": 8, "stages.learning_rate": 5e-4}
 RUNS = {
     "hyperpartisan": Run(split_hyperpartisan, "classification:tiny", {}, False),
     "hyperpartisan-512": Run(split_hyperpartisan, "classification:tiny", {"stages.length": 512}, False),
-    "hyperpartisan-lora": Run(
-        split_hyperpartisan, "classification:tiny", {"lora.rank": 8, "stages.learning_rate": 5e-4}, False
-    ),
+    "hyperpartisan-lora": Run(split_hyperpartisan, "classification:tiny", _LORA, False),
+    "hyperpartisan-512-lora": Run(split_hyperpartisan, "classification:tiny", _LORA | {"stages.length": 512}, False),
     "covid-qa": Run(
         split_covid_qa,
         "qa:tiny",
