@@ -23,7 +23,7 @@ from longformer_jax.training.micro_batch import fit_step
 from longformer_jax.training.step import Batch, StageProgram
 from longformer_jax.weights.sentence_modules import SentenceModules
 
-_LORA = {"lora": {"rank": 8}, "remat": True, "micro_batch_size": 1}
+_LORA: dict[str, Any] = {"lora": {"rank": 8}, "remat": True, "micro_batch_size": 1}
 _LARGE_LED: dict[str, Any] = {
     "d_model": 1024,
     "max_encoder_position_embeddings": 16_384,
@@ -54,7 +54,7 @@ def retrieval(mesh: Mesh) -> tuple[StageProgram, Batch]:
     embedder = task.embedder = Embedder.__new__(Embedder)
     embedder.config, embedder.modules, embedder.poolings = lf.LongformerConfig(), SentenceModules(), ("mean",)
     embedder.size, embedder.has_global_tokens = embedder.config.hidden_size, False
-    batch = {}
+    batch: Batch = {}
     for side, length in (("document", 4096), ("query", 128)):
         inputs = _texts(rows, length) | {"skipped": np.zeros((rows, 1), np.int32)}
         batch |= {f"{side}_{name}": array for name, array in inputs.items()}

@@ -75,7 +75,7 @@ class TrainingPairs:
         longest = np.array([sizes[[row.document, *row.negatives]].max() for row in self.rows], int)
         self.buckets = choose_buckets(longest, length, settings.buckets)
         span = (len(prompts["query"].first) + _SPAN_TOKENS[1]) * bool(settings.spans)
-        most = max(span, *(len(piece.first) for piece in query_pieces)) + self._specials
+        most = max([span, *(len(piece.first) for piece in query_pieces)]) + self._specials
         self.query_length = padded_length(most, min(length, settings.max_query_tokens))
         self._epoch = functools.lru_cache(maxsize=1)(lambda size, *seed: epoch_batches(self.buckets, size, seed))
 

@@ -123,8 +123,8 @@ class RetrievalTask(Task[Pretrained]):
             logger.warning("A first token that is not global sees only its neighbours, so the model gets mean pooling.")
             poolings = ("mean",)
         prompts = {x: modules.prompt_for(x) if data[f"{x}_prompt"] is None else data[f"{x}_prompt"] for x in _SIDES}
-        changes = {"poolings": poolings, "prompts": {**modules.prompts, **prompts}, "similarity": "cosine"}
-        self._prepare(config, tokenizer, dataclasses.replace(modules, **changes))
+        modules = dataclasses.replace(modules, poolings=poolings, prompts={**modules.prompts, **prompts})
+        self._prepare(config, tokenizer, dataclasses.replace(modules, similarity="cosine"))
         if lacking := getattr(config, "beyond_transformers", ()):
             logger.warning("sentence-transformers will not open the model, for its %s.", " and ".join(lacking))
         elif self.embedder.has_global_tokens:
@@ -173,7 +173,7 @@ class RetrievalTask(Task[Pretrained]):
         drawn = pairs.draw(
             pairs.members(stage, step), stage.batch_size, np.random.default_rng([self.config.seed, step, 1])
         )
-        batch = {}
+        batch: Batch = {}
         for side, pieces, length in (
             ("document", drawn.documents, drawn.length),
             ("query", drawn.queries, pairs.query_length),
@@ -283,7 +283,7 @@ class RetrievalTask(Task[Pretrained]):
         embedder.tally.report("Training")
         prompts = {side: embedder.prompt_piece(embedder.modules.prompt_for(side)) for side in _SIDES}
         room = length - embedder.layout.special_count
-        return TrainingPairs(*self.training, *pieces, prompts, room, length, data, self.config.seed)
+        return TrainingPairs(*self.training, pieces[0], pieces[1], prompts, room, length, data, self.config.seed)
 
 
 def _documents_for(queries: Sequence[Example], collection: Collection, least: int) -> list[Example]:

@@ -212,7 +212,7 @@ class StageProgram:
         def encode_all(trainable: Params) -> Any:
             return lax.map(lambda micro_batch: encode(trainable, *micro_batch), (batch, numbers))
 
-        def product(trainable: Params, rows: Any, numbers: jax.Array, cached: Any) -> tuple[jax.Array, None]:
+        def product(trainable: Params, rows: Any, numbers: jax.Array, cached: Any) -> tuple[Any, None]:
             encodings = encode(trainable, rows, numbers)
             return sum((encodings[name] * cached[name]).sum() for name in encodings), None
 

@@ -71,7 +71,7 @@ def merged(base: Tensors, settings: JsonDict, adapter: Tensors, origin: str) -> 
             arrays[_in_base(name, base) or name] = array
     for (module, is_table), own in factors.items():
         name = _in_base(f"{module}.weight", arrays) or _in_base(f"{module}.kernel", arrays)
-        if name is None or len(own) < 2:
+        if not name or len(own) < 2:
             raise UsageError(f"{origin} adapts {module}, which it or its base model lacks. Check the base's name.")
         alphas = settings.get("alpha_pattern") or {}
         alpha = next((x for key, x in alphas.items() if re.fullmatch(rf"(.*\.)?({key})", module)), None)
@@ -86,11 +86,11 @@ def merged(base: Tensors, settings: JsonDict, adapter: Tensors, origin: str) -> 
     return arrays
 
 
-def _in_base(name: str, base: Iterable[str]) -> str | None:
+def _in_base(name: str, base: Iterable[str]) -> str:
     """Only a model with a head has its encoder's name in front, and the two files may differ in that."""
     ends = (name, name.partition(".")[2])
     found = [x for x in base if x == name] or [x for x in base if x in ends or x.partition(".")[2] == name]
-    return found[0] if len(found) == 1 else None
+    return found[0] if len(found) == 1 else ""
 
 
 def laid_out(

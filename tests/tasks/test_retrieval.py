@@ -97,7 +97,7 @@ def loss_and_gradients(task, stage, mesh, rows_per_device, weights):
     return float(metrics["loss"]), {name: weights[name] - np.asarray(state.params[name]) for name in program.trainable}
 
 
-@needs("slow", but="^1-1-2$")
+@needs("slow")
 @pytest.mark.parametrize(("devices", "fsdp", "rows"), [(1, 1, 2), (1, 1, 7), (4, 1, 1), (4, 2, 2)])
 def test_loss_and_gradients_are_those_of_one_large_batch_with_dropout(tmp_path, devices, fsdp, rows, full_precision):
     import optax
