@@ -38,7 +38,11 @@ def test_a_run_predicts_from_its_best_weights_and_from_its_model(expected):
 
 
 @needs("slow", but="1-")
-@pytest.mark.parametrize("name", ["char-lm", "classification"])
+@pytest.mark.parametrize(
+    ("expected", "name"),
+    [(n, name) for n in range(1, NEWEST + 1) for name in ("char-lm", "classification", "lora")[: 2 + (n > 1)]],
+    indirect=["expected"],
+)
 def test_runs_resume(name, expected, capsys, caplog):
     run = expected["runs"][name]
     lf.train(run["config"] | {"dtype": "float32"}, name)

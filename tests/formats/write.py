@@ -44,7 +44,12 @@ def write_runs():
     labels = {"task": "classification", "init_from": "start", "data": {"path": "rows.jsonl"}, "stages": stages}
     write_model(Path("start"), num_attention_heads=2, hidden_dropout_prob=0.1, global_tokens="special", **SMALL)
     runs = {}
-    for name, config in (("char-lm", characters), ("classification", labels | {"log_every": 1})):
+    labels["log_every"] = 1
+    for name, config in {
+        "char-lm": characters,
+        "classification": labels,
+        "lora": labels | {"lora": {"rank": 2}},
+    }.items():
         lf.train(config | {"max_steps": 2}, name)
         shutil.rmtree(Path(name, "tensorboard"))
         for mark in Path(name).rglob("commit_success.txt"):
@@ -54,6 +59,8 @@ def write_runs():
             lf.train(config | {"max_steps": 4}, copy := shutil.copytree(Path(name), Path(scratch, name)))
             runs[name] = {"config": config | {"max_steps": 4}, "losses": [line["loss"] for line in results(copy)]}
     shutil.rmtree("start")
+    settings = Path("lora/adapter/adapter_config.json")
+    settings.write_text(settings.read_text().replace(str(Path.cwd().resolve()), "/elsewhere"))
     return runs
 
 
@@ -73,6 +80,7 @@ def write_models():
         "modernbert": "ModernBertForMaskedLM",
         "char-lm/model": "CharLM",
         "classification/model": "LongformerForSequenceClassification",
+        "lora/adapter": "LongformerForSequenceClassification",
         "pooled": "LongformerForMaskedLM",
         "led": "LEDForConditionalGeneration",
     }
