@@ -20,7 +20,8 @@ from longformer_jax.training.lora import Adaptation, merged
 from longformer_jax.training.run import checkpoints
 from longformer_jax.training.run.model import model_folder
 from longformer_jax.training.step import StageProgram
-from tests.encoder.samples import randomized
+from tests.encoder.samples import TEXT, randomized, write_source
+from tests.led.samples import write_bart
 from tests.needs import needs
 from tests.tasks.samples import COLOURS, started, task_config, text_with, tiny_config, write_lines, write_model
 from tests.training.runs import one_device, regression_config, results
@@ -295,3 +296,22 @@ def test_a_folder_of_the_users_is_not_replaced(tmp_path):
     (tmp_path / "base").mkdir()
     with pytest.raises(UsageError, match="has a base but is not a run's folder"):
         lf.train(regression_config(freeze="bias"), tmp_path)
+
+
+@needs("slow")
+@pytest.mark.parametrize("name", ["mlm", "summarization"])
+def test_a_short_model_is_made_long_and_adapted(tmp_path, name):
+    if name == "mlm":
+        write_source(tmp_path / "short")
+        (data := tmp_path / "book.txt").write_text(TEXT[:3000], encoding="utf-8")
+    else:
+        write_bart(tmp_path / "short", max_length=12)
+        data = write_lines(tmp_path / "rows.jsonl", [{"text": x * 3, "summary": x} for x in ("the ", "name ", "of ")])
+    config = lf.load_config(name)
+    config.update(init_from=str(tmp_path / "short"), max_steps=2, lora={"rank": 2}, mesh={"data": 1}, remat=False)
+    config.update(data={"path": str(data)}, stages={"length": 32, "batch_size": 2, "learning_rate": 0.01})
+    model = lf.train(config, tmp_path / "run")
+    assert_same_weights(lf.load_model(tmp_path / "run" / "adapter"), model)
+    before, after = named_arrays(lf.load_model(tmp_path / "run" / "base")), named_arrays(model)
+    changed = {key for key in after if not np.array_equal(before[key], after[key])}
+    assert changed == {key for key in after if key.endswith(".kernel") and "layers." in key}
