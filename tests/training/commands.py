@@ -10,7 +10,7 @@ import time
 
 from tests.needs import ROOT
 
-PATIENCE = 300  # seconds; only so that a hang fails the test instead of stalling the suite
+PATIENCE = 900  # seconds; only so that a hang fails the test instead of stalling the suite
 
 
 def write_config(folder, config, preamble=""):

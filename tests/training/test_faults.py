@@ -150,7 +150,7 @@ def test_a_download_that_a_kill_cut_short(tmp_path):
             self.rfile.read(len(requests) == 1)  # stalls until the client is gone
 
     digest = hashlib.md5(contents).hexdigest()
-    preamble = f"from longformer_jax.data import corpora\ncorpora.MD5['enwik8'] = {digest!r}"
+    preamble = f"from longformer_jax.data.readers import corpora\ncorpora.MD5['enwik8'] = {digest!r}"
     config = write_config(tmp_path, char_lm_config(data={"dataset": "enwik8"}, max_steps=1), preamble)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
