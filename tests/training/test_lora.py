@@ -97,7 +97,8 @@ def test_the_factors_act_and_learn_as_their_product_would(name, full_precision):
 
 def write_adapter(folder, name, copies=(), **lora):
     """Gives the model that it should stand for."""
-    (model := randomized(*MODELS[name]())).save_pretrained(folder / "base")
+    model = randomized(*MODELS[name]())
+    (model := with_arrays(model, with_copies(named_arrays(model), dict(copies)))).save_pretrained(folder / "base")
     params = trained_at_random(adapted := adaptation(model, copies, lora={"rank": 2, "alpha": 3} | lora))
     settings, tensors = adapted.as_peft(params, str(folder / "base"))
     (folder / "adapter").mkdir()

@@ -10,7 +10,7 @@ from jax.sharding import Mesh
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError
 from longformer_jax.files import JsonDict
-from longformer_jax.models.pretrained import Params
+from longformer_jax.models.pretrained import Params, with_copies
 from longformer_jax.tasks.task import Task
 from longformer_jax.training.config import split_stages
 from longformer_jax.training.micro_batch import check_rows_are_independent
@@ -69,6 +69,7 @@ def _begin(task: Task, workdir: Workdir, mesh: Mesh) -> tuple[Start, Arrays]:
     if source is None:
         logger.warning("There is no init_from, so the frozen weights stay as build_model makes them.")
     weights = {name: x.astype(adaptation.shapes[name].dtype, copy=False) for name, x in on_host(weights).items()}
+    weights = with_copies(weights, adaptation.copies)  # as an adapter gives each copy its original's factors
     return Start(programs, 0, programs[0].first_state(weights), base_record(adaptation, weights)), weights
 
 
