@@ -118,6 +118,6 @@ class TrainingPairs:
     def _span(self, document: Piece, random: np.random.Generator) -> Piece:
         prompt, text = self.prompts["query"], document.first[len(self.prompts["document"].first) :]
         size = random.integers(*_SPAN_TOKENS, endpoint=True)
-        start = random.integers(max(0, len(text) - size) + 1)
+        start = random.integers(max(0, len(text) - int(size)) + 1)
         ids = np.concatenate([prompt.first, text[start : start + size]])
         return prompt._replace(first=ids[: self.query_length - self._specials])
