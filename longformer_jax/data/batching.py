@@ -1,6 +1,7 @@
 """Which sequences a training step reads: buckets by length, so that few shapes are compiled, and epochs."""
 
 import functools
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,28 @@ def epoch_batches(buckets: np.ndarray, batch_size: int, seed: tuple[int, ...]) -
     longest_first = shuffled[np.argsort(-buckets[shuffled], kind="stable")]
     batches = np.split(longest_first, range(batch_size, len(buckets), batch_size))
     return [batches[number] for number in random.permutation(len(batches))]
+
+
+class Epochs:
+    """Which rows a stage's step reads. `buckets` has each row's padded length."""
+
+    def __init__(self, buckets: np.ndarray, seed: int) -> None:
+        self.buckets = buckets
+        self._batches = functools.lru_cache(maxsize=1)(lambda size, *rest: epoch_batches(buckets, size, (seed, *rest)))
+
+    def members(self, stage: Any, step: int) -> np.ndarray:
+        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
+        return self._batches(stage.batch_size, stage.first_step, epoch)[number]
+
+    def length(self, members: np.ndarray) -> int:
+        return int(self.buckets[members].max())
+
+    def steps_with_new_lengths(self, stage: Any, step: int) -> list[int]:
+        """Every epoch has batches of the same lengths, so the rest of this one and the next show them all."""
+        first_steps: dict[int, int] = {}
+        for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):
+            first_steps.setdefault(self.length(self.members(stage, later)), later)
+        return list(first_steps.values())
 
 
 def sequence_starts(size: int, length: int, seed: tuple[int, ...], step: int, rows: int) -> list[int]:

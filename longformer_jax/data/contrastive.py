@@ -1,12 +1,11 @@
 """The batches that train an embedder: documents, their queries, and which documents may be a query's negatives."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from longformer_jax.data.batching import choose_buckets, epoch_batches, padded_length
+from longformer_jax.data.batching import Epochs, choose_buckets, padded_length
 from longformer_jax.data.examples import Example
 from longformer_jax.data.sequences import Piece
 
@@ -50,7 +49,7 @@ class TrainingPairs:
         seed: int,
     ) -> None:
         self.queries, self.documents, self.prompts = query_pieces, document_pieces, prompts
-        self.settings, self.seed, self._specials = settings, seed, length - room
+        self.settings, self._specials = settings, length - room
         first_copies: dict[tuple[str, str], int] = {}
         numbers = {x.id: first_copies.setdefault((x.title, x.document), n) for n, x in enumerate(documents)}
         self._distinct = list(first_copies.values())
@@ -73,20 +72,15 @@ class TrainingPairs:
 
         sizes = np.array([min(room, len(piece.first)) for piece in document_pieces]) + self._specials
         longest = np.array([sizes[[row.document, *row.negatives]].max() for row in self.rows], int)
-        self.buckets = choose_buckets(longest, length, settings.buckets)
+        self.epochs = Epochs(choose_buckets(longest, length, settings.buckets), seed)
         span = (len(prompts["query"].first) + _SPAN_TOKENS[1]) * bool(settings.spans)
         most = max([span, *(len(piece.first) for piece in query_pieces)]) + self._specials
         self.query_length = padded_length(most, min(length, settings.max_query_tokens))
-        self._epoch = functools.lru_cache(maxsize=1)(lambda size, *seed: epoch_batches(self.buckets, size, seed))
-
-    def members(self, stage: Any, step: int) -> np.ndarray:
-        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
-        return self._epoch(stage.batch_size, self.seed, stage.first_step, epoch)[number]
 
     def draw(self, members: np.ndarray, batch_size: int, random: np.random.Generator) -> Drawn:
         """Rows repeat to fill an epoch's last batch, and then count neither as queries nor as negatives."""
         rows = [self.rows[member] for member in np.resize(members, min(batch_size, len(self.rows)))]
-        length, width = int(self.buckets[members].max()), 1 + self.negative_count
+        length, width = self.epochs.length(members), 1 + self.negative_count
         numbers = np.array([[row.document, *self._negatives(row, random)] for row in rows]).ravel()
         documents = [self._part(number, length - self._specials, random) for number in numbers]
         is_query = np.ones((len(rows), self._query_count + self.settings.spans), bool)

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from ml_collections import ConfigDict
 from tqdm.auto import tqdm
 
-from longformer_jax.data.batching import choose_buckets, epoch_batches
+from longformer_jax.data.batching import Epochs, choose_buckets
 from longformer_jax.data.examples import Example, Tally, digest, split_off, warn_if_shared
 from longformer_jax.data.readers.locations import READING_OPTIONS, Dataset, check_apart, check_one_split
 from longformer_jax.data.readers.tables import has_label_folders
@@ -62,7 +62,7 @@ class TrainingSet(NamedTuple):
     """The training set, cut for one length."""
 
     rows: list[TrainingRow]
-    buckets: np.ndarray  # each row's padded length
+    epochs: Epochs
     global_count: int  # for global tokens
 
 
@@ -126,7 +126,6 @@ class FineTuningTask(Task[Model]):
         self.settings = dict(self.PREDICTOR.SETTINGS) | {key: data[key] for key in keys if key in data}
         self.PREDICTOR.check_settings(self.settings)
         self._training_set = functools.cache(self._tokenize)
-        self._epoch = functools.lru_cache(maxsize=1)(self._draw_epoch)
 
     @abc.abstractmethod
     def metrics(self) -> Sequence[Metric]:
@@ -219,20 +218,16 @@ class FineTuningTask(Task[Model]):
         return weights_for(model, arrays, source)
 
     def batch(self, stage: Stage, step: int) -> Batch:
-        training_set, members = self._training_set(stage.length), self._members(stage, step)
+        training_set = self._training_set(stage.length)
+        members = training_set.epochs.members(stage, step)
         count = min(stage.batch_size, len(training_set.rows))
         rows = [training_set.rows[member] for member in np.resize(members, count)]  # repeats keep the shape
-        length, random = int(training_set.buckets[members].max()), np.random.default_rng([self.config.seed, step, 0, 1])
+        length, random = training_set.epochs.length(members), np.random.default_rng([self.config.seed, step, 0, 1])
         batch = self.collate(rows, length, min(training_set.global_count, length), random)
         return batch | {"is_new": np.arange(count) < len(members)}
 
     def steps_to_compile(self, stage: Stage, step: int) -> list[int]:
-        """Every epoch has batches of the same lengths, so the rest of this one and the next show them all."""
-        buckets = self._training_set(stage.length).buckets
-        first_steps: dict[int, int] = {}
-        for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):
-            first_steps.setdefault(int(buckets[self._members(stage, later)].max()), later)
-        return list(first_steps.values())
+        return self._training_set(stage.length).epochs.steps_with_new_lengths(stage, step)
 
     def loss(self, model: Model, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
         return jax.tree.map(lambda per_row: per_row * batch["is_new"], self.row_losses(model, batch, dropout_key))
@@ -312,14 +307,8 @@ class FineTuningTask(Task[Model]):
         )
         logger.info("An epoch's rows, by padded length: %s.", shapes)
         has_texts = global_count > 1 and rows[0].pieces[0].second is not None
-        return TrainingSet(rows, buckets, global_count + has_texts * (-global_count % _GLOBALS_STEP))
-
-    def _members(self, stage: Stage, step: int) -> np.ndarray:
-        epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
-        return self._epoch(stage.length, stage.batch_size, stage.first_step, epoch)[number]
-
-    def _draw_epoch(self, length: int, batch_size: int, first_step: int, epoch: int) -> list[np.ndarray]:
-        return epoch_batches(self._training_set(length).buckets, batch_size, (self.config.seed, first_step, epoch))
+        global_count += has_texts * (-global_count % _GLOBALS_STEP)
+        return TrainingSet(rows, Epochs(buckets, self.config.seed), global_count)
 
 
 def with_epochs(stage: Mapping[str, Any], length: int, rows: int) -> JsonDict:

@@ -171,7 +171,7 @@ class RetrievalTask(Task[Pretrained]):
         """A row's sequences lie end to end in its arrays, so that all of them count as its tokens."""
         pairs, embedder = self._pairs(stage.length), self.embedder
         drawn = pairs.draw(
-            pairs.members(stage, step), stage.batch_size, np.random.default_rng([self.config.seed, step, 1])
+            pairs.epochs.members(stage, step), stage.batch_size, np.random.default_rng([self.config.seed, step, 1])
         )
         batch: Batch = {}
         for side, pieces, length in (
@@ -183,10 +183,7 @@ class RetrievalTask(Task[Pretrained]):
         return batch | {"is_query": drawn.is_query, "is_candidate": drawn.is_candidate}
 
     def steps_to_compile(self, stage: Stage, step: int) -> list[int]:
-        pairs, first_steps = self._pairs(stage.length), dict[int, int]()
-        for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):
-            first_steps.setdefault(int(pairs.buckets[pairs.members(stage, later)].max()), later)
-        return list(first_steps.values())
+        return self._pairs(stage.length).epochs.steps_with_new_lengths(stage, step)
 
     def encode(self, model: Pretrained, batch: DeviceBatch, dropout_key: jax.Array) -> dict[str, jax.Array]:
         """`query_vectors` and `document_vectors`, of unit length, each `[rows, texts in a row, features]`."""

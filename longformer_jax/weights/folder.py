@@ -104,10 +104,14 @@ def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> N
     if (folder / CONFIG).exists() and "model_type" not in read_json(folder / CONFIG):
         raise UsageError(f"{folder} holds a {CONFIG} that is not a model's. Save to another folder.")
     folder.mkdir(parents=True, exist_ok=True)
-    with replacing(folder / WEIGHTS) as temporary:
+    write_arrays(folder / WEIGHTS, arrays)
+    write_json(folder / CONFIG, config)
+
+
+def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+    with replacing(path) as temporary:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         temporary.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
-    write_json(folder / CONFIG, config)
 
 
 def read_config(source: Source, newest_version: int) -> JsonDict:

@@ -4,7 +4,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 
 from longformer_jax.devices.mesh import local_copy
@@ -16,7 +15,7 @@ from longformer_jax.training.lora import Adaptation
 from longformer_jax.training.run.checkpoints import checksum
 from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.weights.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from longformer_jax.weights.folder import Arrays, Source, write_folder
+from longformer_jax.weights.folder import Arrays, Source, write_arrays, write_folder
 
 
 def on_host(params: Params) -> Arrays:
@@ -53,8 +52,7 @@ def read_frozen(folder: Path, model: nnx.Module, record: JsonDict) -> Arrays:
 def write_adapter(workdir: Workdir, adaptation: Adaptation, params: Arrays) -> None:
     settings, tensors = adaptation.as_peft(params, str(workdir.base.resolve()))
     with replacing_folder(workdir.adapter) as draft:
-        contiguous = {name: np.ascontiguousarray(array) for name, array in tensors.items()}
-        (draft / ADAPTER_WEIGHTS).write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
+        write_arrays(draft / ADAPTER_WEIGHTS, tensors)
         write_json(draft / ADAPTER_CONFIG, settings)
 
 
