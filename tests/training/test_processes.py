@@ -3,12 +3,14 @@
 import contextlib
 import signal
 
+import numpy as np
 import pytest
 from flax import nnx
 
 import longformer_jax as lf
 from longformer_jax.training.run.checkpoints import numbers as steps
 from tests.needs import needs
+from tests.tasks.test_retrieval import KEYS, triples
 from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
 from tests.training.runs import BestCharLM, char_lm_config, results
 
@@ -64,6 +66,24 @@ def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_die
     assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in alone], rel=1e-4)
     assert [ours[2], ours[-1]] == [pytest.approx(alone[2], rel=1e-4), pytest.approx(alone[-1], rel=1e-3)]
     assert len(list((workdir / "tensorboard").iterdir())) == 6  # one for each start
+
+
+def test_retrieval_with_lora_on_two_processes_is_that_on_one_device(tmp_path):
+    """Half of a query's negatives lie on the other process, and so do half of the frozen weights."""
+    config = triples(tmp_path, count=14, **{"lora.rank": 2, "stages.epochs": 2, "dtype": "float32"})
+    file, mesh = write_config(tmp_path, config.to_dict()), ("--config.mesh.data=2", "--config.mesh.fsdp=2")
+    for stop in (["--config.max_steps=2"], []):
+        with two_processes(file, tmp_path / "run", *mesh, *stop) as both:
+            for training in both:
+                training.ends_with(0)
+    lf.train(config, tmp_path / "alone")
+    ours, alone = results(tmp_path / "run"), results(tmp_path / "alone")
+    assert [line["loss"] for line in ours] == pytest.approx([line["loss"] for line in alone], rel=1e-4)
+    texts = [" ".join(KEYS)]
+    wanted = lf.embed(tmp_path / "alone" / "model", texts)
+    assert np.abs(lf.embed(tmp_path / "start", texts) - wanted).max() > 0.01
+    for folder in ("model", "adapter"):
+        np.testing.assert_allclose(lf.embed(tmp_path / "run" / folder, texts), wanted, atol=1e-3)
 
 
 @pytest.mark.parametrize(
