@@ -109,18 +109,22 @@ def question_answering(data: Path, count: int = 60) -> Findings:
     )
 
 
-def roberta_recipes(data: Path, count: int = 24) -> Findings:
+def roberta_recipes(data: Path, count: int = 48) -> Findings:
     """Whether the converter's choices, which were made on BERT's kin, suit a fine-tuned RoBERTa."""
     source = Source(ROBERTA_ANSWERER, "ForQuestionAnswering")
     questions = covid_questions(data, source, count)
-    theirs = answer_f1([source_answer(source, x["question"], x["context"]) for x in questions], questions).mean()
-    yield f"{len(questions)} questions: F1 {theirs:.3f} for the source on pieces", None
+    theirs = answer_f1([source_answer(source, x["question"], x["context"]) for x in questions], questions)
+    yield f"{len(questions)} questions: F1 {theirs.mean():.3f} for the source on pieces", None
     recipes: dict[str, Any] = {
         "our defaults": {},
+        "window 256": {"window": 256},
+        "window 512": {"window": 512},
         "copied positions and window 512": {"positions": "copy", "window": 512},
     }
     for name, options in recipes.items():
         with tempfile.TemporaryDirectory() as folder:
             lf.convert(ROBERTA_ANSWERER, folder, **options)
-            f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions)], questions).mean()
-        yield f"F1 {f1:.3f} with {name}", None if options else f1 >= 0.9 * theirs
+            f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions)], questions)
+        error = (f1 - theirs).std() / np.sqrt(len(f1))
+        line = f"F1 {f1.mean():.3f} with {name}, and a standard error of {error:.3f} for the difference"
+        yield (line, None) if options else (f"{line}, at least 0.9 of the source's", f1.mean() >= 0.9 * theirs.mean())
