@@ -114,6 +114,7 @@ def main() -> None:
     parser.add_argument("--workdir", type=Path, default=Path("runs/fine-tuning"), metavar="DIR")
     parser.add_argument("--global_tokens", choices=("special", "none"), help="in place of the converted model's")
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), default="auto", help="of training's matmuls")
+    parser.add_argument("--learning_rate", type=float, help="in place of the run's own; give each its own --workdir")
     arguments = parser.parse_args()
     keep_freed_memory()
     run, home = (
@@ -130,6 +131,8 @@ def main() -> None:
     config.update_from_flattened_dict(paths | run.changes | {"dtype": arguments.dtype})
     if arguments.global_tokens:
         config.model.global_tokens = arguments.global_tokens
+    if arguments.learning_rate:
+        config.stages.learning_rate = arguments.learning_rate
     began = time.perf_counter()
     lf.train(config, home / "run")
     print(f"Training took {(time.perf_counter() - began) / 60:.1f} minutes.", flush=True)
