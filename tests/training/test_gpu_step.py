@@ -96,4 +96,5 @@ def test_the_other_encoders_steps_contain_the_kernels(family, card):
         config = lf.ModernBertConfig(num_hidden_layers=2)  # a full layer and a local one
     program, batch = mlm_program(card_mesh(card), rows=1, model=config)
     text = program.compile(program.trace(batch, 1)).as_text()
-    assert kernels_in(text, "mosaic" if (family, card) == ("ModernBERT", "h100") else "triton") == KERNELS
+    expected = KERNELS | {"backward_global_keys"} if family == "MPNet" else KERNELS  # it alone has global tokens
+    assert kernels_in(text, "mosaic" if (family, card) == ("ModernBERT", "h100") else "triton") == expected
