@@ -94,6 +94,10 @@ def answer_f1(answers: list[str], questions: list[dict[str, Any]]) -> np.ndarray
     return np.array([score_answer(x, tuple(own["answers"]))[1] for x, own in zip(answers, questions, strict=True)])
 
 
+def standard_error(differences: np.ndarray) -> float:
+    return float(differences.std() / np.sqrt(len(differences)))
+
+
 def question_answering(data: Path, count: int = 60) -> Findings:
     source, pipeline = Source(ANSWERER, "ForQuestionAnswering"), lf.Pipeline(ANSWERER)
     questions = covid_questions(data, source, count)
@@ -101,7 +105,7 @@ def question_answering(data: Path, count: int = 60) -> Findings:
     theirs, their_seconds = timed(lambda: [source_answer(source, x["question"], x["context"]) for x in questions])
     f1, their_f1 = answer_f1(ours, questions), answer_f1(theirs, questions)
     yield f"{len(questions)} questions: {seconds:.0f} s with compiling, and {their_seconds:.0f} s for the source", None
-    yield f"the difference in F1 has a standard error of {(f1 - their_f1).std() / np.sqrt(len(f1)):.3f}", None
+    yield f"the difference in F1 has a standard error of {standard_error(f1 - their_f1):.3f}", None
     share = f1.mean() / their_f1.mean()
     yield (
         f"F1 {f1.mean():.3f}, or {share:.2f} of the source's {their_f1.mean():.3f} on pieces, at least 0.9",
@@ -125,6 +129,6 @@ def roberta_recipes(data: Path, count: int = 48) -> Findings:
         with tempfile.TemporaryDirectory() as folder:
             lf.convert(ROBERTA_ANSWERER, folder, **options)
             f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions)], questions)
-        error = (f1 - theirs).std() / np.sqrt(len(f1))
+        error = standard_error(f1 - theirs)
         line = f"F1 {f1.mean():.3f} with {name}, and a standard error of {error:.3f} for the difference"
         yield (line, None) if options else (f"{line}, at least 0.9 of the source's", f1.mean() >= 0.9 * theirs.mean())
