@@ -1,5 +1,6 @@
 """A tiny encoder with a tokenizer of whole words, and short runs of the end tasks."""
 
+import csv
 import json
 
 import transformers
@@ -14,6 +15,7 @@ FILLER = ["the", "of", "and", "to", "in", "was"]
 COLOURS, NAMES, PLACES = ["red", "green", "blue"], ["Ann", "Bob"], ["Rome", "Oslo"]
 WORDS = [*FILLER, *COLOURS, *NAMES, *PLACES, "who", "where", "Lee", "##s", "?"]
 LENGTH = 32
+TEXTS = ["the red of", "", "to " * 20 + "blue", "green " + "and " * 50, "in green"]
 
 
 def word_tokenizer():
@@ -81,3 +83,16 @@ def in_transformers(folder, auto_class):
     model, report = getattr(transformers, auto_class).from_pretrained(folder, output_loading_info=True)
     assert not report["missing_keys"]
     return model.eval().requires_grad_(False), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def write_csv(path, rows, header=("text", "label")):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([header, *rows])
+    return path
+
+
+def classification_arguments(home, workdir):
+    changes = {"init_from": home / "start", "data.path": home / "train.csv", "stages.epochs": 5, "log_every": 1}
+    changes |= {"stages.batch_size": 8, "stages.learning_rate": 0.01, "model.hidden_dropout_prob": 0.05}
+    flags = [f"--config.{key}={value}" for key, value in changes.items()]
+    return ["train", "--config", "classification", "--workdir", str(workdir), *flags]

@@ -1,10 +1,8 @@
 import csv
 import json
 import shutil
-import signal
 import subprocess
 import sys
-import tempfile
 import tracemalloc
 import types
 
@@ -19,13 +17,14 @@ from scipy import special
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.data.examples import Example
-from longformer_jax.tasks import runner
 from longformer_jax.tasks.classification import Classifier
 from tests.encoder.samples import call, edit_tensors, weights, write_source
 from tests.needs import DATA, ROOT, needs
 from tests.tasks.samples import (
     COLOURS,
     LENGTH,
+    TEXTS,
+    classification_arguments,
     command,
     in_transformers,
     started,
@@ -33,37 +32,12 @@ from tests.tasks.samples import (
     text_with,
     tiny_config,
     word_tokenizer,
+    write_csv,
     write_lines,
-    write_model,
 )
 from tests.training.runs import read_metrics, results
 
 pytestmark = pytest.mark.usefixtures("full_precision")
-
-TEXTS = ["the red of", "", "to " * 20 + "blue", "green " + "and " * 50, "in green"]
-
-
-def write_csv(path, rows, header=("text", "label")):
-    with path.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerows([header, *rows])
-    return path
-
-
-def arguments(home, workdir):
-    changes = {"init_from": home / "start", "data.path": home / "train.csv", "stages.epochs": 5, "log_every": 1}
-    changes |= {"stages.batch_size": 8, "stages.learning_rate": 0.01, "model.hidden_dropout_prob": 0.05}
-    flags = [f"--config.{key}={value}" for key, value in changes.items()]
-    return ["train", "--config", "classification", "--workdir", str(workdir), *flags]
-
-
-@pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    home, random = tmp_path_factory.mktemp("classification"), np.random.default_rng(0)
-    write_model(home / "start")
-    for name, count in (("train", 150), ("test", 23)):
-        write_csv(home / f"{name}.csv", [(text_with(random, [x]), x.title()) for x in random.choice(COLOURS, count)])
-    assert main(arguments(home, home / "run")) == 0
-    return home
 
 
 def test_two_commands_go_from_a_csv_to_predictions(home, capsys, tmp_path):
@@ -94,20 +68,6 @@ def test_two_commands_go_from_a_csv_to_predictions(home, capsys, tmp_path):
     assert command(capsys, "evaluate", home / "run", home / "test.csv") == {"accuracy": 1, "f1": 1, "examples": 23}
 
 
-@needs("slow")
-def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, tmp_path, monkeypatch, caplog):
-    together = lf.predict(home / "run" / "model", TEXTS)
-    assert "documents cut to fit 32 tokens: 1" in caplog.text
-    monkeypatch.setattr(runner, "_CPU_TOKENS", 16)
-    monkeypatch.setattr(runner, "_CALLS_SORTED_TOGETHER", 1)
-    monkeypatch.setattr("longformer_jax.data.batching._SHORTEST", 8)
-    table = write_csv(tmp_path / "a.csv", [(f"00{9 - n}", text) for n, text in enumerate(TEXTS)], ("Key", "body"))
-    apart = command(capsys, "predict", home / "run" / "model", table, "--id_column=key", "--text_column=body")
-    assert [x["id"] for x in apart] == ["009", "008", "007", "006", "005"]
-    for one, other in zip(apart, together, strict=True):
-        assert one["probabilities"] == pytest.approx(other["probabilities"], abs=1e-5)
-
-
 @needs("compare")
 def test_transformers_gives_the_same_probabilities_and_names(home):
     model, tokenizer = in_transformers(home / "run" / "model", "AutoModelForSequenceClassification")
@@ -118,28 +78,13 @@ def test_transformers_gives_the_same_probabilities_and_names(home):
         )
 
 
-@pytest.mark.parametrize("pooling", ["mean", "first"])
-def test_an_embedding_ignores_padding(home, capsys, pooling):
-    lines = command(capsys, "embed", home / "start", home / "test.csv", "--max_examples=2", f"--pooling={pooling}")
-    text = (home / "test.csv").read_text().splitlines()[2].partition(",")[0]
-    alone = {"input_ids": np.array(word_tokenizer()([text])["input_ids"])}
-    assert alone["input_ids"].size < LENGTH
-    alone |= {"global_indices": np.array([[0]])} if pooling == "first" else {}
-    hidden = call(lf.LongformerModel.from_pretrained(home / "start"), **alone).last_hidden_state[0]
-    assert [line["id"] for line in lines] == [0, 1]
-    np.testing.assert_allclose(lines[1]["embedding"], hidden[0] if pooling == "first" else hidden.mean(0), atol=1e-5)
-    if pooling == "mean":
-        np.testing.assert_allclose(lf.embed(home / "start", ["the", text])[1], hidden.mean(0), atol=1e-5)
-        assert lf.embed(home / "start", []).shape == (0, 24)
-
-
 @needs("slow")
 def test_a_resumed_run_equals_an_unbroken_one_without_its_starting_model(home, tmp_path):
     for name in ("start", "train.csv"):
         (shutil.copytree if name == "start" else shutil.copy)(home / name, tmp_path / name)
-    assert main([*arguments(tmp_path, tmp_path / "run"), "--config.max_steps=34"]) == 0
+    assert main([*classification_arguments(tmp_path, tmp_path / "run"), "--config.max_steps=34"]) == 0
     shutil.rmtree(tmp_path / "start")
-    assert main(arguments(tmp_path, tmp_path / "run")) == 0
+    assert main(classification_arguments(tmp_path, tmp_path / "run")) == 0
     assert results(tmp_path / "run") == results(home / "run")
     for file in (home / "run" / "model").iterdir():
         assert (tmp_path / "run" / "model" / file.name).read_bytes() == file.read_bytes()
@@ -282,30 +227,6 @@ def test_bad_training_data_is_refused_before_anything_is_written(home, tmp_path,
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        (["--model=start"], "no task's head"),
-        (["--data=body.csv"], "only ['body']. Set --text_column"),
-        (["--data=broken.csv"], "Line 3 of broken.csv"),
-        (["--output=test.csv", "--data=test.csv"], "is the data file"),
-        (["--output=out.parquet"], "does not write .parquet"),
-        (["--output=run/model/task.json"], "a part of the model"),
-        (["--question_column=q"], "not for this model"),
-        (["--id_column=key"], "no column 'key'"),
-        (["--length=33"], "takes 32 tokens"),
-    ],
-)
-def test_a_bad_predict_command_leaves_the_output_alone(home, capsys, monkeypatch, flags, message):
-    monkeypatch.chdir(home)
-    (home / "body.csv").write_text("body\nred\n")
-    (home / "broken.csv").write_text("id,text\n1,red\n2,a,b\n")
-    (home / "out.jsonl").write_text("earlier")
-    assert main(["predict", "--model=run", "--data=test.csv", "--output=out.jsonl", *flags]) == 2
-    assert message in capsys.readouterr().err
-    assert (home / "out.jsonl").read_text() == "earlier"
-
-
 def test_a_head_is_kept_only_for_the_same_labels(home, tmp_path, caplog):
     rows = [(f"text {number}", x.title()) for number, x in enumerate([*COLOURS * 3, "pink"])]
     for count, changes, names in (
@@ -349,11 +270,6 @@ def test_the_hyperpartisan_example_splits_the_corpus_into_disjoint_parts(tmp_pat
     assert sum(map(len, bodies)) == len(set().union(*bodies)) == 643
 
 
-def test_one_string_is_not_a_list_of_letters(home):
-    with pytest.raises(ValueError, match="Give a list"):
-        lf.predict(home / "run" / "model", "red")
-
-
 @needs("slow")
 def test_only_a_global_token_reaches_far_evidence():
     """Two layers of window 4 reach 4 tokens, and the evidence is at least 16 away."""
@@ -382,31 +298,6 @@ def test_only_a_global_token_reaches_far_evidence():
     assert accuracy_on_new_batches(np.full((32, 1), -1)) < 0.58
 
 
-def test_sigterm_cleans_up_as_ctrl_c_does(home, tmp_path, monkeypatch):
-    def decide(*_):
-        assert len(list(tmp_path.iterdir())) == 2  # the output's draft, and the run's model
-        signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(Classifier, "decide", decide)
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with pytest.raises(SystemExit, match="143"):
-        main(["predict", f"--model={home / 'run'}", f"--data={home / 'test.csv'}", f"--output={tmp_path / 'a.jsonl'}"])
-    assert not list(tmp_path.iterdir())
-    assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
-
-
-def test_a_lack_of_memory_gets_a_short_message(home, capsys, monkeypatch):
-    monkeypatch.setattr(Classifier, "pieces", lambda *_: np.empty(2**55))
-    assert main(["predict", f"--model={home / 'run'}", f"--data={home / 'test.csv'}"]) == 2
-    assert "ran out of memory (Unable to allocate" in capsys.readouterr().err
-
-
-def test_a_row_without_an_id_does_not_get_anothers(home, capsys, tmp_path):
-    rows = [{"text": "red"}, {"text": "blue", "id": 0}, {"text": "of", "id": float("nan")}]
-    lines = command(capsys, "predict", home / "run", write_lines(tmp_path / "a.jsonl", rows))
-    assert [line["id"] for line in lines] == [None, 0, None]
-
-
 def test_scoring_holds_no_rows():
     classifier = Classifier(tiny_config(num_labels=2000), word_tokenizer(), Classifier.SETTINGS)
     tracemalloc.start()
@@ -423,7 +314,7 @@ def test_the_model_folder_is_kept_when_best_is_lost(home, tmp_path):
     (run / "model.json").unlink()
     edit_tensors(run / "model", lambda x: x | {"classifier.out_proj.weight": 2 * x["classifier.out_proj.weight"]})
     assert lf.predict(run, TEXTS) == lf.predict(run / "model", TEXTS) != lf.predict(home / "run", TEXTS)
-    assert main(arguments(home, run)) == 0
+    assert main(classification_arguments(home, run)) == 0
 
 
 @pytest.mark.parametrize("given", ["balanced", {"red": 0.75, "Blue": 1.5}, (1.5, 0.75)])
