@@ -73,9 +73,14 @@ def no_network(tmp_path_factory):
 
 @pytest.fixture(autouse=True, scope="session")
 def no_kernel_check():
-    """On a card, each of the many small runs would start child processes first."""
+    """On a card, the suite is the kernels' check, and each of its many kinds of call would start a process first."""
+    from longformer_jax.attention.selfcheck import gate
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("longformer_jax.selfcheck.kernel_check._has_gpu", lambda: False)
+        settle = gate._settle
+        patch.setattr(
+            gate, "_settle", lambda kind, device: kind.backend in ("mosaic", "triton") or settle(kind, device)
+        )
         yield
 
 

@@ -62,7 +62,7 @@ def entry(name: str, work: Workload, note: str = "") -> Entry:
 def available(work: Workload) -> list[str]:
     """Our back ends that run on this device, the one meant to be fastest first."""
     request = backends.Request(target_device(), work.dtype, work.head_dim)
-    return [name for name in OURS if backends.obstacle(name, request) is None]
+    return [name for name in OURS if backends.named(name).obstacle(request) is None]
 
 
 def peers(timer: Timer, sizes: Sizes) -> None:

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.gpu import first_step, jobs, targets, workers
-from longformer_jax.selfcheck.children import Child, ChildError, versions
+from longformer_jax.attention.selfcheck.children import Child, ChildError, versions
 
 _SHARE_FOR_WORKERS = 0.7  # of the time; the rest is for the first steps
 

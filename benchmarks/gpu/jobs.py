@@ -15,15 +15,15 @@ from benchmarks.attention.workload import Workload
 from benchmarks.gpu.workers import Figures, Job
 from benchmarks.steps import shipped_step
 from longformer_jax.attention import backends
-from longformer_jax.attention.call import kinds_in
+from longformer_jax.attention.selfcheck import trial
 from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.models.pretrained import named_arrays
-from longformer_jax.selfcheck import trial
 from longformer_jax.training.micro_batch import device_memory, fit_step
 
 _OURS = ("mosaic", "triton")
 _WINDOWED = ("FlashAttention-2", "FlexAttention", "tokamax")
+_CALLS = {"mosaic": "mosaic_gpu", "triton": "gpu.triton"}  # in a compiled program
 _TIMED_STEPS = 5
 
 
@@ -61,7 +61,7 @@ def of(plan: Plan) -> dict[str, Job]:
 
 def _check(name: str) -> Callable[[], Figures]:
     """On every feature, relative positions included."""
-    obstacle = backends.obstacle(name, backends.Request(target_device(), "bfloat16", 64))
+    obstacle = backends.named(name).obstacle(backends.Request(target_device(), "bfloat16", 64))
     result = {"skipped": obstacle} if obstacle else trial.try_calls(trial.every_feature(name))
 
     def report() -> Figures:
@@ -86,9 +86,9 @@ def _call(note: str, work: Workload, names: tuple[str, ...]) -> Callable[[], Fig
 
 
 def _step(name: str, **arguments: Any) -> Callable[[], Figures]:
-    device, kinds = jax.local_devices()[0], set()
+    device = jax.local_devices()[0]
     program, batch = shipped_step(name, arrange([device]), **arguments)
-    step = fit_step(program, batch, device_memory(device), lambda traced: kinds.update(kinds_in(traced.jaxpr.jaxpr)))
+    step = fit_step(program, batch, device_memory(device))
     state = step.program.first_state(named_arrays(step.program.draw_model()))
 
     def measure() -> Figures:
@@ -100,7 +100,7 @@ def _step(name: str, **arguments: Any) -> Callable[[], Figures]:
         if not math.isfinite(metrics["gradient_norm"]):
             raise FloatingPointError("its gradients are not finite")
         seconds, tokens = statistics.median(times[1:]), math.prod(next(iter(batch.values())).shape[:2])
-        back_ends = sorted({kind.backend for kind in kinds})
+        back_ends = [name for name, call in _CALLS.items() if call in step.run.as_text()] or ["chunked"]
         print(
             f"  {1000 * seconds:,.1f} ms, {tokens / seconds:,.0f} tokens a second, on {', '.join(back_ends)}",
             flush=True,

@@ -1,15 +1,12 @@
-"""One attention call, in the form that every back end takes, and the kinds of call that a program makes."""
+"""One attention call, in the form that every back end takes, and the kinds of call that a kernel is tried on."""
 
 import dataclasses
 import math
-import re
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxprs_in_params
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from longformer_jax.attention.band import Band
@@ -25,9 +22,6 @@ LOWEST_SCORE = float(np.finfo(np.float32).min)
 
 # The kernels keep scores in base 2, because exp2 is one instruction.
 LOG2_E = math.log2(math.e)
-
-
-_MARK = "attend-"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -133,64 +127,50 @@ def describe_tokens(shard: SequenceShard, batch: int, arrays: TokenArrays) -> To
 
 
 class CallKind(NamedTuple):
+    """Calls of one kind take the same paths through a kernel."""
+
     backend: str
     dtype: str
     head_dim: int
     features: tuple[str, ...] = ()  # in alphabetical order
 
     @classmethod
-    def of(cls, backend: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> "CallKind":
-        band, is_split = settings.band, sequence_parts(operands.query) > 1
-        global_count = 0 if arrays.global_indices is None else arrays.global_indices.shape[1]
-        has_rows = settings.global_rows and not is_split
-        features = {
-            "bias": operands.bias is not None,
-            "causal": band.causal,
-            "dilation": max(band.dilation) > 1,
-            "dropout": arrays.dropout_seeds is not None,
-            "global_keys": global_count > 0 and not has_rows,
-            "globals": global_count > 0 and has_rows,
-            "grouped": operands.group > 1,
-            "many_globals": global_count > 64,  # more than one tile of them
-            "offset": settings.query_start > 0 or is_split,  # the queries are not the first keys
-            "padding": arrays.attention_mask is not None or arrays.segment_ids is not None or is_split,
-            "relative": operands.relative is not None,
-            "several_globals": 8 < global_count <= 64,
-            # Whether the band or the sequence ends inside a tile. A table of distances holds the band's ends.
-            "uneven": any(
-                n % 64 for n in (operands.key.shape[1], *(() if operands.relative else (band.left, band.right)))
-            ),
-        }
-        query = operands.query
-        return cls(backend, query.dtype.name, query.shape[3], tuple(name for name, on in features.items() if on))
-
-    @classmethod
     def parse(cls, name: str) -> "CallKind":
-        backend, dtype, head_dim, *features = name.removeprefix(_MARK).split("-")
+        backend, dtype, head_dim, *features = name.split("-")
         return cls(backend, dtype, int(head_dim), tuple(features))
 
     @property
     def name(self) -> str:
-        """The call's named scope. Unlike a note taken while tracing, that survives in JAX's caches."""
-        return _MARK + "-".join((self.backend, self.dtype, str(self.head_dim), *self.features))
+        return "-".join((self.backend, self.dtype, str(self.head_dim), *self.features))
 
     def __str__(self) -> str:
         return ", ".join((self.dtype, f"head size {self.head_dim}", *self.features)).replace("_", " ")
 
 
-def kinds_in(jaxpr: Any) -> set[CallKind]:
-    return {CallKind.parse(name) for name in set(_marks(jaxpr, set()))}
-
-
-def _marks(jaxpr: Any, seen: set[int]) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        if found := re.findall(rf"\b{_MARK}[\w-]+", str(equation.source_info.name_stack)):
-            yield from found
-            continue
-        for inner in jaxprs_in_params(equation.params):
-            if id(inner) not in seen:
-                seen.add(id(inner))
-                yield from _marks(inner, seen)
+def features_of(settings: Settings, operands: Operands, arrays: TokenArrays) -> tuple[str, ...]:
+    band, keys, is_split = settings.band, operands.key.shape[1], sequence_parts(operands.query) > 1
+    global_count = 0 if arrays.global_indices is None else arrays.global_indices.shape[1]
+    has_rows = settings.global_rows and not is_split
+    features = {
+        "bias": operands.bias is not None,
+        "causal": band.causal,
+        "dilation": max(band.dilation) > 1,
+        "dropout": arrays.dropout_seeds is not None,
+        "full": band.left >= keys - 1 >= 64,
+        "global_keys": global_count > 0 and not has_rows,
+        "globals": global_count > 0 and has_rows,
+        "grouped": operands.group > 1,
+        "many_globals": global_count > 64,  # more than one tile of them
+        "offset": settings.query_start > 0 or is_split,  # the queries are not the first keys
+        "padding": arrays.attention_mask is not None or arrays.segment_ids is not None or is_split,
+        "precise": settings.precision not in (None, "default", "bfloat16"),
+        "relative": operands.relative is not None,
+        "several_globals": 8 < global_count <= 64,
+        "short": keys < 64,  # than any tile
+        # Whether the band or the sequence ends inside a tile. A table of distances holds the band's ends.
+        "uneven": any(n % 64 for n in (keys, *(() if operands.relative else (band.left, band.right)))),
+    }
+    return tuple(name for name, is_on in features.items() if is_on)
 
 
 def nan_if_out_of_range(indices: Int[Array, "batch globals"], length: int) -> Float[Array, " batch"]:

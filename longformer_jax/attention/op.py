@@ -15,12 +15,12 @@ from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import (
     HIDDEN,
     PADDING,
-    CallKind,
     Operands,
     Settings,
     TokenArrays,
     Tokens,
     describe_tokens,
+    features_of,
     has_stray_values,
     nan_in_rows,
 )
@@ -81,6 +81,7 @@ def banded_attention(
         dropout_rate: The share of attention weights to drop.
         dropout_key: One PRNG key, or one per row. Needed when `dropout_rate` is not 0.
         implementation: "reference", "chunked", "triton" or "mosaic". None takes the best one for the device.
+            A kernel is first tried on the device, once for each kind of call.
         interpret: Run a Pallas kernel in the interpreter, as on a CPU.
         mask: Refused. Linen drops a dense mask silently for a function without this name; use `attention_fn`.
 
@@ -88,7 +89,7 @@ def banded_attention(
         An array with the shape and dtype of `query`.
 
     Raises:
-        ValueError: If an argument is malformed, or the named implementation cannot run this call.
+        ValueError: If an argument is malformed, or the named implementation cannot run this call or fails its check.
 
     Example:
         >>> import jax, longformer_jax as lf
@@ -151,14 +152,6 @@ def attend(
     the global queries' rows.
     """
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    query, is_relative = operands.query, operands.relative is not None
-    has_bias = operands.bias is not None or (is_relative and global_indices is not None)
-    request = backends.Request(
-        target_device(), query.dtype.name, query.shape[-1], has_bias, precision, interpret, is_relative
-    )
-    name = backends.choose(implementation, request)
-    if operands.query.size == 0:
-        return operands.query
     settings = Settings(
         band=band,
         scale=scale,
@@ -173,31 +166,44 @@ def attend(
     seeds = dropout_seeds if dropout_rate else None
     offset = jnp.asarray(position_offset, jnp.int32)
     arrays = TokenArrays(attention_mask, segment_ids, global_indices, seeds, offset)
-    with jax.named_scope(CallKind.of(name, settings, operands, arrays).name):
-        return _run(name, settings, operands, arrays)
+    query, is_relative = operands.query, operands.relative is not None
+    has_bias = operands.bias is not None or (is_relative and global_indices is not None)
+    request = backends.Request(
+        target_device(), query.dtype.name, query.shape[-1], has_bias, precision, interpret, is_relative
+    )
+    if query.size == 0:
+        backends.candidates(implementation, request)
+        return query
+    backend = backends.choose(implementation, request._replace(features=features_of(settings, operands, arrays)))
+    return _run(backend, settings, operands, arrays)
 
 
 def attend_rows_in_kernel(
     settings: Settings, rows: Array, key: Array, value: Array, tokens: Tokens, implementation: str | None
 ) -> Array | None:
     """The global queries against all keys of an unsplit sequence, or None if the back end has no kernel for that."""
+    rate = 0.0 if tokens.dropout_seeds is None else settings.dropout_rate
+    assert tokens.global_indices is not None
+    features = {
+        "dropout": rate > 0,
+        "many_globals": tokens.global_indices.shape[1] > 64,
+        "padding": True,
+        "projected_rows": True,
+        "uneven": key.shape[1] % 64 > 0,
+    }
     request = backends.Request(
         target_device(), rows.dtype.name, rows.shape[3], False, settings.precision, settings.interpret
-    )
-    if backends.choose(implementation, request) != "mosaic":
+    )._replace(features=tuple(name for name, is_on in features.items() if is_on))
+    best = backends.candidates(implementation, request)[0]
+    if not best.has_projected_rows or best.failure(request):
         return None
-    settings = dataclasses.replace(
-        settings, dropout_rate=0.0 if tokens.dropout_seeds is None else settings.dropout_rate
-    )
-    features = (*["dropout"] * (tokens.dropout_seeds is not None), "padding", "projected_rows")
-    with jax.named_scope(CallKind("mosaic", request.dtype, request.head_dim, features).name):
-        return backends.import_kernel("mosaic").attend_rows(settings, rows, key, value, tokens)
+    return best.imported().attend_rows(dataclasses.replace(settings, dropout_rate=rate), rows, key, value, tokens)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays) -> Array:
+def _run(backend: backends.Backend, settings: Settings, operands: Operands, arrays: TokenArrays) -> Array:
     keys = operands.key.shape[1]
-    if name != "reference":
+    if backend.trims:
         settings, operands = _with_positive_scale(*_trimmed(settings, operands))
     has_cache = keys != operands.query.shape[1]
 
@@ -206,12 +212,12 @@ def _run(name: str, settings: Settings, operands: Operands, arrays: TokenArrays)
         tokens = describe_tokens(shard, batch, arrays)
         tokens = tokens.with_global_queries(settings.query_start + shard.start, queries)
         own = settings
-        has_rows = name in backends.WITH_GLOBAL_ROWS and shard.parts == 1
+        has_rows = backend.has_global_rows and shard.parts == 1
         if settings.global_rows and tokens.global_indices is not None and not has_rows:
             operands = operands._replace(global_out=reference.global_rows(shard, settings, operands, tokens))
             own = dataclasses.replace(settings, global_rows=False)
         call = (own, operands, tokens)
-        out = backends.backend(name)(*(call if shard.parts == 1 else with_neighbours(shard, *call)))
+        out = backend.attend(*(call if shard.parts == 1 else with_neighbours(shard, *call)))
         if arrays.attention_mask is None or arrays.attention_mask.dtype == bool:
             return out
         return nan_in_rows(out, shard.sum(has_stray_values(arrays.attention_mask).astype(jnp.int32)) > 0)

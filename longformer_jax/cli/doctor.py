@@ -13,12 +13,12 @@ _EXTRAS = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run on the device (default: 300)")
+    parser.add_argument("--timeout", type=float, metavar="SECONDS", help="for each run on the device (default: 60)")
     parser.epilog = "The exit status is 1 if a back end is wrong, crashes or hangs."
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from longformer_jax.selfcheck import children
+    from longformer_jax.attention.selfcheck import children
 
     timeout = children.TIMEOUT_SECONDS if arguments.timeout is None else real_number("--timeout", arguments.timeout, 1)
     print(", ".join(f"{name} {version}" for name, version in children.versions().items()), flush=True)

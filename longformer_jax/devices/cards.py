@@ -30,6 +30,7 @@ class Device(NamedTuple):
     kind: str  # such as "cpu" or "NVIDIA H100 80GB HBM3"
     multiprocessors: int = _H100_MULTIPROCESSORS  # only a kernel's speed depends on this being right
     capability: tuple[int, int] | None = None  # CUDA's; an absent card is classed by its name
+    is_present: bool = False
 
     @property
     def is_cpu(self) -> bool:
@@ -58,13 +59,21 @@ def target_device() -> Device:
     described = jax.sharding.get_abstract_mesh().abstract_device
     if described is None or described.device_kind == present.kind:
         return present
+    if (other := local_device(described.device_kind)) is not None:
+        return describe_device(other)
     return Device(described.device_kind, described.num_cores or _H100_MULTIPROCESSORS)
+
+
+def local_device(kind: str) -> Any:
+    """This process's first of that kind, or None."""
+    return next((x for x in jax.local_devices() if x.device_kind == kind), None)
 
 
 def describe_device(device: Any) -> Device:
     numbers = re.fullmatch(r"(\d+)\.(\d+)a?", str(getattr(device, "compute_capability", "")))  # AMD's is a name
     capability = numbers and (int(numbers[1]), int(numbers[2]))
-    return Device(device.device_kind, getattr(device, "core_count", None) or _H100_MULTIPROCESSORS, capability)
+    multiprocessors = getattr(device, "core_count", None) or _H100_MULTIPROCESSORS
+    return Device(device.device_kind, multiprocessors, capability, is_present=True)
 
 
 def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

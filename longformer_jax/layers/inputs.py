@@ -8,13 +8,12 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array
 
-from longformer_jax.attention import checks
-from longformer_jax.attention.backends import IMPLEMENTATIONS
+from longformer_jax.attention import backends, checks
 from longformer_jax.attention.call import has_stray_values
 from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices.sharding import running_count
-from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, EncoderConfig
 from longformer_jax.layers.dense import DType, named_dtype
 from longformer_jax.layers.dropout import DropoutKeys
@@ -23,7 +22,7 @@ from longformer_jax.layers.self_attention import Context
 
 def compute_dtype(dtype: DType, implementation: str | None) -> np.dtype:
     """Checks the options that every model takes."""
-    one_of("implementation", implementation, (None, *IMPLEMENTATIONS))
+    backends.check_name(implementation)
     return named_dtype("dtype", dtype, checks.DTYPES)
 
 

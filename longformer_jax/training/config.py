@@ -11,14 +11,13 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict, FrozenConfigDict
 
-from longformer_jax.attention.backends import IMPLEMENTATIONS
+from longformer_jax.attention import backends
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
 from longformer_jax.files import shipped_configs
 from longformer_jax.tasks.registry import is_shipped, task_class
 from longformer_jax.tasks.task import Stage, Task
 
-# Each key that every task has, with its default and its meaning. A key added later must default to the earlier
-# behaviour, since stored runs are compared with these filled in.
+# Each key that every task has, with its default and its meaning.
 KEYS: dict[str, tuple[object, str]] = {
     "task": (None, "A task's name, or a subclass of `Task`."),
     "seed": (0, "Fixes the weights, the batches and the dropout masks."),
@@ -35,7 +34,7 @@ KEYS: dict[str, tuple[object, str]] = {
     "lora.alpha": (None, "The change is scaled by this over the rank. None is twice the rank."),
     "lora.targets": ((), "Patterns for the dense layers to adapt, such as `query,value`. By default, all of them."),
     "dtype": ("auto", "Of matmuls: bfloat16 on accelerators that have it, otherwise float32. Weights are float32."),
-    "remat": (False, "Recomputes each layer in the backward pass. `auto` does so only where memory needs it."),
+    "remat": ("auto", "Recomputes each layer in the backward pass: True, False, or `auto` where memory needs it."),
     "micro_batch_size": (None, "Rows on a device at once. None chooses."),
     "implementation": (None, "The attention back end. None takes the best one that passes its check."),
     "mesh.data": (None, "Over how many devices the rows are split. None takes all that are left."),
@@ -177,7 +176,7 @@ def _check(values: dict[str, Any]) -> None:
     one_of("dtype", values["dtype"], ("auto", "float32", "bfloat16"))
     one_of("remat", values["remat"], (True, False, "auto"))
     one_of("residual_dtype", values.get("residual_dtype"), (None, "float32", "bfloat16"))
-    one_of("implementation", values["implementation"], (None, *IMPLEMENTATIONS))
+    backends.check_name(values["implementation"])
     for key in ("optimizer.b1", "optimizer.b2"):
         real_number(key, values[key], 0, below=1)
     for key in ("optimizer.eps", "optimizer.weight_decay", "optimizer.decay_power"):

@@ -101,7 +101,7 @@ class Run:
         cleanup.callback(self.writer.close)
         self.progress = Progress([program.stage for program in self.programs], self.step, self.stop, quiet=not is_first)
         cleanup.callback(self.progress.close)
-        self.compiler = StepCompiler(self.programs, self.stop, workdir.kernel_check, self.progress.say)
+        self.compiler = StepCompiler(self.programs, self.stop, self.progress.say)
         cleanup.callback(self.compiler.close)
 
         parameters = sum(array.size for array in self.state.params.values())
@@ -119,8 +119,6 @@ class Run:
                 self._recover_best(self.best)
             # A run may have died between a checkpoint and that step's evaluation.
             if self.step and self._is_due(self.step, self.config.eval_every):
-                if self.compiler.checks_kernels and not self.log.evaluation(self.step):
-                    self.compiler.wait_for(self.program, self.program.batch(self.step - 1), self.step - 1)
                 self._evaluate()
             for program in self.programs:
                 if self.step < min(self.stop, last_step(program.stage)):
@@ -331,5 +329,4 @@ class Run:
     def _model(self, params: Params, mesh: Mesh | None) -> nnx.Module:
         params = {name: local_copy(array, mesh) for name, array in params.items()}
         params = params if self.base is None else merged(params, self.adaptation.scale)
-        model = self.compiler.as_checked(self.program).model
-        return with_arrays(model, with_copies(params, self.task.copied_parameters()))
+        return with_arrays(self.program.model, with_copies(params, self.task.copied_parameters()))

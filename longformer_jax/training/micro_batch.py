@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -111,16 +110,10 @@ def _couples_rows(program: StageProgram, params: Params) -> bool:
     return bool(np.isfinite(together).all()) and not np.allclose(together.sum(1), alone.sum(1), rtol=tolerance)
 
 
-def fit_step(
-    program: StageProgram,
-    batch: Batch,
-    device_bytes: int,
-    before_compiling: Callable[[jax.stages.Traced], object] = lambda _: None,
-) -> FittedStep:
+def fit_step(program: StageProgram, batch: Batch, device_bytes: int) -> FittedStep:
     """An estimate picks the size. Only if the compiled step then proves too large is another compiled."""
 
     def compiled(traced: jax.stages.Traced, rows: int) -> FittedStep:
-        before_compiling(traced)
         step = program.compile(traced)
         usage = step.memory_analysis()
         assert usage is not None
@@ -146,7 +139,7 @@ def fit_step(
         sizes = [size for size in sizes[1:] if size == 1 or fixed + size * per_row <= budget]
     if may_recompute:
         recomputing = StageProgram(program.task, program.stage, program.mesh, program.implementation, remat=True)
-        return fit_step(recomputing, batch, device_bytes, before_compiling)
+        return fit_step(recomputing, batch, device_bytes)
     if program.task.needs_whole_batch:
         raise UsageError(
             f"The task needs its whole batch at once, which takes {needed / 1e9:.1f} GB, and the device has "

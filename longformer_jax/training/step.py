@@ -37,7 +37,7 @@ class StageProgram:
     def __init__(
         self, task: Task, stage: Stage, mesh: Mesh, implementation: str | None = None, remat: bool = False
     ) -> None:
-        """The last two take the place of the config's, when a kernel has failed or memory is short."""
+        """The last two take the place of the config's, as when memory is short."""
         self.task, self.stage, self.mesh = task, stage, mesh
         self.remat = remat or (task.config.remat != "auto" and bool(task.config.remat))
         self.implementation = implementation or task.config.implementation

@@ -17,7 +17,7 @@ from tests.needs import REQUIRED, needs
 
 INTERPRET = jax.default_backend() == "cpu"
 
-_obstacle = backends.obstacle("mosaic", backends.Request(target_device(), "float16", 64, interpret=INTERPRET))
+_obstacle = backends.named("mosaic").obstacle(backends.Request(target_device(), "float16", 64, interpret=INTERPRET))
 needs_mosaic = pytest.mark.skipif(bool(_obstacle) and "mosaic" not in REQUIRED, reason=str(_obstacle))
 # Its interpreter takes about ten seconds a call.
 slow_mosaic = [needs_mosaic, needs("slow")] if INTERPRET else [needs_mosaic]

@@ -91,7 +91,7 @@ def request(kind, **changes):
     ],
 )
 def test_the_default_back_end(kind, expected):
-    assert backends.choose(None, request(kind)) == expected
+    assert backends.choose(None, request(kind)).name == expected
 
 
 def test_a_described_device_wins_over_the_real_one():
@@ -103,7 +103,7 @@ def test_a_described_device_wins_over_the_real_one():
 def test_a_fallback_is_logged_once_and_a_named_kernel_says_why_not(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("longformer_jax"), "propagate", True)
     too_wide = request("NVIDIA H200", head_dim=256)
-    assert [backends.choose(None, too_wide) for _ in range(2)] == ["chunked"] * 2
+    assert [backends.choose(None, too_wide).name for _ in range(2)] == ["chunked"] * 2
     assert caplog.text.count("head sizes up to 128, not 256") == 1
     with pytest.raises(ValueError, match="head sizes up to 128"):
         backends.choose("triton", too_wide)
@@ -116,7 +116,7 @@ def test_a_jax_without_triton_falls_back(monkeypatch):
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     monkeypatch.delattr("jax.experimental.pallas.triton", raising=False)
-    assert backends.choose(None, request("NVIDIA L4")) == "chunked"
+    assert backends.choose(None, request("NVIDIA L4")).name == "chunked"
 
 
 def test_only_hopper_cards_are_taken_for_hopper():
@@ -162,5 +162,5 @@ def test_a_2_in_a_traced_mask_makes_its_row_nan_and_leaves_the_others_gradients(
 )
 def test_a_present_card_is_classed_by_its_compute_capability(kind, capability, best):
     device = describe_device(types.SimpleNamespace(device_kind=kind, compute_capability=capability))
-    assert (backends.obstacle("triton", backends.Request(device, "bfloat16", 64)) is None) == best
+    assert (backends.named("triton").obstacle(backends.Request(device, "bfloat16", 64)) is None) == best
     assert describe_device(types.SimpleNamespace(device_kind="GRID H100L-94C", compute_capability="9.0")).is_hopper

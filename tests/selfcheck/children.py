@@ -3,17 +3,17 @@
 import json
 import sys
 
-from longformer_jax.selfcheck import children, trial
+from longformer_jax.attention.selfcheck import children
 
 _SCRIPT = f"""
 import faulthandler, json, os, signal, sys, time
 answers, log, seconds, *names = sys.argv[1:]
 open(log, "a").write(json.dumps(names) + "\\n")
-answer = json.loads(answers)[names[0].removeprefix("attend-").split("-")[0] if names else "devices"]
+answer = json.loads(answers)[names[0].split("-")[0] if names else "devices"]
 print("a library's chatter")
 if answer == "no device":
     raise RuntimeError("CUDA_ERROR_DEVICE_UNAVAILABLE")
-print({trial.REACHED_THE_DEVICE!r}, flush=True)
+print({children.REACHED_THE_DEVICE!r}, flush=True)
 if answer == "no memory":
     raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory")
 if answer == "hang":

@@ -11,8 +11,8 @@ from longformer_jax.attention import op
 from longformer_jax.attention.backends import chunked
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import CallKind
+from longformer_jax.attention.selfcheck import children, formula, trial
 from longformer_jax.cli import main
-from longformer_jax.selfcheck import children, formula, trial
 from tests.attention.cases import INTERPRET, Case, slow_mosaic
 from tests.needs import needs
 from tests.selfcheck.children import stand_in
@@ -20,7 +20,7 @@ from tests.selfcheck.children import stand_in
 
 @pytest.fixture
 def short_calls(monkeypatch):
-    monkeypatch.setattr(trial.Call, "of", lambda kind: trial.Call(kind, 2, 43, 2, 8))
+    monkeypatch.setattr(trial.Call, "of", lambda kind: trial.Call(kind, 4, 43, 3, 8))
 
 
 @pytest.mark.parametrize(("causal", "global_rows"), [(False, True), (True, False)])
@@ -46,12 +46,13 @@ def test_the_formula_equals_the_float64_oracle(causal, global_rows):
     [
         ("causal", "dilation", "offset", "relative"),
         ("dropout", "global_keys", "offset", "padding"),
-        ("forward", "globals"),
+        ("globals", "padding", "poisoned"),
+        ("dropout", "globals", "padding", "vmapped"),
     ],
 )
 def test_a_right_back_end_passes(features):
     errors = trial.relative_errors(trial.Call.of(CallKind("chunked", "float32", 8, features)))
-    assert len(errors) == (1 if "forward" in features else 6 if "relative" in features else 4)
+    assert len(errors) == (6 if "relative" in features else 4)
     assert max(errors.values()) < 1e-5
 
 
@@ -69,6 +70,26 @@ def test_a_trial_catches_one_wrong_gradient(fault, monkeypatch, request):
     assert (result["status"], result["detail"].split(" has ")[0]) == ("wrong", "the key's gradient")
 
 
+def reads_past_a_row(gradients, operands):
+    return gradients._replace(query=gradients.query + 0 * jax.numpy.roll(operands.value, 1, axis=0))
+
+
+def spoils_a_middle_heads_table(gradients, _):
+    return gradients._replace(bias=gradients.bias.at[:, 1].multiply(1.1))
+
+
+@pytest.mark.usefixtures("short_calls")
+@pytest.mark.parametrize(
+    ("fault", "feature"), [(reads_past_a_row, "poisoned"), (spoils_a_middle_heads_table, "relative")]
+)
+def test_a_trial_catches_what_the_interpreter_may_not_show(fault, feature, monkeypatch, request):
+    passes = chunked.PASSES._replace(backward=lambda *given: fault(chunked.backward(*given), given[1]))
+    monkeypatch.setattr(chunked, "PASSES", passes)
+    op._run.clear_cache()
+    request.addfinalizer(op._run.clear_cache)
+    assert trial.try_calls([CallKind("chunked", "float32", 8, (feature,))])["status"] == "wrong"
+
+
 @pytest.mark.usefixtures("short_calls")
 def test_the_time_limit_is_on_running_and_not_on_compiling(monkeypatch):
     events, compiled = [], trial._compiled
@@ -81,7 +102,7 @@ def test_the_time_limit_is_on_running_and_not_on_compiling(monkeypatch):
         return lambda: events.append("run") or run()
 
     monkeypatch.setattr(trial, "_compiled", noting)
-    trial.try_calls([CallKind("chunked", "float32", 8, ("forward",))], 5)
+    trial.try_calls([CallKind("chunked", "float32", 8)], 5)
     assert events == ["compiled", "limit", "run", "run", "run", "no limit"]
 
 
@@ -104,7 +125,7 @@ def test_doctor_outlives_a_hang_and_a_crash(monkeypatch, tmp_path, capsys):
 @needs("slow")
 def test_doctor_and_a_real_child_on_this_machine(capsys, monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")
-    child = children.Child([CallKind("chunked", "float32", 8, ("forward", "padding")).name])
+    child = children.Child([CallKind("chunked", "float32", 8, ("padding",)).name])
     assert main(["doctor"]) == 0
     report = " ".join(capsys.readouterr().out.split())
     assert f"jax {jax.__version__}" in report

@@ -6,7 +6,6 @@ import jax
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.attention.call import CallKind, kinds_in
 from longformer_jax.cli.overrides import with_overrides
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training import memory as micro_batch
@@ -66,14 +65,6 @@ def char_lm_step(layers=1, **changes):
     task = CharLMTask(resolve(config))
     program = StageProgram(task, split_stages(task.config)[0], one_device())
     return program, task.batch(program.stage, 0)
-
-
-def test_a_trace_shows_its_calls_of_the_op_also_when_it_comes_from_a_cache():
-    program, batch = char_lm_step(remat=True, implementation="chunked", dtype="float32")
-    for _ in range(2):
-        assert kinds_in(program.trace(batch, 1).jaxpr.jaxpr) == {
-            CallKind("chunked", "float32", 8, ("causal", "dropout", "relative"))
-        }
 
 
 @needs("slow")

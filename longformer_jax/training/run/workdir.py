@@ -53,7 +53,6 @@ class Workdir:
         self.adapter = path / "adapter"
         self.export_record = path / "model.json"
         self.assets = path / "assets"
-        self.kernel_check = path / "attention.json"
         self.damaged = path / "damaged"
         self.lock = path / ".lock"
 
@@ -145,7 +144,6 @@ class Workdir:
             self.assets,
             self.base,
             self.adapter,
-            self.kernel_check,
             self.export_record,
             self.path / _PROBE,
             self.model / "*",

@@ -14,11 +14,11 @@ import jax
 
 from longformer_jax.errors import is_out_of_memory
 from longformer_jax.files import JsonDict
-from longformer_jax.selfcheck.trial import REACHED_THE_DEVICE
 
-TIMEOUT_SECONDS = 300  # for one run on the device
+TIMEOUT_SECONDS = 60  # for one run on the device, which takes milliseconds
+REACHED_THE_DEVICE = "The device answers."
 
-_COMMAND = (sys.executable, "-P", "-m", "longformer_jax.selfcheck.trial")
+_COMMAND = (sys.executable, "-P", "-m", "longformer_jax.attention.selfcheck.trial")
 _PACKAGES = ("longformer-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax")
 
 
@@ -39,12 +39,13 @@ class ChildError(Exception):
 
 
 class Child:
-    """It starts at once, and works while this process goes on."""
-
-    def __init__(self, names: Sequence[str], timeout: float = TIMEOUT_SECONDS) -> None:
+    def __init__(self, names: Sequence[str], timeout: float | None = None, device: str = "") -> None:
+        """`device` is the kind to run on, if not the first."""
+        timeout = timeout or TIMEOUT_SECONDS
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # this process may already hold most of the card
+            "LONGFORMER_JAX_TRIAL_DEVICE": device,
             "JAX_TRACEBACK_FILTERING": "off",  # or a note on the filtering would be the last line, not the error
         }
         if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]
@@ -56,10 +57,6 @@ class Child:
         streams: Any = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": subprocess.STDOUT}
         command = [*_COMMAND, str(timeout), *names]
         self._process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
-
-    @property
-    def is_running(self) -> bool:
-        return self._process.poll() is None
 
     def answer(self) -> JsonDict:
         try:

@@ -1,7 +1,7 @@
 """Tries a back end on the real device, as a program of its own: a faulty kernel can hang or crash its process.
 
-`python -m longformer_jax.selfcheck.trial SECONDS` describes the devices. Given also the names of some kinds of call, it
-tries those, and given a back end's name, calls that cover every feature. Its last line is JSON.
+`python -m longformer_jax.attention.selfcheck.trial SECONDS` describes the devices. Given also the names of some kinds
+of call, it tries those, and given a back end's name, calls that cover every feature. Its last line is JSON.
 """
 
 import contextlib
@@ -22,13 +22,13 @@ from longformer_jax.attention import backends
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import CallKind, Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
-from longformer_jax.devices.cards import COMPILER_OPTIONS, target_device
+from longformer_jax.attention.selfcheck import formula, gate
+from longformer_jax.attention.selfcheck.children import REACHED_THE_DEVICE
+from longformer_jax.devices.cards import COMPILER_OPTIONS, local_device, target_device
 from longformer_jax.devices.sharding import SequenceShard, read_rows
-from longformer_jax.selfcheck import formula
 
 # For each token's relative error. A card multiplies float32 as TF32, which keeps 10 bits and cuts off the rest.
 TOLERANCE = {"float32": 1e-2, "float16": 5e-3, "bfloat16": 4e-2}
-REACHED_THE_DEVICE = "The device answers."
 
 EVERY_FEATURE = (
     ("bfloat16", 64, ()),
@@ -39,6 +39,11 @@ EVERY_FEATURE = (
     ("bfloat16", 64, ("causal", "dilation", "relative")),
     ("bfloat16", 64, ("bias", "causal", "dilation", "dropout", "uneven")),
     ("float32", 32, ("bias", "globals", "padding", "uneven")),
+    ("bfloat16", 32, ("full", "padding")),
+    # What an interpreter cannot show. Accumulators start at -inf outside a table's band and for a query with no key.
+    ("bfloat16", 64, ("causal", "padding", "relative", "uneven")),
+    ("bfloat16", 64, ("dilation", "globals", "padding", "poisoned", "uneven")),  # NaN lies past each row's ends
+    ("bfloat16", 64, ("dropout", "globals", "padding", "uneven", "vmapped")),
 )
 
 _REPEATS = 3  # a race need not show the first time
@@ -55,14 +60,22 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, kind: CallKind) -> "Call":
         """On a card, it has enough rows and heads that a kernel's blocks take several jobs each."""
-        batch, heads = (1, 2) if target_device().is_cpu else (8, 10)
+        batch, heads = (2, 3) if target_device().is_cpu else (8, 10)
         length, window = (1001, 300) if "uneven" in kind.features else (1024, 256)
-        return cls(kind, batch, 5 if "short" in kind.features else length, heads, window)
+        if "full" in kind.features:
+            length, window = length // 4, length // 2
+        heads += heads % 2 * ("grouped" in kind.features)
+        return cls(kind, batch, 23 if "short" in kind.features else length, heads, window)
 
     @property
     def query_start(self) -> int:
         """Between two steps of the dilated head."""
         return self.length // 39 * 3 + 2 if "offset" in self.kind.features else 0
+
+    @property
+    def sound_rows(self) -> range:
+        """The others are NaN throughout."""
+        return range(1, self.batch, 2) if "poisoned" in self.kind.features else range(self.batch)
 
     @property
     def group(self) -> int:
@@ -82,7 +95,7 @@ def describe_devices() -> dict[str, Any]:
         "platform": device.platform,
         "runtime": " ".join(device.client.platform_version.split()),
         "kinds": [device.device_kind for device in jax.local_devices()],
-        "obstacles": {name: backends.obstacle(name, request) for name in ("chunked", *backends.KERNELS)},
+        "obstacles": {x.name: x.obstacle(request) for x in reversed(backends.BACKENDS) if x.name != "reference"},
     }
 
 
@@ -104,7 +117,7 @@ def every_feature(name: str) -> list[CallKind]:
     return [
         CallKind(name, _native(dtype), head_dim, features)
         for dtype, head_dim, features in EVERY_FEATURE
-        if not backends.obstacle(name, backends.Request(device, dtype, head_dim, has_bias="bias" in features))
+        if not backends.named(name).obstacle(backends.Request(device, dtype, head_dim, has_bias="bias" in features))
     ]
 
 
@@ -119,20 +132,24 @@ def try_backend(name: str, seconds: float | None = None) -> dict[str, Any]:
 
 
 def relative_errors(call: Call, seconds: float | None = None) -> dict[str, float]:
-    """The worst token's, for the output and each gradient, on the first and the last head of every row."""
+    """The worst token's, for the output and each gradient, in every row.
+
+    It compares the first and the last head, or all of them if each has a table of distances.
+    """
     arrays, tokens = _inputs(call)
     run = _compiled(call, arrays, tokens)
     with _time_limit(seconds):
         results = [jax.device_get(run()) for _ in range(_REPEATS)]
     errors: dict[str, float] = {}
-    for head in {0, call.heads - 1}:
+    for head in range(call.heads) if "distances" in arrays else {0, call.heads - 1}:
         group = range(head - head % call.group, head - head % call.group + call.group)
-        rows = {own: [_expected(call, arrays, tokens, row, own) for row in range(call.batch)] for own in group}
+        rows = {own: [_expected(call, arrays, tokens, row, own) for row in call.sound_rows] for own in group}
         for part in results[0]:
             sharing = group if part in ("key", "value") else [head]
             want = np.sum([[row[part] for row in rows[own]] for own in sharing], axis=0)
             want = want.sum(axis=0) if part in Relative._fields else want
-            found = (_worst_token(_of_head(call, part, result[part], head), want) for result in results)
+            compared = slice(None) if part in Relative._fields else list(call.sound_rows)
+            found = (_worst_token(_of_head(call, part, result[part], head)[compared], want) for result in results)
             errors[part] = max(errors.get(part, 0.0), *found)
     return errors
 
@@ -213,15 +230,19 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     arrays = {name: x if name == "shift" else x.astype(jnp.dtype(call.kind.dtype)) for name, x in arrays.items()}
 
     arrays["d_out"][:, : call.query_start] = 0
+    for name in ("query", "key", "value", "d_out"):
+        arrays[name][[row for row in range(call.batch) if row not in call.sound_rows]] = np.nan
 
     tokens: dict[str, Any] = {}
     positions, rows = np.arange(call.length), np.arange(call.batch)[:, None]
     if "padding" in features:
         tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
-        tokens["segment_ids"] = (positions > call.length // 2 + rows).astype(np.int32)
+        tokens["attention_mask"][2:3] = False  # whole tiles, and so queries with no key at all
+        segments = np.where(rows % 4 == 1, positions // 37, positions > call.length // 2 + rows)  # as in packed rows
+        tokens["segment_ids"] = segments.astype(np.int32)
     if {"globals", "global_keys", "projected_rows"}.intersection(features):
         others = 3 * np.arange(70 if "many_globals" in features else 30 if "several_globals" in features else 1)
-        indices = np.hstack([0 * rows, call.length // 3 + rows + others, 0 * rows - 1])
+        indices = np.hstack([0 * rows, (call.length // 3 + rows + others) % call.length, 0 * rows - 1])
         tokens["global_indices"] = indices.astype(np.int32)
     if "dropout" in features:
         tokens["dropout_seeds"] = random.integers(2**32, size=(call.batch, call.heads, 2), dtype=np.uint32)
@@ -247,13 +268,19 @@ def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Cal
             return jnp.pad(out, ((0, 0), (start, 0), (0, 0), (0, 0)))
 
         inputs = {name: x for name, x in arrays.items() if name != "d_out"}
-        if "forward" in call.kind.features:
-            return {"output": op(inputs)}
         out, pullback = jax.vjp(op, inputs)
         return {"output": out} | pullback(arrays["d_out"])[0]
 
+    def in_halves(*arguments: dict[str, Any]) -> dict[str, Any]:
+        results = jax.vmap(run)(*jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), arguments))
+        return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
+
+    if "poisoned" in call.kind.features:  # the allocator then puts the arrays into what this leaves behind
+        jnp.full(8 * arrays["query"].size, jnp.nan).block_until_ready().delete()
     arguments = jax.device_put((arrays, tokens))
-    compiled = jax.jit(run).lower(*arguments).compile(COMPILER_OPTIONS)
+    with gate.on_trial(), jax.default_matmul_precision("highest" if "precise" in call.kind.features else None):
+        lowered = jax.jit(in_halves if "vmapped" in call.kind.features else run).lower(*arguments)
+    compiled = lowered.compile(COMPILER_OPTIONS)
     return lambda: compiled(*arguments)
 
 
@@ -268,17 +295,23 @@ def _projected_rows(call: Call, operands: Operands, tokens: dict[str, Any]) -> j
     return attend_rows_in_kernel(settings, rows, operands.key, operands.value, described, call.kind.backend)
 
 
-def _main(seconds: str, *names: str) -> dict[str, Any]:
+def _answer(seconds: str, *names: str) -> dict[str, Any]:
     with _time_limit(float(seconds)):
+        if kind := os.environ.get("LONGFORMER_JAX_TRIAL_DEVICE"):
+            jax.config.update("jax_default_device", local_device(kind))
         jax.device_put(np.zeros(1)).block_until_ready()
     print(REACHED_THE_DEVICE, flush=True)
     if not names:
         return describe_devices()
-    if names[0] in backends.IMPLEMENTATIONS:
+    if "-" not in names[0]:
         return try_backend(names[0], float(seconds))
     return try_calls([CallKind.parse(name) for name in names], float(seconds))
 
 
-if __name__ == "__main__":
+def main(*arguments: str) -> None:
     jax.config.update("jax_cuda_visible_devices", os.environ.get("LONGFORMER_JAX_TRIAL_CARDS", "all"))
-    print(json.dumps(_main(*sys.argv[1:])))
+    print(json.dumps(_answer(*arguments)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
