@@ -57,7 +57,6 @@ def get_config(variant: str = "small") -> ConfigDict:
     }
     # Ours: the paper ran attention in float32 because float16 overflowed. bfloat16 has float32's range.
     config.dtype = "auto"
-    config.remat = "auto"
     config.log_every = 10
     config.eval_every = 5_000
     config.checkpoint_every = 1_000
@@ -87,7 +86,6 @@ def _shrink(config: ConfigDict) -> None:
         final_learning_rate=(4e-3, 3e-3, 1.8e-3, 6e-4, 0.0),
         warmup_steps=(100, 10, 10, 10, 10),
     )
-    config.remat = False
     config.eval_every = 2_000
     config.eval.max_bytes = 65_536
 

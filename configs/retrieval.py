@@ -24,7 +24,7 @@ def get_config(variant: str = "full") -> ConfigDict:
         "final_learning_rate": 0.0,
         "warmup_share": 0.1,
     }
-    config.update(eval_every=None, checkpoint_every=200, keep_checkpoints=1, remat="auto")
+    config.update(eval_every=None, checkpoint_every=200, keep_checkpoints=1)
     if variant == "tiny":
         config.init_from = "sentence-transformers/all-MiniLM-L6-v2"
         config.model = {"attention_window": 128, "attention_probs_dropout_prob": 0.0, "hidden_dropout_prob": 0.0}

@@ -26,9 +26,9 @@ def get_config(variant: str = "full") -> ConfigDict:
         "warmup_steps": 1_000,
         "warmup_share": 0.1,  # Ours: it shortens the warm-up for a small data set.
     }
-    config.update(remat=True, eval_every=None, checkpoint_every=200, keep_checkpoints=1)
+    config.update(eval_every=None, checkpoint_every=200, keep_checkpoints=1)
     if variant == "tiny":
-        config.update(init_from="facebook/bart-base", remat=False)
+        config.init_from = "facebook/bart-base"
         config.model.attention_dropout = 0.0
         config.stages.update(epochs=1, length=2048, batch_size=1, learning_rate=5e-5)
         config.data = {"max_summary_tokens": 128}

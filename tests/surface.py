@@ -31,6 +31,7 @@ MEMBERS = (
     "row_losses",
     "save_pretrained",
 )
+PRIVATE_ARGUMENTS = ("self", "documents")
 OUTPUTS = (heads.EncoderOutput, heads.HeadOutput, heads.SpanOutput, LEDOutput, CharLMOutput, AttentionWeights)
 TASKS = {name: task for name, task in shipped_tasks().items() if task.__name__ in lf.__all__}
 
@@ -43,7 +44,8 @@ def parsers():
 
 
 def keywords(function):
-    return [x.name for x in inspect.signature(function).parameters.values() if x.kind == x.KEYWORD_ONLY]
+    parameters = inspect.signature(function).parameters.values()
+    return [x.name for x in parameters if x.kind == x.KEYWORD_ONLY and x.name not in PRIVATE_ARGUMENTS]
 
 
 def passed_on(name):
@@ -68,7 +70,9 @@ def described(name, member):
     if dataclasses.is_dataclass(member):
         return f"{name}: {' '.join(field.name for field in dataclasses.fields(member) if field.init)}"
     parameters = inspect.signature(member.__init__ if inspect.isclass(member) else member).parameters.values()
-    named = [x for x in parameters if x.name != "self" and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)]
+    named = [
+        x for x in parameters if x.name not in PRIVATE_ARGUMENTS and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
+    ]
     own = [x.name if x.kind == x.KEYWORD_ONLY else f"{n}={x.name}" for n, x in enumerate(named)]
     return f"{name}: {' '.join([*own, *passed_on(name)])}"
 

@@ -43,7 +43,7 @@ def main(argv: Sequence[str] | None = None, sizes: Sizes | None = None) -> int:
     start = time.monotonic()
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch shares the card
     device, gpu = target_device(), on_gpu()
-    sizes = sizes or _sizes(gpu, "bfloat16" if device.has_bfloat16 else "float16" if gpu else "float32")
+    sizes = sizes or _sizes(gpu, "bfloat16" if device.usual_dtype == "bfloat16" else "float16" if gpu else "float32")
     timer = Timer(
         dtype=sizes.headline.dtype,
         matmul_size=sizes.headline.length * 2 if gpu else sizes.headline.length // 2,

@@ -100,7 +100,7 @@ def _step(name: str, **arguments: Any) -> Callable[[], Figures]:
         if not math.isfinite(metrics["gradient_norm"]):
             raise FloatingPointError("its gradients are not finite")
         seconds, tokens = statistics.median(times[1:]), math.prod(next(iter(batch.values())).shape[:2])
-        back_ends = [name for name, call in _CALLS.items() if call in step.run.as_text()] or ["chunked"]
+        back_ends = [name for name, call in _CALLS.items() if call in (step.run.as_text() or "")] or ["chunked"]
         print(
             f"  {1000 * seconds:,.1f} ms, {tokens / seconds:,.0f} tokens a second, on {', '.join(back_ends)}",
             flush=True,

@@ -13,7 +13,13 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from longformer_jax.cli import compare, convert, doctor, embed, evaluate, generate, predict, search, train
-from longformer_jax.cli.process import asks_for_cluster, leave_soon, use_compilation_cache
+from longformer_jax.cli.process import (
+    asks_for_cluster,
+    collect_garbage_rarely,
+    keep_freed_memory,
+    leave_soon,
+    use_compilation_cache,
+)
 from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory, spelling_options
 
 _COMMANDS = {
@@ -58,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Only process 0 fills the cache, and the others would wait for its share of the tuning that it then skips.
         if arguments.command not in ("doctor", "compare") and not asks_for_cluster(arguments):
             use_compilation_cache()
+        keep_freed_memory()
+        collect_garbage_rarely()
         with _cleaning_up_when_killed(), spelling_options("data." if arguments.command == "train" else "--"):
             return _COMMANDS[arguments.command].run(arguments) or 0
     except BrokenPipeError:
@@ -97,7 +105,7 @@ def _explain(error: BaseException) -> tuple[str | None, int]:
     if isinstance(error, MemoryError):
         return f"error: This machine ran out of memory ({first_line(error)}). Try a shorter length, or less data.", 2
     if is_out_of_memory(error):
-        return "error: The device ran out of memory. Try a shorter --length, or --dtype bfloat16.", 2
+        return "error: The device ran out of memory. Try a shorter --length, or --batch_size 1.", 2
     return None, 1
 
 

@@ -44,14 +44,12 @@ def run(arguments: argparse.Namespace) -> None:
 def _read(path: Path, name: str) -> _Run:
     from longformer_jax.tasks.registry import shipped_tasks
     from longformer_jax.tasks.task import Task
-    from longformer_jax.training.config import defaults, flatten
     from longformer_jax.training.run.logs import read_lines
     from longformer_jax.training.run.workdir import RECORDED_KEYS, Workdir
 
     if (stored := Workdir(path).stored_config()) is None:
         raise UsageError(f"{path} is not a run's work directory. Give the folder that holds its metrics.jsonl.")
-    # A key that an older run lacks had its default.
-    config = defaults(shipped_tasks().get(stored["task"], Task)) | flatten(stored)  # type: ignore[type-abstract]
+    config = Workdir(path).recorded(shipped_tasks().get(stored["task"], Task))  # type: ignore[type-abstract]
     config = {key: value for key, value in config.items() if key not in RECORDED_KEYS}
     return _Run(name, config, read_lines(Workdir(path).metrics_file))
 

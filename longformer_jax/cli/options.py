@@ -11,14 +11,15 @@ from longformer_jax.errors import UsageError, whole_number
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", required=True, metavar="DIR", help="a model folder, a hub id, or a work directory")
-    parser.add_argument(
-        "--dtype", choices=("float32", "bfloat16"), default="float32", help="of matmuls (default: float32)"
-    )
+    usual = "bfloat16 on accelerators that have it, otherwise float32"
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), help=f"of matmuls (default: {usual})")
     parser.add_argument("--implementation", metavar="NAME", help="the attention back end (default: the device's best)")
 
 
 def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    return {"dtype": arguments.dtype, "implementation": arguments.implementation}
+    from longformer_jax.devices.cards import target_device
+
+    return {"dtype": arguments.dtype or target_device().usual_dtype, "implementation": arguments.implementation}
 
 
 def _boolean(text: str) -> bool | str:
@@ -99,7 +100,7 @@ def add_data_options(
     kinds = f"JSON, or by its suffix {' or '.join(formats)}" if formats else "JSON"
     parser.add_argument("--data", required=True, metavar="FILE", help="a file, a folder of them, or a hub dataset")
     parser.add_argument("--output", type=Path, metavar="FILE", help=f"{kinds} (default: standard output)")
-    parser.add_argument("--batch_size", type=int, metavar="N", help="sequences in one call (default: by their length)")
+    parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
     parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
     parser.add_argument("--length", type=int, metavar="N", help=f"of a sequence (default: {length})")
     add_reading_options(parser, roles, split)

@@ -24,7 +24,7 @@ _ROWS_IN_A_GROUP = 8192
 def write_records(records: Iterable[Record], output: Path | None, usual: str = ".jsonl") -> None:
     """`usual` is the format for a suffix that names none. Only a search writes a TREC run."""
     if output is None:
-        for line in map(_json, records):
+        for line in map(_line, records):
             tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
         return
     with replacing(output) as temporary:
@@ -34,7 +34,7 @@ def write_records(records: Iterable[Record], output: Path | None, usual: str = "
 
 def _write_lines(records: Iterator[Record], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
-        file.writelines(f"{_json(record)}\n" for record in records)
+        file.writelines(f"{_line(record)}\n" for record in records)
 
 
 def _write_trec(records: Iterator[Record], path: Path) -> None:
@@ -104,6 +104,19 @@ def _write_parquet(records: Iterator[Record], path: Path) -> None:
             for rows in (slice(first, first + _ROWS_IN_A_GROUP) for first in range(0, len(ids), _ROWS_IN_A_GROUP)):
                 lists = pa.FixedSizeListArray.from_arrays(np.ravel(vectors[rows]), vectors.shape[1])
                 writer.write_table(pa.table([*table[rows].columns, lists], schema=schema))
+
+
+def _line(record: Record) -> str:
+    """A vector at its end is formatted in one call, which is four times as fast as number by number."""
+    import numpy as np
+
+    name, vector = next(reversed(record.items()))
+    if getattr(vector, "dtype", None) != "float32" or vector.ndim != 1 or not np.isfinite(vector).all():
+        return _json(record)
+    numbers = ", ".join(["%#.9g"] * len(vector)) % tuple(vector.tolist())
+    if "., " in numbers or numbers.endswith("."):  # a number of nine digits, which JSON cannot end with a point
+        return _json(record)
+    return f"{_json(record | {name: None}).removesuffix('null}')}[{numbers}]}}"
 
 
 def _json(value: Any, ensure_ascii: bool = True) -> str:

@@ -1,8 +1,10 @@
-"""Settings of the whole process, which only the commands make: the cluster, the compilation cache and malloc."""
+"""Settings of the whole process, which only the commands make: the cluster, the compilation cache and memory."""
 
 import argparse
+import atexit
 import contextlib
 import ctypes
+import gc
 import importlib.util
 import os
 import platform
@@ -92,6 +94,12 @@ def use_compilation_cache() -> None:
             os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", str(_LEAST_SECONDS))
 
 
+def collect_garbage_rarely() -> None:
+    """Importing and tracing make millions of objects and few cycles. At exit, none is worth looking for."""
+    gc.set_threshold(100_000, 20, 20)
+    atexit.register(gc.freeze)
+
+
 def keep_freed_memory() -> None:
     """Call it before JAX starts its threads. docs/training.md has the same for `train` from Python.
 
@@ -99,7 +107,7 @@ def keep_freed_memory() -> None:
     once, and faulting them in again takes a third of a small model's time.
     """
     has_accelerator_plugin = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
-    if platform.libc_ver()[0] != "glibc" or has_accelerator_plugin:
+    if platform.libc_ver()[0] != "glibc" or (has_accelerator_plugin and os.environ.get("JAX_PLATFORMS") != "cpu"):
         return
     mallopt = ctypes.CDLL(None).mallopt
     if mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK):

@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help=written)
     parser.add_argument("--rerank", metavar="DIR", help="a model for pairs, which puts the best documents in order")
     parser.add_argument("--rerank_top", type=int, metavar="N", help="how many it reads (default: 20, or --top if more)")
-    parser.add_argument("--batch_size", type=int, metavar="N", help="sequences in one call (default: by their length)")
+    parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
     parser.add_argument("--length", type=int, metavar="N", help="of a sequence (default: all that the model takes)")
     options.add_embedding_options(parser, options.SEARCH)
     options.add_reading_options(parser, ("id", "text", "title", "query"), "of a hub dataset (default: train)")

@@ -4,7 +4,7 @@ import argparse
 import logging
 from pathlib import Path
 
-from longformer_jax.cli.process import add_cluster_options, asks_for_cluster, join_cluster, keep_freed_memory
+from longformer_jax.cli.process import add_cluster_options, asks_for_cluster, join_cluster
 from longformer_jax.files import shipped_configs
 
 _EPILOG = """\
@@ -34,7 +34,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    keep_freed_memory()
     from longformer_jax.cli.overrides import with_overrides
     from longformer_jax.devices.processes import is_first
     from longformer_jax.training.config import flatten, load_config, locate, resolve

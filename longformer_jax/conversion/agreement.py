@@ -9,7 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from scipy import special
+import scipy
 
 from longformer_jax.devices import cards
 from longformer_jax.models.families import Family
@@ -75,7 +75,9 @@ def agreement_at_length(
         result = f"Its tags have an F1 of {f1:.2f} against the source's, which marks {tagged[1].sum()} tokens."
     elif head == "masked_lm":
         labels = np.arange(len(logits[::_MASK_EVERY])), truth[::_MASK_EVERY]
-        bits = [-special.log_softmax(x[::_MASK_EVERY], 1)[labels].mean() / np.log(2) for x in (logits, their_logits)]
+        bits = [
+            -scipy.special.log_softmax(x[::_MASK_EVERY], 1)[labels].mean() / np.log(2) for x in (logits, their_logits)
+        ]
         result = "It needs {:.2f} bits for a masked token, and the source {:.2f}.".format(*bits)
     elif head == "question_answering":
         answers = (str(tokenizer.decode(ids[_best_span(x)])).strip() for x in (logits, their_logits))

@@ -15,10 +15,13 @@ def padded_length(length: int, limit: int, finely: bool = False) -> int:
     return min(limit, power * 3 // 4 if finely and 1024 < length <= power * 3 // 4 else power)
 
 
+def rounded_lengths(lengths: np.ndarray, limit: int) -> np.ndarray:
+    return np.minimum(limit, np.where(lengths <= _SHORTEST, _SHORTEST, -(-lengths // _STEP) * _STEP))
+
+
 def choose_buckets(lengths: np.ndarray, limit: int, count: int) -> np.ndarray:
     """Each sequence's padded length, out of at most `count` that are chosen to waste little."""
-    rounded = np.minimum(limit, np.where(lengths <= _SHORTEST, _SHORTEST, -(-lengths // _STEP) * _STEP))
-    sizes, members = np.unique(rounded, return_counts=True)
+    sizes, members = np.unique(rounded_lengths(lengths, limit), return_counts=True)
     while len(sizes) > count:
         cheapest = np.argmin(members[:-1] * np.diff(sizes))  # to merge into the next longer one
         members[cheapest + 1] += members[cheapest]

@@ -65,7 +65,12 @@ class TrainingPairs:
         self.rows, random, share = [], np.random.default_rng([seed, 0, 0, 2]), settings.queries_per_document
         for document, own_queries in asked.items():
             for group in np.array_split(random.permutation(own_queries), -(-len(own_queries) // share)):
-                hard = {numbers[id] for n in group for id in queries[n].answer if numbers[id] not in self._relevant[n]}
+                hard = {
+                    numbers[id]
+                    for n in group.tolist()
+                    for id in queries[n].answer
+                    if numbers[id] not in self._relevant[n]
+                }
                 self.rows.append(Row(document, group.tolist(), sorted(hard) if settings.negatives else []))
         self.negative_count = min(settings.negatives, max((len(row.negatives) for row in self.rows), default=0))
         self._query_count = max((len(row.queries) for row in self.rows), default=0)

@@ -38,15 +38,15 @@ def usual_spellings(tags: Collection[str]) -> dict[str, str]:
 def find_entities(tags: Sequence[str]) -> list[Entity]:
     """As the CoNLL script does: an I- tag that continues nothing starts an entity. Any other tag is one by itself."""
     entities: list[Entity] = []
-    is_open = False
-    for number, tag in enumerate(tags):
+    open_at = -1  # where the last entity may go on
+    for number, tag in [pair for pair in enumerate(tags) if pair[1] != OUTSIDE]:
         match = _PREFIXED.fullmatch(tag) if marks_entities(tag) else None
         prefix, label = (match[1], match[2] or "") if match else ("S", tag)
-        if is_open and prefix in "IEL" and label == entities[-1].label:
-            entities[-1] = entities[-1]._replace(end=number + 1)
-        elif tag != OUTSIDE:
+        if number == open_at and prefix in "IEL" and label == entities[-1].label:
+            entities[-1] = Entity(label, entities[-1].start, number + 1)
+        else:
             entities.append(Entity(label, number, number + 1))
-        is_open = prefix in "BI"
+        open_at = number + 1 if prefix in "BI" else -1
     return entities
 
 

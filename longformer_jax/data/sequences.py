@@ -1,18 +1,16 @@
-"""Turns texts into a model's input: tokens, special tokens, windows, global positions and padding."""
+"""Turns texts into a model's input: tokens, special tokens, windows, and rows that are padded or packed."""
 
 import functools
 import itertools
 import json
 import re
-from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from longformer_jax.errors import UsageError, option
 from longformer_jax.weights.tokenizer import Tokenizer
-
-Globals = Literal["none", "first token", "first text", "second text"]
 
 _USUAL_OVERLAP = 512
 _CHARACTERS_PER_TOKEN = 32  # more than nearly any text has
@@ -28,6 +26,15 @@ class Piece(NamedTuple):
     first: np.ndarray
     second: np.ndarray | None = None
     anchors: Any = None  # how the task finds its tokens in the document
+
+
+class Place(NamedTuple):
+    """Where a sequence lies in a batch."""
+
+    row: int
+    slot: int  # its number in the row
+    start: int
+    end: int
 
 
 class TextEncoder:
@@ -52,17 +59,26 @@ class TextEncoder:
         encode = functools.partial(self._tokenizer.encode, add_special_tokens=False, verbose=False)
         return [self._harmless(encode(x, split_special_tokens=any(name in x for name in self._names))) for x in texts]
 
+    def many(self, texts: list[str], with_offsets: bool) -> list[tuple[np.ndarray, np.ndarray | None]]:
+        """On all cores, for texts of up to `_CHARACTERS_AT_ONCE`."""
+        if not with_offsets or self._backend is None:
+            return [(ids, None) for ids in self.ids(texts)]
+        return [self._arrays(x) for x in self._backend.encode_batch(texts, add_special_tokens=False)]
+
     def ids_and_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """A token's offsets may take in the space before it."""
         assert self._backend is not None
-        cuts, ids, offsets = [0], [], []
+        cuts = [0]
         while len(text) - cuts[-1] > _CHARACTERS_AT_ONCE:
             cuts.append(cut_between_tokens(text, cuts[-1], cuts[-1] + _CHARACTERS_AT_ONCE))
-        for start, end in itertools.pairwise([*cuts, len(text)]):
-            encoded = self._backend.encode(text[start:end], add_special_tokens=False)
-            ids.append(self._harmless(encoded.ids))
-            offsets.append(start + np.array(encoded.offsets, np.int32).reshape(-1, 2))
-        return np.concatenate(ids), np.concatenate(offsets)
+        parts = (text[start:end] for start, end in itertools.pairwise([*cuts, len(text)]))
+        ids, offsets = zip(
+            *(self._arrays(self._backend.encode(x, add_special_tokens=False)) for x in parts), strict=True
+        )
+        return np.concatenate(ids), np.concatenate([start + own for start, own in zip(cuts, offsets, strict=True)])
+
+    def _arrays(self, encoded: Any) -> tuple[np.ndarray, np.ndarray]:
+        return self._harmless(encoded.ids), as_spans(encoded.offsets)
 
     def _harmless(self, ids: list[int]) -> np.ndarray:
         """A SentencePiece vocabulary matches control tokens all the same."""
@@ -72,9 +88,19 @@ class TextEncoder:
         return array
 
 
+def as_spans(pairs: Iterable[tuple[int, int]]) -> np.ndarray:
+    """As [pairs, 2]. `np.array` takes three times as long."""
+    return np.fromiter(itertools.chain.from_iterable(pairs), np.int32).reshape(-1, 2)
+
+
 def cut_between_tokens(text: str, start: int, limit: int) -> int:
     """As late as it can. Text that has no space or newline there is cut at the limit."""
     return next((match.end() for cut in _CUTS if (match := cut.match(text, start, limit))), limit)
+
+
+def _stretched(types: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """A sample's token types, for a part of a sequence that may be longer."""
+    return types if len(types) == len(ids) else np.full(len(ids), types[0])
 
 
 def window_starts(size: int, room: int, overlap: int | None) -> list[int]:
@@ -101,32 +127,37 @@ class _Template(NamedTuple):
 class Layout:
     """Where a tokenizer puts one text or a pair among its special tokens, as its own `sequence_ids` tell.
 
-    With `special_are_global`, so are those tokens, besides `global_tokens`. A task that names no text of a pair then
-    also gets up to `most_of_shorter_text` tokens of the shorter one.
+    `global_rule` is the model's. It is given a sequence's bounds and its texts', and gives the global positions.
     """
 
     def __init__(
-        self,
-        tokenizer: Tokenizer,
-        global_tokens: Globals,
-        type_vocab_size: int,
-        special_are_global: bool = False,
-        most_of_shorter_text: int = 0,
+        self, tokenizer: Tokenizer, type_vocab_size: int, global_rule: Callable[[tuple[int, ...]], list[int]]
     ) -> None:
         if not getattr(tokenizer, "is_fast", False):
             raise UsageError("The tokenizer gives no offsets. Save one with a tokenizer.json into the model's folder.")
-        self.tokenizer, self.encoder, self.global_tokens = tokenizer, TextEncoder(tokenizer), global_tokens
-        self._special_are_global, self._most_of_shorter_text = special_are_global, most_of_shorter_text
+        self.tokenizer, self.encoder = tokenizer, TextEncoder(tokenizer)
+        self._global_rule = functools.lru_cache(maxsize=4096)(global_rule)
         self._single, self._pair = (_Template.of(tokenizer, pair) for pair in (False, True))
         self._typed = 0 < np.concatenate(self._pair.types).max() < type_vocab_size
         self.special_count, self.pair_special_count = (sum(map(len, x.specials)) for x in (self._single, self._pair))
         self.first_start = len(self._single.specials[0])
         # Questions on one document come one after another.
-        self.tokens_and_offsets = functools.lru_cache(maxsize=8)(self.encoder.ids_and_offsets)
+        self._encode = functools.lru_cache(maxsize=8)(self.encoder.ids_and_offsets)
+        self._ahead: dict[str, tuple[np.ndarray, np.ndarray | None]] = {}
+
+    def tokenize_ahead(self, texts: Iterable[str], with_offsets: bool, length: int | None = None) -> None:
+        """Of texts that are about to be asked for, in place of the last such. With `length`, they will be cut to it."""
+        most = _CHARACTERS_AT_ONCE if length is None else min(_CHARACTERS_AT_ONCE, _CHARACTERS_PER_TOKEN * length)
+        own = [text for text in dict.fromkeys(texts) if len(text) <= most]
+        self._ahead = dict(zip(own, self.encoder.many(own, with_offsets), strict=True))
+
+    def tokens_and_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:
+        found = self._ahead.get(text)
+        return self._encode(text) if found is None or found[1] is None else (found[0], found[1])
 
     def leading_tokens(self, text: str, most: int) -> tuple[np.ndarray, bool]:
         """Up to `most` tokens, and whether the text has more."""
-        ids = self.tokens_and_offsets(text[: _CHARACTERS_PER_TOKEN * (most + 8)])[0]
+        ids = (self._ahead.get(text) or self._encode(text[: _CHARACTERS_PER_TOKEN * (most + 8)]))[0]
         if len(ids) < 2 * most and len(text) > _CHARACTERS_PER_TOKEN * (most + 8):
             ids = self.tokens_and_offsets(text)[0]
         return (ids[:most].copy(), True) if len(ids) > most else (ids, False)
@@ -140,38 +171,45 @@ class Layout:
         return self.first_start + len(piece.first) + len(self._pair.specials[1])
 
     def global_positions(self, piece: Piece) -> list[int]:
-        """A text takes in the special tokens on its outer side, as in transformers' defaults."""
-        first, length = range(self.first_start, self.first_start + len(piece.first)), self.length(piece)
-        second = (
-            range(0) if piece.second is None else range(start := self.second_start(piece), start + len(piece.second))
-        )
-        named = {"first text": range(first.stop), "second text": range(second.start, length)}
-        positions = set(named.get(self.global_tokens, range(self.global_tokens == "first token")))
-        if self._special_are_global:
-            positions |= {
-                *range(first.start),
-                *range(first.stop, second.start),
-                *range(second.stop or first.stop, length),
-            }
-            if self.global_tokens not in named:
-                positions |= set(min(first, second, key=len)[: self._most_of_shorter_text])
-        return sorted(positions)
+        first_end = self.first_start + len(piece.first)
+        second = first_end if piece.second is None else self.second_start(piece)
+        second_end = second if piece.second is None else second + len(piece.second)
+        return self._global_rule((0, self.first_start, first_end, second, second_end, self.length(piece)))
+
+    def places(self, rows: Sequence[Sequence[Piece]]) -> Iterator[tuple[Piece, Place]]:
+        """Of sequences that lie end to end in these rows."""
+        for row, pieces in enumerate(rows):
+            end = 0
+            for slot, piece in enumerate(pieces):
+                yield piece, Place(row, slot, end, end := end + self.length(piece))
 
     def pad(self, pieces: Sequence[Piece], length: int, global_count: int) -> dict[str, np.ndarray]:
-        """The model's arguments, with `global_count` global positions in each row."""
-        input_ids = np.full((len(pieces), length), self.tokenizer.pad_token_id, np.int32)
+        """The model's arguments for one sequence in each row, with `global_count` global positions."""
+        batch = self.pack([[piece] for piece in pieces], length, 1, global_count)
+        unused = {"document_starts", "document_ends", *["global_indices"] * (not global_count)}
+        unused |= {"token_type_ids"} if all(piece.second is None for piece in pieces) else set()
+        return {name: array for name, array in batch.items() if name not in unused}
+
+    def pack(
+        self, rows: Sequence[Sequence[Piece]], length: int, documents: int, global_count: int
+    ) -> dict[str, np.ndarray]:
+        """Likewise for up to `documents` in each row. With a `global_count` of 0, no token is global."""
+        input_ids = np.full((len(rows), length), self.tokenizer.pad_token_id, np.int32)
         types, mask = np.zeros_like(input_ids), np.zeros(input_ids.shape, bool)
-        global_indices = np.full((len(pieces), global_count), -1, np.int32)
-        for row, piece in enumerate(pieces):
+        starts, ends = np.full((2, len(rows), documents), length, np.int32)
+        marked: list[list[int]] = [[] for _ in rows]
+        for piece, (row, slot, start, end) in self.places(rows):
             specials, own_types = self._single if piece.second is None else self._pair
             parts = [specials[0], piece.first, specials[1]]
-            parts += [] if piece.second is None else [piece.second, specials[2]]
-            size, positions = self.length(piece), self.global_positions(piece)
-            input_ids[row, :size], mask[row, :size] = np.concatenate(parts), True
-            types[row, :size] = np.concatenate(list(map(np.resize, own_types, map(len, parts))))
-            global_indices[row, : len(positions)] = positions
+            if piece.second is not None:
+                parts += [piece.second, specials[2]]
+                types[row, start:end] = np.concatenate(list(map(_stretched, own_types, parts)))
+            input_ids[row, start:end], mask[row, start:end] = np.concatenate(parts), True
+            starts[row, slot], ends[row, slot] = start, end
+            marked[row] += [start + at for at in self.global_positions(piece)] if global_count else ()
+        global_indices = np.array([own + [-1] * (global_count - len(own)) for own in marked], np.int32)
         return (
             {"input_ids": input_ids, "attention_mask": mask}
-            | ({"token_type_ids": types} if self._typed and pieces[0].second is not None else {})
-            | ({"global_indices": global_indices} if global_count else {})
+            | ({"token_type_ids": types} if self._typed else {})
+            | {"global_indices": global_indices, "document_starts": starts, "document_ends": ends}
         )

@@ -49,8 +49,9 @@ class Device(NamedTuple):
         return "NVIDIA" in self.kind and bool(_HOPPER.search(self.kind))
 
     @property
-    def has_bfloat16(self) -> bool:
-        return self.is_ampere_or_newer or "TPU" in self.kind or "Instinct" in self.kind
+    def usual_dtype(self) -> str:
+        """Of matmuls: bfloat16 on the accelerators that have it."""
+        return "bfloat16" if self.is_ampere_or_newer or "TPU" in self.kind or "Instinct" in self.kind else "float32"
 
 
 def target_device() -> Device:
@@ -88,11 +89,13 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     return call
 
 
-def einsum_to_float32(subscripts: str, left: Array, right: Array, precision: str | None = None) -> Array:
-    """Multiplies in the dtype of `right`, and accumulates in float32."""
+def einsum_to_float32(
+    subscripts: str, left: Array, right: Array, precision: str | None = None, *, is_plain: bool = False
+) -> Array:
+    """Multiplies in the dtype of `right`, and accumulates in float32. A plain product has its batch axes first."""
     left = left.astype(right.dtype)
-    if target_device().is_cpu:
-        # XLA's CPU back end lacks some of the mixed-precision products, and fails only when they run.
+    if target_device().is_cpu and not (is_plain and right.dtype == jnp.bfloat16):
+        # XLA's CPU back end lacks some of the other mixed-precision products, and fails only when they run.
         left, right = left.astype(jnp.float32), right.astype(jnp.float32)
     # Gradients would underflow in float16.
     return (_bfloat16_einsum if right.dtype == jnp.bfloat16 else _einsum)(subscripts, precision, left, right)

@@ -128,12 +128,12 @@ def _digest(document: Example) -> bytes:
 
 def _fingerprint(job: Job) -> str:
     """Of everything in the model that a vector depends on. Dates and paths say nothing of that."""
-    trained, model = job.trained, job.trained.model(Embedder.HEAD)[0]
+    trained, model = job.trained, job.trained.model(Embedder.HEAD)
     rules = json.loads(trained.tokenizer.backend_tokenizer.to_str()) | dict.fromkeys(("truncation", "padding"))
     described = [_RECIPE, trained.config.to_dict(), str(getattr(model, "dtype", "")), rules]
     hashed = hashlib.blake2b(json.dumps(described, sort_keys=True).encode())
     for path in job.settings["modules"].files.values():
         hashed.update(path.read_bytes())
     for array in jax.tree.leaves(model):
-        hashed.update(np.ascontiguousarray(array).data)
+        hashed.update(np.ascontiguousarray(array).view(np.uint8).data)
     return hashed.hexdigest()

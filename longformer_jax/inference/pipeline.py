@@ -18,13 +18,13 @@ Inputs = Iterable[str | Mapping[str, Any] | tuple[str, str]]
 class Pipeline:
     """A model that is loaded once, for any number of calls. Each shape of batch is compiled when it is first met.
 
-    Inputs are sorted by length, a bounded number at a time, and their batches are shared among all local devices.
+    Inputs are packed into rows, a bounded number at a time, and each call's rows are shared among all local devices.
 
     Args:
         model: A model folder, a work directory or a hub id. A short model is converted on the way.
         length: The most tokens in one sequence; by default as in training, or all that the model takes.
-        batch_size: The most sequences in one call. By default it follows their length and the devices.
-        dtype: The dtype of matmuls; float32 by default.
+        batch_size: The most rows in one call. By default it follows their length and the devices.
+        dtype: The dtype of matmuls. By default bfloat16 on accelerators that have it, and otherwise float32.
         implementation: The attention back end, as in `banded_attention`.
         pooling: For `embed`. "mean" averages the last layer over the text's tokens, special ones included, and "first"
             takes the first token. By default it is a sentence-transformers folder's own, or else "mean".

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, cast
 
 import jax
-from flax import nnx
 from tqdm.auto import tqdm
 
 from longformer_jax.conversion.opening import converted_if_short, require_its_head
@@ -16,6 +15,7 @@ from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import numbered, select
+from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
 from longformer_jax.files import JsonDict, check_format_version, read_json
@@ -40,9 +40,9 @@ class TrainedModel:
     Args:
         folder: A model folder or hub id.
         length: What a short model must take, once it is converted.
-        batch_size: The most sequences in one call.
+        batch_size: The most rows in one call.
         name: What the user calls the model, if `folder` is a temporary one.
-        **options: For building the model.
+        **options: For building the model. With no `dtype`, it is the device's usual one.
     """
 
     def __init__(
@@ -51,6 +51,7 @@ class TrainedModel:
         self.name = str(path.resolve()) if (path := Path(name or folder).expanduser()).exists() else name or folder
         self.batch_size = None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
         length = None if length is None else whole_number("length", length, 1)
+        options["dtype"] = options.get("dtype") or target_device().usual_dtype
         self.source, self._options, self._models = Source(folder), options, dict[str, Any]()
         self.family, stored = read_family(self.source)
         self.settings = _stored_settings(self.source)
@@ -93,23 +94,17 @@ class TrainedModel:
         return self._job(PassageEmbedder if by_passage else Embedder, kept | own, changes)
 
     def score_masked(self, corpus: Corpus, **options: Any) -> dict[str, float]:
-        return score_corpus(cast(ForMaskedLM, self.model("masked_lm")[0]), self.tokenizer, corpus, **options)
+        return score_corpus(cast(ForMaskedLM, self.model("masked_lm")), self.tokenizer, corpus, **options)
 
-    def model(self, head: str) -> tuple[Pretrained, Pretrained | None]:
-        """With the same model's structure under full attention, if short input gets that."""
+    def model(self, head: str) -> Pretrained:
         if head == "encoder" and self.head != head and self.head in self._models:
-            model, dense = self._models[self.head]
-            return model.backbone, dense and dense.backbone
+            return self._models[self.head].backbone
         if head not in self._models:
             kind: Any = self.family.classes[head]
             options = self._options | ({"add_pooling_layer": False} if head == "encoder" else {})
             checkpoint = read_checkpoint(kind, self.source, {}) if self._long is None else self._long.checkpoint
-            how = {"needs_head": True, "takes_arrays": self._long is None}
-            model, dense = assemble(kind, checkpoint, self.source.name, **how, **options), None
-            if length := getattr(self.config, "dense_length", None):
-                config = model.config.with_full_attention(length)
-                dense = nnx.eval_shape(lambda: kind(config, rngs=nnx.Rngs(0), **options))
-            self._models[head] = model, dense
+            how = {"needs_head": True, "takes_arrays": self._long is None, "is_for_inference": True}
+            self._models[head] = assemble(kind, checkpoint, self.source.name, **how, **options)
         return self._models[head]
 
     def forget_source(self) -> None:
@@ -156,7 +151,7 @@ class Job:
         """It uses every local device, unless the caller has chosen a device or a mesh."""
         is_chosen = jax.config.jax_default_device or not jax.sharding.get_abstract_mesh().empty  # type: ignore[attr-defined]
         mesh = None if is_chosen or jax.local_device_count() == 1 else arrange(jax.local_devices())
-        return Runner(self.predictor, self.trained.batch_size, mesh).use(*self.trained.model(self.predictor.HEAD))
+        return Runner(self.predictor, self.trained.batch_size, mesh).use(self.trained.model(self.predictor.HEAD))
 
     def on_data(self, data: Dataset, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
         """Files are read twice: a bad row should not wait for hours of work, and the bar needs the total."""

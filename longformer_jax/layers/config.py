@@ -7,13 +7,13 @@ from typing import Any, ClassVar, Self, TypeVar
 from longformer_jax.attention.band import Band, parse_dilation
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
 from longformer_jax.files import JsonDict, read_json
+from longformer_jax.layers.plan import InputPlan
 from longformer_jax.weights.folder import Json, Source, read_config
 
 FORMAT_VERSION = 1
 NEWEST_VERSION = 2  # only of a model that an earlier release would misread
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 GLOBAL_TOKENS = ("none", "special")
-MOST_GLOBAL_TEXT_TOKENS = 60  # with a pair's special tokens, one tile of the kernels
 
 Config = TypeVar("Config", bound="ModelConfig")
 
@@ -25,10 +25,12 @@ class ModelConfig:
     Attributes:
         MODEL_TYPE: The `model_type` in config.json of a model that transformers cannot express.
         EXTRA_FILES: Keys of `to_dict` that are stored in a JSON file of their own, with that file's name.
+        PACKS: Whether the encoder takes `documents`, so that a row may hold several.
     """
 
     MODEL_TYPE: ClassVar[str]
     EXTRA_FILES: ClassVar[Mapping[str, str]] = {}
+    PACKS: ClassVar[bool] = False
 
     vocab_size: int
 
@@ -36,6 +38,10 @@ class ModelConfig:
     def max_length(self) -> int | None:
         """The longest input, or None if there is no limit."""
         return None
+
+    @property
+    def input_plan(self) -> InputPlan:
+        return InputPlan()
 
     def to_dict(self) -> JsonDict:
         """What config.json holds."""
@@ -176,13 +182,15 @@ class EncoderConfig(BandedConfig):
         """False if some layers have full attention."""
         return True
 
-    def with_full_attention(self, length: int) -> Self:
-        """For input of up to that length."""
-        return dataclasses.replace(self, attention_window=2 * length)
-
-    def dense_inputs(self, shape: tuple[int, ...]) -> dict[str, Any]:
-        """What a batch within `dense_length` needs besides full attention, to give the source's result."""
-        return {}
+    @property
+    def input_plan(self) -> InputPlan:
+        return InputPlan(
+            has_global_tokens=self.needs_global_tokens,
+            special_are_global=self.global_tokens == "special",
+            pad_token_id=self.pad_token_id,
+            sep_token_id=self.sep_token_id,
+            dense_length=self.dense_length or 0,
+        )
 
     @property
     def label_names(self) -> tuple[str, ...]:

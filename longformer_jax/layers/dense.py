@@ -11,7 +11,7 @@ from flax import nnx
 from jax import lax
 from jaxtyping import Array, Float
 
-from longformer_jax.devices.cards import einsum_to_float32
+from longformer_jax.devices.cards import einsum_to_float32, target_device
 from longformer_jax.devices.sharding import gathered, require_automatic_axes, sequence_parts
 from longformer_jax.errors import one_of
 from longformer_jax.layers.config import BandedConfig
@@ -20,7 +20,7 @@ DType = str | type | np.dtype | None
 
 
 class Linear(nnx.Module):
-    """Float32 weights, a matmul in `dtype`."""
+    """A matmul in `dtype`. The weights are float32, unless they were loaded for inference alone."""
 
     def __init__(
         self, inputs: int, outputs: int, *, use_bias: bool, spread: float, dtype: DType, rngs: nnx.Rngs
@@ -30,10 +30,13 @@ class Linear(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32)) if use_bias else None
 
     def __call__(self, x: Array) -> Array:
-        out = (_token_rows(x).astype(self.dtype) @ gathered(self.kernel[...].astype(self.dtype))).reshape(
-            *x.shape[:-1], -1
-        )
-        return out if self.bias is None else out + self.bias[...].astype(self.dtype)
+        rows, kernel = _token_rows(x).astype(self.dtype), gathered(self.kernel[...].astype(self.dtype))
+        if self.dtype == jnp.bfloat16 and target_device().is_cpu:  # its fast product has a float32 result
+            out = einsum_to_float32("...i,io->...o", rows, kernel, is_plain=True)
+        else:
+            out = rows @ kernel
+        out = out.reshape(*x.shape[:-1], -1)
+        return (out if self.bias is None else out + self.bias[...].astype(out.dtype)).astype(self.dtype)
 
 
 class HeadLinear(Linear):
@@ -77,8 +80,9 @@ def _token_rows(x: Array) -> Array:
 
 
 def _gelu(x: Array) -> Array:
-    """`jax.nn.gelu` goes through erfc, which is several times slower on a CPU."""
-    return 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5))
+    """On a CPU, `jax.nn.gelu`'s erfc is several times slower, and XLA fills an array like `x` for each constant."""
+    scaled = x * 0.5**0.5
+    return (scaled + scaled * jax.lax.erf(scaled)) * 0.5**0.5
 
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {

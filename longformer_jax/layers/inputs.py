@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from longformer_jax.attention import backends, checks
 from longformer_jax.attention.call import has_stray_values
@@ -14,9 +14,10 @@ from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices.sharding import running_count
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, EncoderConfig
+from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.layers.dense import DType, named_dtype
 from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.plan import Documents, Globals, InputPlan, Reach
 from longformer_jax.layers.self_attention import Context
 
 
@@ -73,6 +74,8 @@ def encoder_context(
     global_attention_mask: PerToken | None = None,
     global_indices: PerToken | None = None,
     max_global_tokens: int | None = None,
+    documents: Documents | None = None,
+    plan: InputPlan | None = None,
 ) -> Context:
     mask = checks.attention_mask(attention_mask, shape)
     if global_attention_mask is None:
@@ -83,42 +86,52 @@ def encoder_context(
         raise UsageError("Pass global_attention_mask or global_indices, not both.")
     if position_ids is not None:
         position_ids = indices("position_ids", position_ids, None, "Count positions from 0.", shape)
+    elif documents is not None:
+        position_ids = documents.offsets(shape[1])
     positions = jnp.arange(shape[1], dtype=jnp.int32)
-    return Context(positions, mask, checks.segment_ids(segment_ids, shape), None, places, position_ids)
+    reach, is_dense = _reach(plan or InputPlan(), shape[1], attention_mask, documents)
+    segments = checks.segment_ids(segment_ids, shape) if documents is None else documents.owners(shape[1])
+    return Context(positions, mask, segments, None, places, position_ids, reach, is_dense)
 
 
-def special_indices(
+def _reach(
+    plan: InputPlan, length: int, mask: PerToken | None, documents: Documents | None
+) -> tuple[Reach, Array | None]:
+    """With which tokens get full attention, if only some do or that is not known until the program runs."""
+    known = None if mask is None else checks.concrete(mask)
+    if documents is not None:
+        shortest, longest = documents.lengths.shortest, documents.lengths.longest or length
+        sizes = documents.per_token(documents.ends - documents.starts, length)
+    elif mask is not None and plan.dense_length:
+        real: Any = jnp.asarray(mask) != 0 if known is None else known != 0
+        sizes = (length - real.argmax(axis=1) - real[:, ::-1].argmax(axis=1))[:, None]
+        shortest, longest = (0, length) if known is None else (int(sizes.min()), int(sizes.max()))
+    else:
+        shortest = longest = length
+    bound = None if documents is None else longest
+    if not plan.dense_length or not plan.is_dense(shortest):
+        return Reach(bound), None
+    return Reach(bound, plan.dense_length), None if plan.is_dense(longest) else jnp.asarray(plan.is_dense(sizes))
+
+
+def planned_globals(
     config: EncoderConfig,
     input_ids: PerToken | None,
     inputs_embeds: ArrayLike | None,
     attention_mask: PerToken | None,
-    with_shorter_text: bool = False,
+    named: Globals = "none",
 ) -> Array:
-    """The global tokens that `global_tokens="special"` stands for: each row's ends, and what separates a pair."""
-    ids = None if input_ids is None else token_ids("input_ids", input_ids, config.vocab_size)
+    """The global tokens of a call that names none. `named` are those of a head, which may read a pair."""
+    plan, ids = config.input_plan, None if input_ids is None else token_ids("input_ids", input_ids, config.vocab_size)
     shape = (vectors("inputs_embeds", inputs_embeds, config.word_size) if ids is None else ids).shape[:2]
-    mask, places = checks.attention_mask(attention_mask, (shape[0], shape[1])), jnp.arange(shape[1])
-    real = jnp.ones(shape, bool) if mask is None else mask != 0
-    if mask is None and ids is not None:
-        real = ids != config.pad_token_id
-
-    def first(marks: Array) -> Array:
-        return jnp.where(marks, places, shape[1]).min(axis=1, keepdims=True)
-
-    start, end = first(real), jnp.where(real, places, -1).max(axis=1, keepdims=True)
-    parts = [start, end]
-    if input_ids is not None and ids is not None and config.sep_token_id is not None:
-        separates, known = real & (ids == config.sep_token_id), checks.concrete(input_ids)
-        middle = first(separates)
-        another = jnp.where(separates & (places == middle + 1), places, -1).max(axis=1, keepdims=True)  # RoBERTa's
-        parts, second = [*parts, middle, another], jnp.maximum(middle, another) + 1
-        may_be_pair = known is None or (known == config.sep_token_id).sum(axis=1).max() > 1
-        if with_shorter_text and may_be_pair:
-            sizes, steps = (middle - start - 1, end - second), jnp.arange(MOST_GLOBAL_TEXT_TOKENS)
-            text = jnp.where(sizes[0] <= sizes[1], start + 1, second) + steps
-            parts.append(jnp.where(steps < jnp.minimum(*sizes), text, -1))
-    indices = jnp.concatenate(parts, axis=1)
-    return jnp.where(indices < shape[1], indices, -1).astype(jnp.int32)
+    mask = checks.attention_mask(attention_mask, (shape[0], shape[1]))
+    real: Any = jnp.ones(shape, bool) if mask is None else mask != 0
+    if mask is None and ids is not None and plan.special_are_global:
+        real = ids != plan.pad_token_id
+    may_be_pair = named != "none" and input_ids is not None and plan.sep_token_id is not None
+    if may_be_pair and input_ids is not None and (known := checks.concrete(input_ids)) is not None:
+        may_be_pair = bool((known == plan.sep_token_id).sum(axis=1).max() > 1)
+    return plan.global_indices(ids, real, named, may_be_pair)
 
 
 def first_real(attention_mask: PerToken | None) -> Array:
@@ -126,12 +139,19 @@ def first_real(attention_mask: PerToken | None) -> Array:
     return (jnp.asarray(attention_mask) != 0).argmax(axis=1, keepdims=True).astype(jnp.int32)
 
 
-def first_states(hidden: Array, attention_mask: PerToken | None) -> Array:
-    """Those of each row's first real token, as [batch, 1, hidden]. A sum, unlike a gather, suits a split sequence."""
-    if attention_mask is None:
+def first_states(hidden: Array, texts: PerToken | Documents | None) -> Array:
+    """Those of each text's first token, as [batch, texts in a row, hidden]. `texts` is a mask, or packed documents."""
+    if texts is None:
         return hidden[:, :1]
-    is_first = jnp.arange(hidden.shape[1]) == first_real(attention_mask)
-    return hidden.sum(axis=1, keepdims=True, where=is_first[..., None])
+    if isinstance(texts, Documents):
+        return weighted_sums(hidden, jnp.arange(hidden.shape[1]) == texts.starts[..., None])
+    # A sum, unlike a gather, suits a split sequence.
+    return hidden.sum(axis=1, keepdims=True, where=(jnp.arange(hidden.shape[1]) == first_real(texts))[..., None])
+
+
+def weighted_sums(hidden: Float[Array, "batch length hidden"], weights: Array) -> Float[Array, "batch texts hidden"]:
+    """`weights` is [batch, texts, length]."""
+    return jnp.einsum("btl,blh->bth", weights.astype(hidden.dtype), hidden, precision="highest")
 
 
 def dropout_keys(dropout_key: Array | None, batch: int, positions: Array) -> DropoutKeys:

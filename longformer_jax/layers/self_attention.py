@@ -29,6 +29,7 @@ from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceSh
 from longformer_jax.layers.config import BandedConfig
 from longformer_jax.layers.dense import DType, Linear, new_table
 from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.plan import Reach
 from longformer_jax.layers.positions import band_bias, distance_bias, project_distances, rotate, with_bias_to_globals
 
 Projections = tuple[Any, Any, Any]  # `Linear`s, or modules that a user has put in their place
@@ -54,6 +55,8 @@ class Context(NamedTuple):
     query_shifts: tuple[Array, Array] | None  # Transformer-XL's u and v, which all layers share
     global_indices: Array | None = None
     position_ids: Array | None = None  # for rotary positions, in place of `positions`
+    reach: Reach = Reach()
+    is_dense: Array | None = None  # [batch, length or 1]. None is all tokens or none, as `reach` says.
 
 
 class SelfAttention(nnx.Module):
@@ -113,7 +116,7 @@ class SelfAttention(nnx.Module):
         batch, length, _ = hidden.shape
         query, key, value = self._project(hidden, context)
         if cache is None:
-            band, past, mask = self.band.trimmed(length), 0, context.attention_mask
+            band, past, mask = context.reach.banded(self.band, length), 0, context.attention_mask
         else:
             band, past = self.band, self.band.reach
             key, value = jnp.concatenate([cache.key, key], axis=1), jnp.concatenate([cache.value, value], axis=1)
@@ -138,20 +141,38 @@ class SelfAttention(nnx.Module):
                 query, key = with_bias_to_globals(table, query, key, context.global_indices, scale)
                 wider = ((0, 0), (0, 0), (0, 0), (0, key.shape[3] - config.head_dim))
                 value, global_out = jnp.pad(value, wider), jnp.pad(global_out, wider)
-        out = attend(
-            Operands(query, key, value, None if table is None else band_bias(table, band), relative, global_out),
-            band,
-            scale=scale,
-            attention_mask=mask,
-            segment_ids=context.segment_ids,
-            global_indices=context.global_indices,
-            dropout_rate=0.0 if seeds is None else config.attention_probs_dropout_prob,
-            dropout_seeds=seeds,
-            query_start=past,
-            position_offset=context.positions[0] - past,
-            implementation=self.implementation,
-        )
+
+        def within(band: Band, mask: Array | None) -> Array:
+            return attend(
+                Operands(query, key, value, None if table is None else band_bias(table, band), relative, global_out),
+                band,
+                scale=scale,
+                attention_mask=mask,
+                segment_ids=context.segment_ids,
+                global_indices=context.global_indices,
+                dropout_rate=0.0 if seeds is None else config.attention_probs_dropout_prob,
+                dropout_seeds=seeds,
+                query_start=past,
+                position_offset=context.positions[0] - past,
+                implementation=self.implementation,
+            )
+
+        wide = context.reach.banded(context.reach.widened(self.band), length) if context.reach.dense else band
+        if (is_dense := context.is_dense) is None or mask is None or wide == band:
+            out = within(wide, mask)
+        else:
+            out = jax.lax.cond(
+                is_dense.any(),
+                lambda out: jnp.where(is_dense[..., None, None], within(wide, mask * is_dense), out),
+                lambda out: out,
+                within(band, mask),
+            )
         return out[..., : config.head_dim].reshape(hidden.shape), cache
+
+    def share_global_projections(self) -> None:
+        """For inference, where they equal the local ones: the global rows then need no matmul of their own."""
+        self.has_global_projections = False
+        del self.query_global, self.key_global, self.value_global
 
     def weights(self, hidden: Float[Array, "batch length hidden"], context: Context) -> AttentionWeights:
         """For the encoder: it knows neither the cache nor relative positions."""
@@ -159,6 +180,9 @@ class SelfAttention(nnx.Module):
         shard, settings, table = SequenceShard(length), self._settings(), self._bias_table()
         if self.band.left == FULL_REACH:
             settings = dataclasses.replace(settings, band=self.band.trimmed(length))
+        elif context.reach.dense:
+            wide = dataclasses.replace(context.reach, dense=min(context.reach.dense, length - 1)).widened(self.band)
+            settings = dataclasses.replace(settings, band=wide)
         tokens = describe_tokens(shard, batch, _token_arrays(context, None))
         query, key, _ = self._project(hidden, context)
         if (places := tokens.global_indices) is None:
@@ -170,6 +194,10 @@ class SelfAttention(nnx.Module):
             if table is not None:
                 query, key = with_bias_to_globals(table, query, key, places, settings.scale)
         bias = None if table is None else band_bias(table, settings.band)
+        if context.is_dense is not None:  # the other rows keep the window
+            in_window = abs(jnp.arange(settings.band.slots) - settings.band.left) <= self.band.left
+            hides = jnp.where(context.is_dense[:, None, :, None] | in_window, 0.0, -jnp.inf)
+            bias = hides if bias is None else bias + hides
         parts = [*local_weights(settings, query, key, tokens, places, bias), from_globals]
         parts = [times_validity(part, tokens.validity) for part in parts]
         return AttentionWeights(parts[0], parts[1], parts[2], places, self.band.dilation)

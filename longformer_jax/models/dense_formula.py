@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
-from scipy import special
+import scipy
 
 
 class DenseLayers:
@@ -37,7 +37,7 @@ class DenseLayers:
             turns = np.exp(1j * np.outer(np.arange(len(x)), rope_theta ** (-np.arange(0, size, 2) / size)))
             query, key = ((own[..., : size // 2] + 1j * own[..., size // 2 :]) * turns for own in (query, key))
         scores = (query @ key.conj().swapaxes(1, 2)).real / np.sqrt(size) + bias
-        weights = special.softmax(np.where(np.tri(len(x)), scores, -np.inf) if causal else scores, axis=-1)
+        weights = scipy.special.softmax(np.where(np.tri(len(x)), scores, -np.inf) if causal else scores, axis=-1)
         return self.linear((weights @ value).swapaxes(0, 1).reshape(x.shape), names[3])
 
     def feed_forward(self, x: np.ndarray, first: str, second: str) -> np.ndarray:
@@ -50,9 +50,9 @@ class DenseLayers:
 
 def dense_activation(name: str, x: np.ndarray) -> np.ndarray:
     if name == "gelu":
-        return x * special.ndtr(x)
+        return x * scipy.special.ndtr(x)
     if name == "tanh":
         return np.tanh(x)
     if name.startswith("gelu"):
         return x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))) / 2
-    return np.maximum(x, 0) if name == "relu" else x * special.expit(x)
+    return np.maximum(x, 0) if name == "relu" else x * scipy.special.expit(x)

@@ -26,6 +26,7 @@ from longformer_jax.layers.dense import (
     new_table,
     vocabulary_logits,
 )
+from longformer_jax.layers.plan import Documents, Globals
 from longformer_jax.models.pretrained import Pretrained
 
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
@@ -62,10 +63,12 @@ class EncoderWithHead(Pretrained):
     """A family's class is `class ToyForMaskedLM(ForMaskedLM, encoder=ToyModel)`, with nothing in its body.
 
     The encoder is built and called as `LongformerModel` is, gives an `EncoderOutput`, and has `word_embeddings`. It is
-    kept in the attribute that its table's `prefix` names.
+    kept in the attribute that its table's `prefix` names. Given packed `documents`, a head that scores a whole text has
+    an axis for them after the batch's.
     """
 
     ENCODER: ClassVar[Any]
+    GLOBALS: ClassVar[Globals] = "none"
     _POOLS: ClassVar[bool] = False
 
     config: EncoderConfig
@@ -107,26 +110,24 @@ class EncoderWithHead(Pretrained):
         dropout = inputs.dropout_keys(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
         return dropout.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
 
-    def _with_pair_globals(
-        self, input_ids: PerToken | None, arguments: dict[str, Any], whose: str | None
-    ) -> dict[str, Any]:
-        """Adds those that the config records, unless the caller has named some. A head with `whose` needs them."""
+    def _with_globals(self, input_ids: PerToken | None, arguments: dict[str, Any], whose: str = "") -> dict[str, Any]:
+        """Adds those of the model's plan, unless the caller has named some. A head with `whose` needs a pair's."""
         if _has_globals(arguments) or (input_ids is None) == (arguments.get("inputs_embeds") is None):
             return arguments
-        if self.config.global_tokens == "special" and not (whose and input_ids is None):
-            given = (input_ids, arguments.get("inputs_embeds"), arguments.get("attention_mask"))
-            return arguments | {"global_indices": inputs.special_indices(self.config, *given, with_shorter_text=True)}
         # transformers finds them by counting separators, which fails on BERT's pairs and on a text that holds one.
-        if whose and self.config.needs_global_tokens:
+        if whose and self.config.needs_global_tokens and (self.config.global_tokens == "none" or input_ids is None):
             raise UsageError(
                 f"Pass global_attention_mask or global_indices to make {whose} tokens global. "
                 "The tokenizer's sequence_ids() tells which they are."
             )
-        return arguments
+        given = (input_ids, arguments.get("inputs_embeds"), arguments.get("attention_mask"))
+        return arguments | {"global_indices": inputs.planned_globals(self.config, *given, self.GLOBALS)}
 
 
 class ForSequenceClassification(EncoderWithHead):
     """Scores a whole text or a pair, for `config.num_labels` labels."""
+
+    GLOBALS = "first token"
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
         dense, out_proj = self._linear(self.config.hidden_size, rngs), self._linear(self.config.num_labels, rngs)
@@ -134,17 +135,16 @@ class ForSequenceClassification(EncoderWithHead):
 
     def __call__(self, input_ids: PerToken | None = None, **arguments: Any) -> HeadOutput:
         """Gives `logits` of shape `[batch, num_labels]`. The first real token is global by default."""
-        rows = arguments.get("inputs_embeds") if input_ids is None else input_ids
-        mask, arguments = arguments.get("attention_mask"), self._with_pair_globals(input_ids, arguments, None)
-        if not _has_globals(arguments) and hasattr(rows, "__len__"):
-            first = np.zeros((len(rows), 1), np.int32)  # type: ignore[arg-type]
-            arguments["global_indices"] = inputs.first_real(mask) if _is_batch(mask, len(first)) else first
-        out, key = self.backbone(input_ids, **arguments), arguments.get("dropout_key")
-        logits = self.classifier["out_proj"](self._drop(self._summary(out, mask, key), key, site=1))
-        return HeadOutput(logits[:, 0], out.hidden_states, out.attentions)
+        out, key = self.backbone(input_ids, **self._with_globals(input_ids, arguments)), arguments.get("dropout_key")
+        documents = arguments.get("documents")
+        summary = self._summary(out, documents or arguments.get("attention_mask"), key)
+        logits = self.classifier["out_proj"](self._drop(summary, key, site=1))
+        return HeadOutput(logits if documents else logits[:, 0], out.hidden_states, out.attentions)
 
-    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Float[Array, "batch 1 hidden"]:
-        first = self._drop(inputs.first_states(out.last_hidden_state, mask), key)
+    def _summary(
+        self, out: EncoderOutput, texts: PerToken | Documents | None, key: Array | None
+    ) -> Float[Array, "batch texts hidden"]:
+        first = self._drop(inputs.first_states(out.last_hidden_state, texts), key)
         return ACTIVATIONS[self.config.classifier_activation](self.classifier["dense"](first))
 
 
@@ -167,6 +167,8 @@ class ForTokenClassification(EncoderWithHead):
 class ForQuestionAnswering(EncoderWithHead):
     """Scores each token as the start and as the end of an answer."""
 
+    GLOBALS = "first text"
+
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.qa_outputs = self._linear(2, rngs)
 
@@ -175,7 +177,7 @@ class ForQuestionAnswering(EncoderWithHead):
 
         The caller must make the question's tokens global, unless the config has `global_tokens`.
         """
-        out = self.backbone(input_ids, **self._with_pair_globals(input_ids, arguments, "the question's"))
+        out = self.backbone(input_ids, **self._with_globals(input_ids, arguments, "the question's"))
         logits = self._token_logits(out.last_hidden_state, arguments.get("dropout_key"))
         return SpanOutput(logits[..., 0], logits[..., 1], out.hidden_states, out.attentions)
 
@@ -186,6 +188,7 @@ class ForQuestionAnswering(EncoderWithHead):
 class ForMultipleChoice(EncoderWithHead):
     """Scores one sequence for each candidate answer."""
 
+    GLOBALS = "second text"
     _POOLS = True
 
     def _add_head(self, rngs: nnx.Rngs) -> None:
@@ -203,26 +206,20 @@ class ForMultipleChoice(EncoderWithHead):
         if (key := arguments.get("dropout_key")) is not None:
             key = flat["dropout_key"] = jax.vmap(lambda own: row_keys(own, choices))(row_keys(key, batch)).reshape(-1)
         ids = flat.pop("input_ids", None)
-        out = self.backbone(ids, **self._with_pair_globals(ids, arguments | flat, "the question's and the candidate's"))
-        logits = self.classifier(self._drop(self._summary(out, flat.get("attention_mask"), key), key))
-        return HeadOutput(logits.reshape(batch, choices), out.hidden_states, out.attentions)
+        out = self.backbone(ids, **self._with_globals(ids, arguments | flat, "the question's and the candidate's"))
+        summary = self._summary(out, arguments.get("documents") or flat.get("attention_mask"), key)
+        logits = self.classifier(self._drop(summary, key))
+        return HeadOutput(logits.reshape(batch, -1), out.hidden_states, out.attentions)
 
-    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Float[Array, "batch 1 hidden"]:
+    def _summary(
+        self, out: EncoderOutput, texts: PerToken | Documents | None, key: Array | None
+    ) -> Float[Array, "batch texts hidden"]:
         assert out.pooler_output is not None
-        return out.pooler_output[:, None]
+        return out.pooler_output if isinstance(texts, Documents) else out.pooler_output[:, None]
 
 
 def _has_globals(arguments: dict[str, Any]) -> bool:
     return any(arguments.get(name) is not None for name in _GLOBAL_ARGUMENTS)
-
-
-def _is_batch(mask: PerToken | None, rows: int) -> bool:
-    """The encoder explains what is wrong with any other."""
-    try:
-        shape = jnp.asarray(mask).shape if mask is not None else ()
-    except (ValueError, TypeError):
-        return False
-    return len(shape) == 2 and shape[0] == rows and shape[1] > 0
 
 
 def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, Any]]:

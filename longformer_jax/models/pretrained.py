@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import os
+import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -16,7 +17,8 @@ from longformer_jax.devices.sharding import FSDP, weight_spec
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.files import JsonDict, read_json, write_json
 from longformer_jax.layers.config import ModelConfig
-from longformer_jax.layers.dense import DType
+from longformer_jax.layers.dense import DType, Linear
+from longformer_jax.layers.self_attention import SelfAttention
 from longformer_jax.weights import folder
 from longformer_jax.weights.folder import CONFIG, Arrays, Json, Source
 from longformer_jax.weights.names import NameTable
@@ -146,6 +148,7 @@ def assemble(
     origin: str,
     needs_head: bool = False,
     takes_arrays: bool = False,
+    is_for_inference: bool = False,
     **options: Any,
 ) -> Model:
     """`takes_arrays` empties the checkpoint, so that the weights are never in memory twice."""
@@ -158,7 +161,19 @@ def assemble(
     if takes_arrays:
         checkpoint.arrays.clear()
     weights |= draw_only(missing_head(model, weights, origin, needs_head), build)
-    return with_weights(model, weights)
+    return with_weights(model, weights, _simplify(model, weights) if is_for_inference else {})
+
+
+def _simplify(model: Pretrained, weights: Params) -> dict[str, np.dtype]:
+    """Drops the global projections that are copies, and gives the kernels that can be kept in their matmul's dtype."""
+    for path, node in list(nnx.iter_graph(model)):
+        if isinstance(node, SelfAttention) and node.has_global_projections:
+            copies = [name for name in weights if re.fullmatch(rf"{re.escape(_name(path))}\.\w+_global\.\w+", name)]
+            if all(np.array_equal(weights[name], weights[name.replace("_global.", ".")]) for name in copies):
+                node.share_global_projections()
+                for name in copies:
+                    del weights[name]
+    return {_name((*path, "kernel")): node.dtype for path, node in nnx.iter_graph(model) if type(node) is Linear}
 
 
 def draw_only(names: set[str], build: Callable[[], nnx.Module]) -> Params:
@@ -231,16 +246,15 @@ def with_copies(params: Params, copies: Mapping[str, str]) -> dict[str, Any]:
     return {name: params[copies.get(name, name)] for name in params}
 
 
-def with_weights(model: Module, weights: Params) -> Module:
+def with_weights(model: Module, weights: Params, dtypes: Mapping[str, np.dtype] | None = None) -> Module:
     """As `with_arrays`, taking the host's arrays out of `weights`. Under `fsdp`, a device gets only its shard."""
     mesh = jax.sharding.get_abstract_mesh()
 
-    def placed(array: np.ndarray | jax.Array) -> jax.Array:
-        if FSDP not in mesh.auto_axes:
-            return jnp.asarray(array, jnp.float32).block_until_ready()
-        return jax.device_put(array.astype("float32"), weight_spec(array.shape, mesh))
+    def placed(name: str) -> jax.Array:
+        array = weights.pop(name).astype((dtypes or {}).get(name, np.float32), copy=False)
+        return jax.device_put(array, weight_spec(array.shape, mesh) if FSDP in mesh.auto_axes else None)
 
-    return with_arrays(model, {name: placed(weights.pop(name)) for name in list(weights)})
+    return with_arrays(model, {name: placed(name).block_until_ready() for name in list(weights)})
 
 
 def _name(path: tuple[Any, ...]) -> str:

@@ -9,21 +9,21 @@ from typing import ClassVar
 import jax
 import numpy as np
 import optax
+import scipy
 from ml_collections import ConfigDict
-from scipy import special, stats
 
 from longformer_jax.data import labels
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
-from longformer_jax.data.sequences import Piece
+from longformer_jax.data.sequences import Piece, Place
 from longformer_jax.errors import UsageError, one_of, option
 from longformer_jax.files import JsonDict, read_json
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForSequenceClassification
 from longformer_jax.models.pretrained import Params
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, summed_by_row, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import TASK_SETTINGS, Json
@@ -42,6 +42,7 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
     ANSWER = "label"
     SETTINGS: ClassVar = {"label_separator": None, "decimal_mark": None, "indicator_lists": False}
     GLOBALS = "first token"
+    PACKS = True
 
     def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
         super().__init__(config, tokenizer, settings)
@@ -84,7 +85,7 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
         logits, names = outputs[0].astype(np.float64), self.labels.names
         if self.problem_type == REGRESSION:
             return {"value": logits.item() if len(logits) == 1 else logits.tolist()}
-        chances = special.expit(logits) if self.problem_type == MULTIPLE else special.softmax(logits)
+        chances = scipy.special.expit(logits) if self.problem_type == MULTIPLE else scipy.special.softmax(logits)
         probabilities = {"probabilities": dict(zip(names, chances.tolist(), strict=True))}
         if self.problem_type == MULTIPLE:
             return {"labels": [names[number] for number in np.flatnonzero(logits > 0)]} | probabilities
@@ -115,7 +116,10 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
         if self.problem_type == REGRESSION:
             scores = {"rmse": np.sqrt(squares.mean() / count), "mae": distances.mean() / count}
             if values and np.ptp(values, axis=0).all():  # a constant has no correlation
-                scores |= {"pearson": np.corrcoef(np.transpose(values))[0, 1], "spearman": stats.spearmanr(values)[0]}
+                scores |= {
+                    "pearson": np.corrcoef(np.transpose(values))[0, 1],
+                    "spearman": scipy.stats.spearmanr(values)[0],
+                }
         else:
             each = hits[total > 0] / total[total > 0]  # a label that nobody gave has no F1
             scores = {"accuracy": right / count, "f1": each.mean() if len(each) else 0}
@@ -166,7 +170,13 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
     PREDICTOR = Classifier
     predictor: Classifier
     defaults = task_defaults(
-        Classifier, problem_type=None, labels=None, label_separator=None, decimal_mark=None, class_weights=None
+        Classifier,
+        problem_type=None,
+        labels=None,
+        label_separator=None,
+        decimal_mark=None,
+        class_weights=None,
+        pack=None,
     )
     free_keys = (*FineTuningTask.free_keys, "data.decimal_mark")
 
@@ -239,15 +249,23 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
         targets = np.array([row.target for row in rows], np.float32)
         return super().collate(rows, length, global_count, random) | {"targets": targets}
 
+    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+        targets = np.zeros((shape[0], shape[2], self.predictor.config.num_labels), np.float32)
+        for row, place in placed:
+            targets[place.row, place.slot] = row.target
+        return {"targets": targets}
+
     def row_losses(self, model: ForSequenceClassification, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
-        logits, targets = self.predictor.outputs(model, batch, dropout_key), batch["targets"]
+        return summed_by_row(*self._losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"]), batch)
+
+    def _losses(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array | int]:
         if self.problem_type == REGRESSION:
-            return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=1), 1
+            return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=-1), 1
         weights = self._class_weights
         if self.problem_type == MULTIPLE:
             losses = optax.sigmoid_binary_cross_entropy(logits, targets)
-            return (losses if weights is None else losses * (1 + targets * (weights - 1))).mean(axis=1), 1
-        share = 1 if weights is None else (targets * weights).sum(axis=1)
+            return (losses if weights is None else losses * (1 + targets * (weights - 1))).mean(axis=-1), 1
+        share = 1 if weights is None else (targets * weights).sum(axis=-1)
         return optax.softmax_cross_entropy(logits, targets) * share, share
 
     @functools.cached_property

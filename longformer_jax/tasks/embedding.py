@@ -10,11 +10,14 @@ import numpy as np
 
 from longformer_jax.data import passages
 from longformer_jax.data.examples import Example, Tally, text_in
+from longformer_jax.data.packing import Shape
 from longformer_jax.data.readers.tables import Row
-from longformer_jax.data.sequences import Globals, Piece
+from longformer_jax.data.sequences import Piece, Place
 from longformer_jax.errors import UsageError, option
 from longformer_jax.layers.config import BandedConfig
 from longformer_jax.layers.dense import ACTIVATIONS
+from longformer_jax.layers.inputs import weighted_sums
+from longformer_jax.layers.plan import Documents, Globals
 from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch
@@ -39,6 +42,7 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
     OPTIONAL = ("text_pair", "title")
     CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
     SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
+    PACKS = True
 
     what = "documents"  # for messages
 
@@ -79,12 +83,15 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
         """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
         return "first token" if "first" in self.poolings or self.settings["is_classifier"] else "none"
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        self.layout.tokenize_ahead(map(self._text, examples), with_offsets=False, length=self.settings["length"])
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
         return [self.piece(example, length)]
 
     def piece(self, example: Example, length: int | None) -> Piece:
         """With no `length`, it is not cut."""
-        text = self._cased(self.lead_in(example) + example.document)
+        text = self._text(example)
         if length is None:
             ids = self.layout.tokens_and_offsets(text)[0]
         else:
@@ -98,30 +105,46 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
     def lead_in(self, example: Example) -> str:
         return self.prompt + (example.title and f"{example.title} ")
 
+    def _text(self, example: Example) -> str:
+        return self._cased(self.lead_in(example) + example.document)
+
     def _cased(self, text: str) -> str:
         return text.lower() if self.modules.lowers_case else text
 
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
-        skipped = np.array([[piece.anchors] for piece in pieces], np.int32)
-        return super().inputs(pieces, length, global_count) | {"skipped": skipped}
+        return super().inputs(pieces, length, global_count) | self._pooling_inputs([[x] for x in pieces], length, 1)
+
+    def packed_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> Batch:
+        return super().packed_inputs(rows, shape) | self._pooling_inputs(rows, shape.length, shape.documents)
+
+    def _pooling_inputs(self, rows: Sequence[Sequence[Piece]], length: int, documents: int) -> Batch:
+        return {
+            "skipped": np.array([[x.anchors for x in own] + [0] * (documents - len(own)) for own in rows], np.int32)
+        }
 
     def outputs(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
-        hidden = model(**model_arguments(inputs), dropout_key=dropout_key).last_hidden_state
-        places = jnp.arange(hidden.shape[1])
-        counted = inputs["attention_mask"] & (places >= inputs["skipped"])
+        """[rows, features], or for packed rows [rows, documents, features]."""
+        hidden = model(**(arguments := model_arguments(inputs)), dropout_key=dropout_key).last_hidden_state
+        sizes = inputs["attention_mask"].sum(axis=1, keepdims=True)
+        documents = arguments.get("documents") or Documents(0 * sizes, sizes)
+        places = jnp.arange(hidden.shape[1]) - documents.starts[..., None]
+        counted = documents.members(hidden.shape[1]) & (places >= inputs["skipped"][..., None])
         weights = {
-            "first": places == inputs["skipped"],
-            "last": places == inputs["attention_mask"].sum(axis=1, keepdims=True) - 1,
+            "first": places == inputs["skipped"][..., None],
+            "last": places == (documents.ends - documents.starts)[..., None] - 1,
             "weighted_mean": counted * (places + 1),
         }
 
         def pool(name: str) -> jax.Array:
             if name == "max":
-                return hidden.max(axis=1, where=counted[..., None], initial=-jnp.inf)
-            own = weights.get(name, counted).astype(jnp.float32)[..., None]
-            return (hidden * own).sum(axis=1) / own.sum(axis=1) ** (0.5 if name == "mean_sqrt_length" else 1)
+                owners = jnp.where(counted.any(axis=1), counted.argmax(axis=1), -1)
+                highest = jax.vmap(lambda x, own: jax.ops.segment_max(x, own, counted.shape[1]))(hidden, owners)
+                return jnp.where(counted.any(axis=2, keepdims=True), highest, 0)
+            total = jnp.maximum(1, (own := weights.get(name, counted).astype(jnp.float32)).sum(axis=2, keepdims=True))
+            return weighted_sums(hidden, own) / total ** (0.5 if name == "mean_sqrt_length" else 1)
 
-        return jnp.concatenate(list(map(pool, self.poolings)), axis=1)
+        vectors = jnp.concatenate(list(map(pool, self.poolings)), axis=2)
+        return vectors if "documents" in arguments else vectors[:, 0]
 
     def unit_vectors(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array) -> jax.Array:
         """What `decide` gives, normalised, in a form that can be differentiated."""
@@ -162,10 +185,13 @@ class PassageEmbedder(Embedder):
             )
         self.passage_tokens: int = settings["passage_tokens"] or min(passages.USUAL_TOKENS, settings["length"] // 2)
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        self.layout.tokenize_ahead(map(self._text, examples), with_offsets=True)
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The prompt is in every sequence and in no passage. A title counts to the first passage."""
         lead = len(self.lead_in(example))
-        ids, offsets = self.layout.tokens_and_offsets(text := self._cased(self.lead_in(example) + example.document))
+        ids, offsets = self.layout.tokens_and_offsets(text := self._text(example))
         prompt, ids = np.split(ids, [np.count_nonzero(offsets[:, 1] <= len(self.prompt))])
         offsets, room = offsets[len(prompt) :], length - self.layout.special_count - len(prompt)
         if self.passage_tokens > room:
@@ -184,20 +210,29 @@ class PassageEmbedder(Embedder):
             starts = starts[len(own) - 1 :]
         return pieces
 
-    def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
-        most = length // (self.passage_tokens // 2) + 2
-        bounds = [np.pad(x.anchors.bounds, (0, most - len(x.anchors.bounds)), "edge") for x in pieces]
-        return self.layout.pad(pieces, length, global_count) | {"bounds": np.array(bounds, np.int32)}
+    def _pooling_inputs(self, rows: Sequence[Sequence[Piece]], length: int, documents: int) -> Batch:
+        """Each token's passage, by its number in the row."""
+        numbers = np.full((len(rows), length), -1, np.int32)
+        for piece, (row, slot, start, _) in self.layout.places(rows):
+            bounds = start + piece.anchors.bounds
+            own = self._first_passage(start, slot) + np.arange(len(bounds) - 1)
+            numbers[row, bounds[0] : bounds[-1]] = own.repeat(np.diff(bounds))
+        return {"passages": numbers}
+
+    def _first_passage(self, start: int, slot: int) -> int:
+        """It leaves room for as many as the sequences before it can have."""
+        return start // (self.passage_tokens // 2) + slot
 
     def outputs(self, model: Pretrained, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
         """Each passage's sum."""
-        hidden, bounds = model(**model_arguments(inputs)).last_hidden_state, inputs["bounds"]
+        hidden = model(**model_arguments(inputs)).last_hidden_state
+        documents = inputs["document_starts"].shape[1] if "document_starts" in inputs else 1
+        count = self._first_passage(hidden.shape[1], documents)
+        return jax.vmap(lambda x, own: jax.ops.segment_sum(x, own, count))(hidden, inputs["passages"])
 
-        def sums(hidden: jax.Array, bounds: jax.Array) -> jax.Array:
-            owners = jnp.searchsorted(bounds, jnp.arange(len(hidden)), "right", method="compare_all")
-            return jax.ops.segment_sum(hidden, owners, len(bounds) + 1, indices_are_sorted=True)[1:-1]
-
-        return jax.vmap(sums)(hidden, bounds)
+    def part(self, results: np.ndarray, place: Place) -> np.ndarray:
+        first = self._first_passage(place.start, place.slot)
+        return results[place.row, first : self._first_passage(place.end, place.slot + 1)]
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         found = []

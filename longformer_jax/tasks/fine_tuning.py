@@ -1,4 +1,4 @@
-"""What the end tasks share in training: the data's two parts, epochs, buckets and a new head."""
+"""What the end tasks share in training: the data's two parts, epochs, packed or padded rows, and a new head."""
 
 import abc
 import dataclasses
@@ -20,9 +20,10 @@ from tqdm.auto import tqdm
 
 from longformer_jax.data.batching import Epochs, choose_buckets
 from longformer_jax.data.examples import Example, Tally, digest, split_off, warn_if_shared
+from longformer_jax.data.packed_epochs import PackedEpochs
 from longformer_jax.data.readers.locations import READING_OPTIONS, Dataset, check_apart, check_one_split
 from longformer_jax.data.readers.tables import has_label_folders
-from longformer_jax.data.sequences import Piece
+from longformer_jax.data.sequences import Piece, Place
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import JsonDict, write_json
 from longformer_jax.layers.config import EncoderConfig
@@ -31,7 +32,7 @@ from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.pretrained import Checkpoint, Model, weights_for
 from longformer_jax.tasks import predictor
 from longformer_jax.tasks.predictor import Predictor
-from longformer_jax.tasks.runner import Runner
+from longformer_jax.tasks.runner import Runner, attention_layers, token_cost
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
     RECORD,
@@ -40,13 +41,15 @@ from longformer_jax.tasks.starting_model import (
     read_record,
     residual_dtype,
 )
-from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task
+from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task, keeps_our
 from longformer_jax.weights.folder import TASK_SETTINGS, Arrays, Json, Source
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _GLOBALS_STEP = 16
+# A subclass that overrides one of these may expect a row for each sequence.
+_SEE_ROWS = ("batch", "collate", "encode", "loss", "row_losses", "training_rows")
 
 RowLosses = tuple[jax.Array, jax.Array | int] | tuple[jax.Array, jax.Array | int, Mapping[str, Any]]
 
@@ -64,6 +67,7 @@ class TrainingSet(NamedTuple):
     rows: list[TrainingRow]
     epochs: Epochs
     global_count: int  # for global tokens
+    packed: PackedEpochs | None
 
 
 def task_defaults(kind: type[Predictor], **data: Any) -> JsonDict:
@@ -100,6 +104,8 @@ class FineTuningTask(Task[Model]):
         data.eval_split: Likewise. To validate on it, give the dataset's name as `data.eval_path` too.
         data.validation_share: How much is split off without `data.eval_path`.
         data.buckets: The most lengths that sequences are padded to. Each is compiled once.
+        data.pack: Whether a batch's sequences share rows, where that saves work. None is True in a new run, and the
+            run's own on resuming.
         stages.epochs: May be a fraction. `stages.steps`, if set, is used in its place.
         stages.warmup_share: The warm-up takes this share of the steps, or `stages.warmup_steps` if that is fewer.
         eval.metric: Chooses the best weights. None is the task's first.
@@ -117,6 +123,7 @@ class FineTuningTask(Task[Model]):
             raise UsageError("There is no data to train on. Pass --config.data.path=FILE, a folder or a hub dataset.")
         real_number("data.validation_share", data.validation_share, 1e-6, below=1)
         whole_number("data.buckets", data.buckets, 1)
+        one_of("data.pack", data.get("pack"), (None, True, False))
         lengths = config.stages.length if isinstance(config.stages.length, tuple) else (config.stages.length,)
         self._length = None
         if config.stages.length is not None:
@@ -153,6 +160,10 @@ class FineTuningTask(Task[Model]):
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
     ) -> Batch:
         return self.predictor.layout.pad([row.pieces[0] for row in rows], length, global_count)
+
+    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+        """For a task with the key `data.pack`. `shape` has the rows, their length and the most sequences in one."""
+        raise NotImplementedError
 
     def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[EncoderConfig | LEDConfig, bool]:
         """The config of the model to train, from that of `init_from`, and whether that model's head is kept."""
@@ -219,6 +230,13 @@ class FineTuningTask(Task[Model]):
 
     def batch(self, stage: Stage, step: int) -> Batch:
         training_set = self._training_set(stage.length)
+        if training_set.packed and training_set.packed.saves_work(stage):
+            shape, numbers = training_set.packed.draw(stage, step)
+            pieces = [[training_set.rows[number].pieces[0] for number in own] for own in numbers]
+            places = (place for _, place in self.predictor.layout.places(pieces))
+            placed = list(zip((training_set.rows[number] for own in numbers for number in own), places, strict=True))
+            batch = self.predictor.packed_inputs(pieces, shape) | self.packed_targets(placed, shape[:3])
+            return batch | {"is_new": np.ones(shape.rows, bool)}
         members = training_set.epochs.members(stage, step)
         count = min(stage.batch_size, len(training_set.rows))
         rows = [training_set.rows[member] for member in np.resize(members, count)]  # repeats keep the shape
@@ -227,7 +245,10 @@ class FineTuningTask(Task[Model]):
         return batch | {"is_new": np.arange(count) < len(members)}
 
     def steps_to_compile(self, stage: Stage, step: int) -> list[int]:
-        return self._training_set(stage.length).epochs.steps_with_new_lengths(stage, step)
+        training_set = self._training_set(stage.length)
+        if training_set.packed and training_set.packed.saves_work(stage):
+            return training_set.packed.steps_with_new_shapes(stage, step)
+        return training_set.epochs.steps_with_new_lengths(stage, step)
 
     def loss(self, model: Model, batch: DeviceBatch, dropout_key: jax.Array) -> Losses:
         return jax.tree.map(lambda per_row: per_row * batch["is_new"], self.row_losses(model, batch, dropout_key))
@@ -285,6 +306,7 @@ class FineTuningTask(Task[Model]):
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
         self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
+        self.predictor.packs &= keeps_our(self, "build_model")  # a changed model may mix a row's documents
         self._runner = Runner(self.predictor)
         for example in self.validation:
             self.predictor.target(example)
@@ -300,15 +322,17 @@ class FineTuningTask(Task[Model]):
         if not rows:
             raise UsageError(f"No example in {self.config.data.path} can be trained on. See the counts above.")
         sizes = np.array([max(map(layout.length, row.pieces)) for row in rows])
-        global_count = max(len(layout.global_positions(piece)) for row in rows for piece in row.pieces)
-        buckets = choose_buckets(sizes, length, self.config.data.buckets)
-        shapes = ", ".join(
-            f"{count:,} x {size:,}" for size, count in np.transpose(np.unique(buckets, return_counts=True))
-        )
-        logger.info("An epoch's rows, by padded length: %s.", shapes)
+        global_counts = np.array([max(len(layout.global_positions(x)) for x in row.pieces) for row in rows])
+        epochs = Epochs(choose_buckets(sizes, length, self.config.data.buckets), self.config.seed)
+        logger.info("An epoch has %s sequences, with %s tokens.", f"{len(rows):,}", f"{sizes.sum():,}")
+        global_count, packed = int(global_counts.max()), None
+        if self.config.data.get("pack", False) is not False and self.predictor.packs and keeps_our(self, *_SEE_ROWS):
+            kind = model_class(self.predictor.config, self.PREDICTOR.HEAD)
+            layers = attention_layers(nnx.eval_shape(lambda: kind(self.predictor.config, rngs=nnx.Rngs(0))))
+            packed = PackedEpochs(sizes, global_counts, length, epochs, token_cost(layers), self.config.seed)
         has_texts = global_count > 1 and rows[0].pieces[0].second is not None
         global_count += has_texts * (-global_count % _GLOBALS_STEP)
-        return TrainingSet(rows, Epochs(buckets, self.config.seed), global_count)
+        return TrainingSet(rows, epochs, global_count, packed)
 
 
 def with_epochs(stage: Mapping[str, Any], length: int, rows: int) -> JsonDict:
@@ -320,6 +344,14 @@ def with_epochs(stage: Mapping[str, Any], length: int, rows: int) -> JsonDict:
         share = round(real_number("stages.warmup_share", stage["warmup_share"], 0, below=1) * steps)
         warmup = share if warmup is None else min(warmup, share)
     return {**stage, "length": length, "steps": steps, "warmup_steps": warmup or 0, "epoch_steps": epoch_steps}
+
+
+def summed_by_row(losses: jax.Array, counts: jax.Array | int, batch: DeviceBatch) -> tuple[jax.Array, jax.Array | int]:
+    """From each sequence's loss and count, which in packed rows have an axis for the sequences."""
+    if "document_starts" not in batch:
+        return losses, counts
+    is_used = batch["document_ends"] > batch["document_starts"]
+    return (losses * is_used).sum(axis=1), (counts * is_used).sum(axis=1)
 
 
 def token_losses(logits: jax.Array, labels: jax.Array, weights: ArrayLike | None = None) -> tuple[jax.Array, jax.Array]:

@@ -6,8 +6,8 @@ from typing import ClassVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from ml_collections import ConfigDict
-from scipy import special
 
 from longformer_jax.data.choices import how_labels_count, read_choices, right_choice
 from longformer_jax.data.examples import Example, Tally, text_in
@@ -37,6 +37,7 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
     ANSWER = "label"
     SETTINGS: ClassVar = {"max_question_tokens": 128, "label_kind": None}
     GLOBALS = "second text"
+    PACKS = True
 
     @classmethod
     def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
@@ -74,11 +75,12 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
         return [Piece(context, end) for end in ends]
 
     def outputs(self, model: ForMultipleChoice, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
-        """Each row is scored by itself, so any number of choices needs no further shape."""
-        return model(**{name: array[:, None] for name, array in model_arguments(inputs).items()}).logits
+        """Each sequence is scored by itself, so any number of choices needs no further shape."""
+        arguments = {name: x if name == "documents" else x[:, None] for name, x in model_arguments(inputs).items()}
+        return model(**arguments).logits
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        chances = special.softmax(np.concatenate(outputs).astype(float))
+        chances = scipy.special.softmax(np.ravel(outputs).astype(float))
         index = int(chances.argmax())
         return {"answer": example.choices[index], "index": index, "probabilities": chances.tolist()}
 

@@ -1,6 +1,7 @@
 """What an end task does with a model: from a row to sequences, and from their outputs to a prediction and a score."""
 
 import abc
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Generic
@@ -9,15 +10,17 @@ import jax
 import numpy as np
 
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
+from longformer_jax.data.packing import Shape
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
-from longformer_jax.data.sequences import Globals, Layout, Piece
+from longformer_jax.data.sequences import Layout, Piece, Place
 from longformer_jax.errors import UsageError, one_of, option, real_number, whole_number
 from longformer_jax.files import JsonDict
-from longformer_jax.layers.config import MOST_GLOBAL_TEXT_TOKENS, Config
+from longformer_jax.layers.config import Config
+from longformer_jax.layers.plan import Documents, Globals, Lengths
 from longformer_jax.models.pretrained import Model
-from longformer_jax.tasks.task import Batch, DeviceBatch
+from longformer_jax.tasks.task import Batch, DeviceBatch, keeps_our
 from longformer_jax.weights.folder import Json
 from longformer_jax.weights.tokenizer import Tokenizer
 
@@ -28,6 +31,7 @@ USUAL_LENGTH = 4096  # for a model that has no limit
 SHORTEST_LENGTH = 16
 
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_indices")
+_PER_TOKEN_HEADS = ("token_classification", "question_answering")
 
 
 class Predictor(abc.ABC, Generic[Config, Model]):
@@ -43,6 +47,8 @@ class Predictor(abc.ABC, Generic[Config, Model]):
         OPTIONAL: The roles that a file may lack.
         GLOBALS: Which tokens are global, besides those that the model's config records.
         SPLITS_WORDS: Whether each word is tokenised by itself, with a space before it.
+        PACKS: Whether `results` and `part` take rows that hold several sequences. Otherwise each has its own row.
+        MOST_ROWS: In one call on one device.
     """
 
     HEAD: ClassVar[str]
@@ -54,18 +60,14 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     SPLITS_WORDS: ClassVar[bool] = False
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
     GLOBALS: ClassVar[Globals] = "none"
-    MOST_ROWS: ClassVar[int] = 128  # in one call
+    PACKS: ClassVar[bool] = False
+    MOST_ROWS: ClassVar[int] = 512
 
     def __init__(self, config: Config, tokenizer: Tokenizer, settings: Json) -> None:
         self.config, self.settings, self.tally = config, settings, Tally()
-        has_use = getattr(config, "needs_global_tokens", True)
-        self.layout = Layout(
-            tokenizer,
-            self.global_tokens() if has_use else "none",
-            getattr(config, "type_vocab_size", 1),
-            has_use and getattr(config, "global_tokens", "none") == "special",
-            MOST_GLOBAL_TEXT_TOKENS,
-        )
+        self.packs = self.PACKS and config.PACKS and keeps_our(self, "inputs", "outputs")
+        rule = functools.partial(config.input_plan.global_positions, named=self.global_tokens())
+        self.layout = Layout(tokenizer, getattr(config, "type_vocab_size", 1), rule)
 
     @classmethod
     def check_settings(cls, settings: Json) -> None:
@@ -109,6 +111,11 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     def global_tokens(self) -> Globals:
         return self.GLOBALS
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        """Does on all cores what `pieces` is about to ask for. It changes no result."""
+        texts = (text for x in examples for text in (x.document, x.pair, x.question.strip()) if text)
+        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings["length"])
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The sequences that the model must read. By default, the document's start."""
         return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
@@ -116,9 +123,27 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
         return self.layout.pad(pieces, length, global_count)
 
+    def packed_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> Batch:
+        return self.layout.pack(rows, shape.length, shape.documents, shape.global_count)
+
+    def call_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> dict[str, Any]:
+        if not self.packs:
+            return self.inputs([piece for (piece,) in rows], shape.length, shape.global_count)
+        return {**self.packed_inputs(rows, shape), "lengths": Lengths(shape.shortest, shape.longest)}
+
     def outputs(self, model: Model, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> Any:
-        """An array with one row for each piece, or a dict of them."""
+        """An array with an entry for each row, or a dict of them."""
         return model(**model_arguments(inputs), dropout_key=dropout_key).logits
+
+    def results(self, model: Model, inputs: DeviceBatch) -> Any:
+        """As much of the outputs as `decide` needs, since they are fetched from the device."""
+        return self.outputs(model, inputs)
+
+    def part(self, results: Any, place: Place) -> Any:
+        """One sequence's, for `decide`."""
+        if self.HEAD in _PER_TOKEN_HEADS and self.PACKS:
+            return results[place.row, place.start : place.end]
+        return results[place.row, place.slot] if self.packs else jax.tree.map(lambda x: x[place.row], results)
 
     @abc.abstractmethod
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction: ...
@@ -150,5 +175,9 @@ def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
     )
 
 
-def model_arguments(batch: DeviceBatch) -> dict[str, Any]:
-    return {name: batch[name] for name in _MODEL_ARGUMENTS if name in batch}
+def model_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:
+    arguments = {name: batch[name] for name in _MODEL_ARGUMENTS if name in batch}
+    if "document_starts" in batch:
+        lengths = batch.get("lengths", Lengths())
+        arguments["documents"] = Documents(batch["document_starts"], batch["document_ends"], lengths)
+    return arguments

@@ -7,20 +7,20 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from ml_collections import ConfigDict
-from scipy import special
 
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
 from longformer_jax.data.labels import list_in
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.tables import Row
-from longformer_jax.data.sequences import Piece, window_starts
+from longformer_jax.data.sequences import Piece, Place, window_starts
 from longformer_jax.errors import real_number
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForQuestionAnswering
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, summed_by_row, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -45,6 +45,7 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
     ANSWER = "answers"
     SETTINGS: ClassVar = _KEYS | {"may_abstain": False}
     GLOBALS = "first text"
+    PACKS = True
 
     @classmethod
     def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
@@ -73,6 +74,9 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
         tally.add("questions marked as having no answer", not (answers.texts or aliases))
         return dataclasses.replace(example, answer=answers, aliases=aliases)
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        self.layout.tokenize_ahead((text for x in examples for text in (x.question, x.document)), with_offsets=True)
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
         question = self.cut(example.question, min(self.settings["max_question_tokens"], length // 2), "questions")
         ids, offsets = self.layout.tokens_and_offsets(example.document)
@@ -88,13 +92,18 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
         out = model(**model_arguments(inputs), dropout_key=dropout_key)
         return jnp.stack([out.start_logits, out.end_logits], axis=1)
 
+    def results(self, model: ForQuestionAnswering, inputs: DeviceBatch) -> jax.Array:
+        return self.outputs(model, inputs).swapaxes(1, 2)
+
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         """Spans compete by their odds against no answer in their own window, which its size does not change."""
         text, odds, (start, end), no_answer = example.document, -np.inf, (0, 0), 0.0
         for piece, logits in zip(pieces, outputs, strict=True):
             first, offsets = self.layout.second_start(piece), piece.anchors.offsets
-            chances = special.log_softmax(logits[:, np.r_[_NO_ANSWER, first : first + len(offsets)]].astype(float), 1)
-            visible = np.array([bool(text[slice(*own)].strip()) for own in offsets.tolist()], bool)
+            chances = scipy.special.log_softmax(
+                logits[np.r_[_NO_ANSWER, first : first + len(offsets)]].T.astype(float), 1
+            )
+            visible = np.array([bool(text[a:b].strip()) for a, b in zip(*offsets.T.tolist(), strict=True)], bool)
             starts, ends = np.where(visible, chances[:, 1:] - chances[:, :1], -np.inf)
             for extra in range(min(self.settings["max_answer_tokens"], len(offsets))):
                 scores = starts[: len(starts) - extra] + ends[extra:]
@@ -139,7 +148,7 @@ class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
     NAME = "qa"
     IS_DEFAULT = True
     PREDICTOR = QuestionAnsweringPredictor
-    defaults = task_defaults(QuestionAnsweringPredictor, **_KEYS, negative_windows=None)
+    defaults = task_defaults(QuestionAnsweringPredictor, **_KEYS, negative_windows=None, pack=None)
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
@@ -183,15 +192,24 @@ class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
     def collate(
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
     ) -> Batch:
-        candidates, correct = np.zeros((len(rows), 1, length), bool), np.zeros((len(rows), 2, length), bool)
-        for row, ((piece,), bounds) in enumerate(rows):
+        placed = [(row, Place(number, 0, 0, length)) for number, row in enumerate(rows)]
+        return super().collate(rows, length, global_count, random) | self.packed_targets(placed, (len(rows), length, 1))
+
+    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+        candidates, correct = (np.zeros((shape[0], count, shape[1]), bool) for count in (1, 2))
+        for ((piece,), bounds), (row, _, start, _) in placed:
             first = self.predictor.layout.second_start(piece)
-            candidates[row, 0, np.r_[_NO_ANSWER, first : first + len(piece.anchors.offsets)]] = True
-            correct[row, [0, 1], bounds] = True
-        return super().collate(rows, length, global_count, random) | {"candidates": candidates, "correct": correct}
+            candidates[row, 0, start + np.r_[_NO_ANSWER, first : first + len(piece.anchors.offsets)]] = True
+            correct[row, [0, 1], start + bounds] = True
+        return {"candidates": candidates, "correct": correct}
 
     def row_losses(self, model: ForQuestionAnswering, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         """Clark and Gardner's loss: the probabilities of all correct positions add up."""
-        logits = self.predictor.outputs(model, batch, dropout_key)
-        total, correct = (jax.nn.logsumexp(logits, axis=2, where=batch[name]) for name in ("candidates", "correct"))
-        return (total - correct).mean(axis=1), 1
+        logits, marks = self.predictor.outputs(model, batch, dropout_key), [batch["candidates"], batch["correct"]]
+        if documents := model_arguments(batch).get("documents"):
+            own = documents.members(logits.shape[2])[:, :, None]
+            is_unused = ~own.any(axis=3, keepdims=True)  # it takes every position, so that its loss is finite
+            logits, marks = logits[:, None], [x[:, None] & own | is_unused for x in marks]
+            logits = jnp.broadcast_to(logits, marks[1].shape)
+        total, correct = (jax.nn.logsumexp(logits, axis=-1, where=x) for x in marks)
+        return summed_by_row((total - correct).mean(axis=-1), 1, batch)

@@ -37,7 +37,7 @@ from longformer_jax.tasks.starting_model import (
     read_record,
     residual_dtype,
 )
-from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task
+from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Losses, Metric, Stage, Task, keeps_our
 from longformer_jax.weights.folder import Arrays, Source
 from longformer_jax.weights.sentence_modules import SentenceModules, normalize, read_sentence_modules
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer, save_tokenizer
@@ -267,6 +267,7 @@ class RetrievalTask(Task[Pretrained]):
         length = config.max_length or max(self._length or 0, USUAL_LENGTH)
         settings = {**Embedder.SETTINGS, "modules": modules, "is_classifier": False, "length": length}
         self.embedder = Embedder(config, tokenizer, settings)
+        self.embedder.packs &= keeps_our(self, "build_model")  # a changed model may mix a row's documents
         self._runner = Runner(self.embedder)
 
     def _tokenize(self, length: int) -> TrainingPairs:

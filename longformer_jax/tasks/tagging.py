@@ -6,9 +6,10 @@ import itertools
 import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities, usual_spellings
@@ -18,7 +19,7 @@ from longformer_jax.data.readers import conll
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
-from longformer_jax.data.sequences import Piece, window_starts
+from longformer_jax.data.sequences import Piece, Place, as_spans, window_starts
 from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
@@ -41,13 +42,19 @@ _HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
 _TOKENIZER_WORD = re.compile(rf"(?:[^\W_{_HAN}]|[{_MARKS}])+|\S")
 
 
-class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
-    """A piece's anchors are the positions of the words that it tags. Each word is in exactly one."""
+class Words(NamedTuple):
+    """A piece's anchors: the words that it tags. Each word is in exactly one piece."""
 
+    positions: np.ndarray  # of their first tokens in the sequence
+    spans: np.ndarray  # their characters, unless the document came in words
+
+
+class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
     HEAD = "token_classification"
     LEAST: ClassVar = {"overlap": 0}
     CHOICES: ClassVar = {"join_sentences": (None, True, False)}
     SPLITS_WORDS = True
+    PACKS = True
     COLUMNS: ClassVar = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
     ANSWER = "tags"
     SETTINGS: ClassVar = {"overlap": None, "join_sentences": None}
@@ -56,6 +63,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         super().__init__(config, tokenizer, settings)
         self.labels = LabelNumbers(config.label_names)
         self._usual = usual_spellings(config.label_names)
+        self._names = np.array([self.labels.names, [self._usual[x] for x in self.labels.names]], object)
 
     @classmethod
     def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
@@ -98,55 +106,65 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         example = example_in(row._replace(values=values | {"tokens": " ".join(words)}, written={}), "tokens", tally)
         return dataclasses.replace(example, answer=tags and _in_bio(tags, tally), words=tuple(words))
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        if self.settings.get("reads_whole_text"):
+            self.layout.tokenize_ahead((x.document for x in examples if x.words is None), with_offsets=True)
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        ids, firsts = self._tokens_of(example)
+        ids, firsts, spans = self._tokens_of(example)
         if not len(firsts):
-            return [Piece(np.zeros(0, np.int32), anchors=np.zeros(0, int))]
+            return [Piece(np.zeros(0, np.int32), anchors=Words(np.zeros(0, int), spans))]
         room = length - self.layout.special_count
         starts = window_starts(len(ids), room, self.settings["overlap"])
         # Two windows share out their overlap at its middle, so that every word has context on both sides.
         middles = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
+        shares = itertools.pairwise([0, *np.searchsorted(firsts, middles), len(firsts)])
         return [
-            Piece(ids[start : start + room], anchors=own - start + self.layout.first_start)
-            for start, own in zip(starts, np.split(firsts, np.searchsorted(firsts, middles)), strict=True)
+            Piece(ids[start : start + room], anchors=Words(firsts[a:b] - start + self.layout.first_start, spans[a:b]))
+            for start, (a, b) in zip(starts, shares, strict=True)
         ]
 
-    def _tokens_of(self, example: Example) -> tuple[np.ndarray, np.ndarray]:
-        """With the number of each word's first one."""
+    def _tokens_of(self, example: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """With the number of each word's first one, and the words' spans."""
+        text = example.document
         if example.words is None and self.settings.get("reads_whole_text"):
-            return self.layout.tokens_and_offsets(example.document)[0], self._words_of_tokens(example.document)[1]
-        words = _WORD.findall(example.document) if example.words is None else example.words
+            return self.layout.tokens_and_offsets(text)[0], *self._words_of_tokens(text)
+        matches = list(_WORD.finditer(text)) if example.words is None else []
+        words = example.words or [match[0] for match in matches]
         distinct, unknown = list(dict.fromkeys(words)), self.layout.tokenizer.unk_token_id
         encoded = dict(zip(distinct, self.layout.encoder.ids([f" {x}" for x in distinct]), strict=True))
         tokens = [encoded[word] if len(encoded[word]) else [unknown] for word in words]
-        return np.concatenate([np.zeros(0, int), *tokens], dtype=np.int32), np.cumsum([0, *map(len, tokens)])[:-1]
+        ids, firsts = np.concatenate([np.zeros(0, int), *tokens], dtype=np.int32), np.cumsum([0, *map(len, tokens)])
+        return ids, firsts[:-1], as_spans(map(re.Match.span, matches))
 
     def _words_of_tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """For a model trained elsewhere: each word's span and first token. Words that share a token are one."""
+        """For a model trained elsewhere: each word's first token and span. Words that share a token are one."""
         offsets = np.r_[self.layout.tokens_and_offsets(text)[1], [[len(text), len(text) + 1]]]
-        spans = np.array([match.span() for match in _TOKENIZER_WORD.finditer(text)], int).reshape(-1, 2)
+        spans = as_spans(map(re.Match.span, _TOKENIZER_WORD.finditer(text)))
         firsts = np.searchsorted(offsets[:, 1], spans[:, 0], side="right")
         has_token = offsets[firsts, 0] < spans[:, 1]  # a tokenizer drops control characters
         spans, firsts = spans[has_token], firsts[has_token]
         is_new = offsets[firsts, 0] >= np.r_[0, spans[:, 1]][:-1]
-        return np.c_[spans[is_new, 0], spans[np.roll(is_new, -1), 1]], firsts[is_new]
+        return firsts[is_new], np.c_[spans[is_new, 0], spans[np.roll(is_new, -1), 1]]
+
+    def results(self, model: ForTokenClassification, inputs: DeviceBatch) -> jax.Array:
+        """Each token's best label, as a float so that a NaN shows."""
+        logits = self.outputs(model, inputs)
+        return jnp.where(jnp.isfinite(logits).all(axis=2), logits.argmax(axis=2), jnp.nan)
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        logits = np.concatenate([own[piece.anchors] for piece, own in zip(pieces, outputs, strict=True)])
-        tags = [self.labels.names[number] for number in logits.argmax(axis=1)]
-        found = find_entities([self._usual[tag] for tag in tags])
+        best = np.concatenate([own[x.anchors.positions] for x, own in zip(pieces, outputs, strict=True)]).astype(int)
+        tags, found = self._names[0, best].tolist(), find_entities(self._names[1, best].tolist())
         if example.words is not None:
             entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in found]
             return {"tokens": list(example.words), "tags": tags, "entities": entities}
-        if self.settings.get("reads_whole_text"):
-            spans = self._words_of_tokens(example.document)[0].tolist()
-        else:
-            spans = [word.span() for word in _WORD.finditer(example.document)]
+        starts, ends = np.concatenate([piece.anchors.spans for piece in pieces]).T.tolist()
         entities = []
         for label, first, after in found:
-            start, end, text = example.as_written(spans[first][0], spans[after - 1][1])
+            start, end, text = example.as_written(starts[first], ends[after - 1])
             entities.append({"label": label, "start": start, "end": end, "text": text})
-        return {"tokens": [example.document[start:end] for start, end in spans], "tags": tags, "entities": entities}
+        words = list(map(example.document.__getitem__, map(slice, starts, ends)))
+        return {"tokens": words, "tags": tags, "entities": entities}
 
     def target(self, example: Example) -> np.ndarray:
         return np.array([self.labels.of(tag, example.place) for tag in example.answer], np.int32)
@@ -186,7 +204,7 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
     IS_DEFAULT = True
     PREDICTOR = Tagger
     predictor: Tagger
-    defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None)
+    defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None, pack=None)
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         places = {tag: example.place for example in reversed(examples) for tag in example.answer}
@@ -215,16 +233,20 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         pieces = self.predictor.pieces(example, length)
-        targets = np.split(self.predictor.target(example), np.cumsum([len(piece.anchors) for piece in pieces])[:-1])
+        targets = np.split(self.predictor.target(example), np.cumsum([len(x.anchors.positions) for x in pieces])[:-1])
         return [TrainingRow([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
 
     def collate(
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
     ) -> Batch:
-        targets = np.full((len(rows), length), IGNORE_INDEX, np.int32)
-        for row, ((piece,), target) in enumerate(rows):
-            targets[row, piece.anchors] = target
-        return super().collate(rows, length, global_count, random) | {"targets": targets}
+        placed = [(row, Place(number, 0, 0, length)) for number, row in enumerate(rows)]
+        return super().collate(rows, length, global_count, random) | self.packed_targets(placed, (len(rows), length, 1))
+
+    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+        targets = np.full(shape[:2], IGNORE_INDEX, np.int32)
+        for ((piece,), target), place in placed:
+            targets[place.row, place.start + piece.anchors.positions] = target
+        return {"targets": targets}
 
     def row_losses(self, model: ForTokenClassification, batch: DeviceBatch, dropout_key: jax.Array) -> RowLosses:
         return token_losses(self.predictor.outputs(model, batch, dropout_key), batch["targets"], self._class_weights)

@@ -31,6 +31,11 @@ class Metric(NamedTuple):
     higher_is_better: bool = True
 
 
+def keeps_our(instance: object, *methods: str) -> bool:
+    """Whether no subclass of the user's has overridden one of these."""
+    return all(getattr(type(instance), name).__module__.startswith("longformer_jax.") for name in methods)
+
+
 class Task(abc.ABC, Generic[Module]):
     """A model, its batches and its loss. Set `config.task` to a subclass to train it with `train`.
 

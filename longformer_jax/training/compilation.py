@@ -40,6 +40,8 @@ class StepCompiler:
             f"Stage {stage}: batches of {shape}, {step.rows_per_device} at a time on each device, "
             f"in {step.memory / 1e9:.2f} GB{', with remat' * step.program.remat}."
         )
+        if "document_starts" in batch and len(batch["document_starts"]) < program.row_parts:
+            self.say("These packed rows are fewer than the devices. A new run with data.pack=False may be faster.")
         if self._is_first and processes.count() == 1:  # several must compile and agree in one order
             self._compile_ahead(number)
         self._is_first = False

@@ -63,7 +63,7 @@ def train(
     with faults.explained(config, folder), folder.claimed(), contextlib.ExitStack() as cleanup:
         mesh = run_mesh(config.mesh.to_dict())
         with processes.together():
-            folder.keep_residual_dtype(config)
+            folder.keep_own_values(config, task_class(config.task))
             task = task_class(config.task)(config)
         return Run(task, folder, start_run(task, folder, mesh), cleanup, callbacks).finish()
 

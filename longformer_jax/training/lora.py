@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy
 from flax import nnx
-from scipy import linalg
 
 from longformer_jax.errors import UsageError
 from longformer_jax.files import JsonDict
@@ -107,7 +107,7 @@ class Adaptation:
                 inputs, outputs = self.shapes[kernels[0]].shape
                 a = [params.get(x + _A, np.zeros((inputs, self.rank), np.float32)).T for x in owners]
                 b = [params.get(x + _B, np.zeros((self.rank, outputs), np.float32)).T for x in owners]
-                factors[module] = np.concatenate(a), linalg.block_diag(*b)
+                factors[module] = np.concatenate(a), scipy.linalg.block_diag(*b)
         whole = {saved[name]: next(iter(names.from_ours({name: params[name]}).values())) for name in heads}
         return adapters.laid_out(factors, whole, self.rank, self.alpha, base, type(self.model).__name__)
 

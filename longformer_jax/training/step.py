@@ -46,8 +46,7 @@ class StageProgram:
         self._by_row = NamedSharding(mesh, PartitionSpec(None, ROW_AXES))
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             self.device = target_device()
-        automatic = "bfloat16" if self.device.has_bfloat16 else "float32"
-        self.dtype = jnp.dtype(automatic if task.config.dtype == "auto" else task.config.dtype)
+        self.dtype = jnp.dtype(self.device.usual_dtype if task.config.dtype == "auto" else task.config.dtype)
         self.model = nnx.eval_shape(self.new_model)
         self.adaptation = Adaptation(task, self.model)
         self.trainable = {name: self.adaptation.shapes[name] for name in self.adaptation.trainable}

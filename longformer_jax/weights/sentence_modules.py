@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.files import JsonDict, read_json, write_json
@@ -29,8 +29,8 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "Identity": lambda x: x,
     "Tanh": np.tanh,
     "ReLU": lambda x: np.maximum(x, 0),
-    "GELU": lambda x: x * special.ndtr(x),
-    "Sigmoid": special.expit,
+    "GELU": lambda x: x * scipy.special.ndtr(x),
+    "Sigmoid": lambda x: scipy.special.expit(x),
 }
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _VECTOR = "sentence_embedding"

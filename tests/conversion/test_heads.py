@@ -11,7 +11,7 @@ import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.data.sequences import Layout, Piece
-from longformer_jax.layers.inputs import special_indices
+from longformer_jax.layers.inputs import planned_globals
 from tests.conversion.samples import TAGS, in_torch, results, with_positions, write_bert, write_with_transformers
 from tests.encoder.samples import TEXT, call, edit_tensors, randomized, small_config, small_tokenizer, write_source
 from tests.needs import needs
@@ -175,7 +175,8 @@ def test_a_head_that_we_cannot_express_is_named(architectures, tmp_path, capsys,
 def test_a_model_call_and_the_tasks_choose_the_same_global_tokens(family, first, second):
     tokenizer = small_tokenizer(family)
     special = {"pad_token_id": tokenizer.pad_token_id, "sep_token_id": tokenizer.sep_token_id}
-    config, layout = small_config(vocab_size=400, **special), Layout(tokenizer, "first token", 2, True, 60)
+    config = small_config(vocab_size=400, global_tokens="special", **special)
+    layout = Layout(tokenizer, 2, lambda texts: config.input_plan.global_positions(texts, "first token"))
     piece = Piece(np.full(first, 7), None if second is None else np.full(second, 8))
     batch = layout.pad([piece], 150, 64)
     ids = batch["input_ids"][0]
@@ -184,8 +185,8 @@ def test_a_model_call_and_the_tasks_choose_the_same_global_tokens(family, first,
     assert set(batch["global_indices"][0]) - {-1} == expected
     for shift in (0, 5):  # padding on the left
         given = config, np.roll(batch["input_ids"], shift), None, np.roll(batch["attention_mask"], shift)
-        for with_text, wanted in ((True, expected), (False, specials)):
-            assert {x - shift for x in special_indices(*given, with_text)[0].tolist() if x >= 0} == wanted
+        for named, wanted in (("first token", expected), ("none", specials)):
+            assert {x - shift for x in planned_globals(*given, named)[0].tolist() if x >= 0} == wanted
 
 
 @needs("slow")
@@ -204,7 +205,7 @@ def test_a_call_follows_the_record_unless_it_names_its_own():
 @pytest.mark.parametrize(("setting", "count"), [(None, 2), ("none", 0)])
 def test_fine_tuning_keeps_a_short_models_head_and_global_tokens(setting, count, tmp_path):
     rows = [{"tokens": TEXT.split()[n : n + 3], "tags": list(TAGS)} for n in range(9)]
-    changes = {"model.global_tokens": setting, "stages.length": 32}
+    changes = {"model.global_tokens": setting, "stages.length": 32, "data.pack": False}
     task, stage = started(
         task_config("tagging", write_bert(tmp_path / "a", HEADS[1]), write_lines(tmp_path / "b.jsonl", rows), **changes)
     )

@@ -10,6 +10,7 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.layers import config as model_config
 from longformer_jax.tasks import predictor
+from longformer_jax.training.config import resolve
 from longformer_jax.training.run import workdir
 from tests.formats.write import logits, probabilities
 from tests.needs import needs
@@ -49,6 +50,17 @@ def test_runs_resume(name, expected, capsys, caplog):
     assert "Resuming at step 2" in capsys.readouterr().err
     assert "damaged" not in caplog.text
     assert [line["loss"] for line in results(Path(name))] == pytest.approx(run["losses"], rel=1e-4)
+
+
+@pytest.mark.parametrize("expected", [2], indirect=True)
+def test_a_run_stored_before_rows_were_packed_keeps_its_batches(expected):
+    config, folder = resolve(expected["runs"]["classification"]["config"]), workdir.Workdir(Path("classification"))
+    assert config.data.pack is None
+    folder.keep_own_values(config, lf.ClassificationTask)
+    assert config.data.pack is False
+    config.data.pack = True
+    with pytest.raises(ValueError, match=r"data\.pack was false and is now true"):
+        lf.train(config, "classification")
 
 
 @needs("slow")

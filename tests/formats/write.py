@@ -25,7 +25,8 @@ SMALL = {"hidden_size": 8, "intermediate_size": 8}
 
 
 def logits(kind, folder):
-    model = getattr(lf, kind).from_pretrained(folder)
+    """Always with the window, which is how every release so far has recorded them."""
+    model = getattr(lf, kind).from_pretrained(folder, **{"dense_length": None} if kind.startswith("Longformer") else {})
     labels = {"labels": np.array(IDS)} if kind.startswith("LED") else {}
     return np.ravel(jax.jit(lambda model: model(np.array(IDS), **labels).logits)(model))[-8:].tolist()
 

@@ -43,7 +43,7 @@ def pipeline(home):
 def full_attention(folder, *texts, head=lambda out: jax.nn.softmax(out.logits[0])):
     inputs = small_tokenizer("bert")(*texts, return_tensors="np")
     assert 8 < inputs["input_ids"].size <= 20
-    return np.asarray(head(call(lf.load_model(folder, attention_window=64), **inputs)))
+    return np.asarray(head(call(lf.load_model(folder, attention_window=64, dense_length=None), **inputs)))
 
 
 def chances(predictions):
@@ -53,7 +53,11 @@ def chances(predictions):
 def test_text_that_the_source_could_read_gets_full_attention(home, pipeline):
     expected = full_attention(home / "long", SHORT)
     np.testing.assert_allclose(chances(pipeline.predict([SHORT, TEXT]))[0], expected, atol=1e-5)
-    windowed = call(lf.load_model(home / "long"), **small_tokenizer("bert")(SHORT, return_tensors="np")).logits
+    inputs = small_tokenizer("bert")(SHORT, return_tensors="np")
+    np.testing.assert_allclose(
+        jax.nn.softmax(call(lf.load_model(home / "long"), **inputs).logits[0]), expected, atol=1e-5
+    )
+    windowed = call(lf.load_model(home / "long", dense_length=None), **inputs).logits
     assert np.abs(jax.nn.softmax(windowed[0]) - expected).max() > 1e-3
 
 
@@ -112,14 +116,15 @@ def test_a_pipeline_reads_and_compiles_once_and_shares_rows_among_the_devices(ho
     together = chances(own.predict(texts))
     np.testing.assert_allclose(chances(own.predict(iter(texts[::-1]))), together[::-1], atol=1e-6)
     np.testing.assert_allclose(chances(own.predict(texts[3:4])), together[3:4], atol=1e-5)
-    assert sorted(traced) == [((1, 20), 0), ((1, 64), 0), ((8, 64), 4)]
+    assert sorted(traced) == [((1, 20), 0), ((1, 64), 0), ((4, 192), 4)]
 
 
 def test_a_stream_is_held_only_in_part(pipeline, monkeypatch):
-    monkeypatch.setattr(runner, "_CALLS_SORTED_TOGETHER", 0)
+    monkeypatch.setattr(runner, "_CALLS_PACKED_TOGETHER", 0)
+    monkeypatch.setattr(runner, "_CHARACTERS_TOKENISED_TOGETHER", 0)
     taken = []
     results = pipeline._job("predict").on_inputs(taken.append(n) or SHORT for n in range(10**9))
-    assert (next(results)[0].id, len(taken)) == (0, 8)
+    assert (next(results)[0].id, len(taken)) == (0, 17)  # one group is sent while the last is decoded
 
 
 def test_what_a_pipeline_cannot_do_is_said(home, pipeline, tmp_path):

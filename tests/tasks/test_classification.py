@@ -156,7 +156,12 @@ def test_an_epoch_has_each_example_once_in_few_shapes(tmp_path, caplog):
     """It also converts a short model on the way."""
     random = np.random.default_rng(0)
     rows = [(f"{n} " + "x" * int(random.lognormal(4.5, 1.3)), n % 2) for n in range(103)]
-    changes = {"stages.length": 1024, "data.buckets": 3, "data.eval_path": str(write_csv(tmp_path / "b.csv", rows[:2]))}
+    changes = {
+        "stages.length": 1024,
+        "data.buckets": 3,
+        "data.pack": False,
+        "data.eval_path": str(write_csv(tmp_path / "b.csv", rows[:2])),
+    }
     task, stage = started(
         task_config("classification", write_source(tmp_path / "short"), write_csv(tmp_path / "a.csv", rows), **changes)
     )
@@ -326,7 +331,7 @@ def test_class_weights_are_torchs(home, tmp_path, given):
         rows,
         **{"data.eval_path": str(write_csv(tmp_path / "b.csv", [("in", "Red")]))},
     )
-    config.data.class_weights = given
+    config.data.update(class_weights=given, pack=False)
     task, stage = started(config)
     batch, logits = task.batch(stage, 0), np.array([[0.0, 1], [2, 0], [0, 3]])
     losses, counts = task.loss(lambda **_: types.SimpleNamespace(logits=logits), batch, None)

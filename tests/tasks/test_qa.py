@@ -144,7 +144,7 @@ def test_the_targets_of_every_window_decode_to_the_original_text(tmp_path):
         rows = task.training_rows(example, 64, None)
         assert len(rows) > 2
         batch = task.collate(rows, 64, 16, None)
-        found = task.predictor.decide(example, [x.pieces[0] for x in rows], 20.0 * batch["correct"])
+        found = task.predictor.decide(example, [x.pieces[0] for x in rows], 20.0 * batch["correct"].swapaxes(1, 2))
         assert (found["answer"], found["start"]) == (answer, example.document.index(answer))
 
 
@@ -285,7 +285,7 @@ def test_a_tokenizer_that_adds_its_own_spaces_costs_no_letter():
     (piece,) = reader.pieces(example, 32)
     logits = np.zeros((2, 32))
     logits[:, reader.layout.second_start(piece) + 1] = 9
-    assert reader.decide(example, [piece], [logits])["answer"] == "the"
+    assert reader.decide(example, [piece], [logits.T])["answer"] == "the"
 
 
 @pytest.mark.parametrize("family", ["roberta", "bert", "xlm-roberta"])

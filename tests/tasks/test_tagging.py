@@ -92,11 +92,11 @@ def test_windows_share_out_the_words_and_give_each_context(overlap):
         words = tuple(np.random.default_rng(size).choice([*FILLER, "Annsss", "\u200b"], size))
         pieces = tagger.pieces(Example("", 0, "", words=words), 16)
         ids = tagger.layout.pad(pieces, 16, 0)["input_ids"]
-        firsts = [token for row, piece in zip(ids, pieces, strict=True) for token in row[piece.anchors]]
+        firsts = [token for row, piece in zip(ids, pieces, strict=True) for token in row[piece.anchors.positions]]
         assert tokenizer.convert_ids_to_tokens(firsts) == [
             {"Annsss": "Ann", "\u200b": "[UNK]"}.get(x, x) for x in words
         ]
-        assert all((piece.anchors > overlap // 2).all() for piece in pieces[1:])
+        assert all((piece.anchors.positions > overlap // 2).all() for piece in pieces[1:])
 
 
 def test_entity_f1_by_hand():

@@ -55,4 +55,4 @@ def test_the_small_configs_build_with_growing_windows(name, count):
 
 def test_bfloat16_is_for_accelerators_that_have_it():
     kinds = ("cpu", "Tesla T4", "NVIDIA L4", "TPU v5 lite")
-    assert [Device(kind).has_bfloat16 for kind in kinds] == [False, False, True, True]
+    assert [Device(kind).usual_dtype for kind in kinds] == ["float32"] * 2 + ["bfloat16"] * 2

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import optax
 import pytest
+from orbax.checkpoint import v1 as ocp
 from tensorboardX.proto.event_pb2 import Event
 
 import longformer_jax as lf
@@ -16,7 +17,6 @@ from longformer_jax.models.pretrained import named_arrays, with_arrays
 from longformer_jax.tasks.char_lm import CharLMTask
 from longformer_jax.training.config import resolve, split_stages
 from longformer_jax.training.optimizer import learning_rate_schedule
-from longformer_jax.training.run import checkpoints
 from longformer_jax.training.step import StageProgram
 from tests.meshes import mesh_of
 from tests.needs import needs
@@ -163,14 +163,14 @@ def test_a_damaged_checkpoint_is_named_kept_and_passed_over(damage, unbroken, tm
 
 
 def test_a_checksum_notices_what_orbax_does_not(unbroken, tmp_path, caplog, monkeypatch):
-    load = checkpoints.ocp.load_checkpointables
+    load = ocp.load_checkpointables
 
     def misread(path, wanted):
         items = load(path, wanted)
         items["optimizer"]["nu"]["layers.0.bias"] *= 1 + (path.name == "9") * 1e-6
         return items
 
-    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", misread)
+    monkeypatch.setattr(ocp, "load_checkpointables", misread)
     lf.train(regression_config(max_steps=6), shutil.copytree(unbroken, tmp_path / "run"))
     assert "checkpoints/9 is damaged (its checksum differs)" in caplog.text
 
@@ -180,7 +180,7 @@ def test_a_checksum_notices_what_orbax_does_not(unbroken, tmp_path, caplog, monk
     [(ValueError("DATA_LOSS"), "No checkpoint in .* can be read"), (OSError(24, "Too many open files"), "read now")],
 )
 def test_nothing_is_moved_unless_an_earlier_checkpoint_takes_over(error, message, unbroken, monkeypatch):
-    monkeypatch.setattr(checkpoints.ocp, "load_checkpointables", mock.Mock(side_effect=error))
+    monkeypatch.setattr(ocp, "load_checkpointables", mock.Mock(side_effect=error))
     with pytest.raises(ValueError, match=message):
         lf.train(regression_config(), unbroken)
     assert (saved_steps(unbroken), len(read_metrics(unbroken))) == ([5, 6, 9], 9)

@@ -103,11 +103,14 @@ def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> dict[s
     """Compares outputs and gradients with the formula. A run on the device that takes `seconds` ends the process."""
     worst = 0.0
     for kind in kinds:
-        part, error = max(relative_errors(Call.of(kind), seconds).items(), key=lambda item: item[1])
-        if error > TOLERANCE[kind.dtype]:
+        errors = relative_errors(Call.of(kind), seconds)
+        # The scores' gradient is a difference, which for a query with few keys is mostly the output's rounding.
+        shares = {part: x / (1 if part in ("output", "value") else 2) for part, x in errors.items()}
+        error = errors[part := max(shares, key=shares.__getitem__)]
+        if shares[part] > TOLERANCE[kind.dtype]:
             name = "the output" if part == "output" else f"the {part}'s gradient"
             return {"status": "wrong", "detail": f"{name} has a relative error of {error:.2g} ({kind})"}
-        worst = max(worst, error)
+        worst = max(worst, *errors.values())
     return {"status": "passed", "detail": f"largest relative error {worst:.1e}"}
 
 
@@ -155,7 +158,7 @@ def relative_errors(call: Call, seconds: float | None = None) -> dict[str, float
 
 
 def _native(dtype: str) -> str:
-    return "float32" if dtype == "bfloat16" and not target_device().has_bfloat16 else dtype
+    return target_device().usual_dtype if dtype == "bfloat16" else dtype
 
 
 def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: int, head: int) -> dict[str, Any]:

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Self
 
-import numpy as np
-
 from longformer_jax.attention.band import Band
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
+from longformer_jax.layers.plan import InputPlan
 from longformer_jax.weights.folder import Json
 
 logger = logging.getLogger(__name__)
@@ -107,8 +106,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
         global_tokens: Which are global in a call that names none: "none", or "special" for the first token and the
-            separators. The heads that read a pair then add the first 60 tokens of its shorter text.
-        dense_length: Set by the converter: `predict` and `embed` give input of up to this length full attention.
+            separators. A head that reads a pair then adds one of its texts, as docs/converting.md says.
+        dense_length: Set by the converter: a text of up to this length gets full attention. None turns that off.
         classifier_activation: Of the sequence classifier and the pooler. DistilBERT's is "relu" and ELECTRA's "gelu".
         embedding_size: Of the embeddings, where they are narrower than the layers, as ELECTRA's may be.
         relative_attention_num_buckets: Adds MPNet's learned bias for the distance between two tokens.
@@ -116,6 +115,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     """
 
     MODEL_TYPE = "longformer_jax"
+    PACKS = True
     SINCE_VERSION_2 = ("global_tokens", "dense_length", "moved_positions", *_BEYOND_TRANSFORMERS)
 
     position_embedding_type: str = "absolute"
@@ -162,12 +162,17 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         rotary = self.position_embedding_type == "rotary"
         return None if rotary else self.max_position_embeddings - self.first_position
 
-    def dense_inputs(self, shape: tuple[int, ...]) -> dict[str, np.ndarray]:
-        if not self.moved_positions:
-            return {}
-        rows, own = np.arange(self.first_position, self.max_position_embeddings), self.source_max_length
-        in_source_order = np.r_[rows[:own], np.roll(rows[own:], self.moved_positions)]
-        return {"position_ids": np.broadcast_to(in_source_order[: shape[1]].astype(np.int32), shape)}
+    @property
+    def input_plan(self) -> InputPlan:
+        if self.max_length is None:
+            return super().input_plan
+        return dataclasses.replace(
+            super().input_plan,
+            first_position=self.first_position,
+            moved_from=self.source_max_length or 0,
+            moved_to=self.max_length - self.moved_positions,
+            moved=self.moved_positions,
+        )
 
     @property
     def word_size(self) -> int:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ from longformer_jax.layers.dense import (
     new_table,
 )
 from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.plan import Documents
 from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
@@ -45,43 +46,46 @@ class Embeddings(nnx.Module):
         self.token_type = table(config.type_vocab_size)
         self.norm = layer_norm(config, rngs, size=config.word_size)
 
-    def __call__(
-        self,
-        input_ids: PerToken | None,
-        inputs_embeds: ArrayLike | None,
-        token_type_ids: PerToken | None,
-        position_ids: PerToken | None,
-    ) -> Float[Array, "batch length word"]:
+    def words(self, input_ids: PerToken | None, inputs_embeds: ArrayLike | None) -> Float[Array, "batch length word"]:
         config = self.config
         if (input_ids is None) == (inputs_embeds is None):
             raise UsageError("Pass either input_ids or inputs_embeds.")
         if input_ids is None:
-            hidden = inputs.vectors("inputs_embeds", inputs_embeds, config.word_size).astype(jnp.float32)
-        else:
-            input_ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
-            hidden = look_up_tokens(self.word[...], input_ids, config.pad_token_id)
-        shape = hidden.shape[:2]
+            return inputs.vectors("inputs_embeds", inputs_embeds, config.word_size).astype(jnp.float32)
+        ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
+        return look_up_tokens(self.word[...], ids, config.pad_token_id)
+
+    def __call__(
+        self, hidden: Float[Array, "batch length word"], token_type_ids: PerToken | None, position_ids: PerToken | None
+    ) -> Float[Array, "batch length word"]:
+        """Adds positions and token types to the words' vectors."""
+        config, shape = self.config, hidden.shape[:2]
         if self.position is not None:
-            hidden += look_up_tokens(
-                self.position[...], self._position_ids(position_ids, input_ids, shape), config.pad_token_id
-            )
+            cure = f"A text's first token has position {config.first_position}."
+            positions = inputs.indices("position_ids", position_ids, config.max_position_embeddings, cure, shape)
+            hidden += look_up_tokens(self.position[...], positions, config.pad_token_id)
         if token_type_ids is None:
             return self.norm(hidden + gathered(self.token_type[...])[0])
         cure = f"The model's type_vocab_size is {config.type_vocab_size}; leave them out for RoBERTa."
         types = inputs.indices("token_type_ids", token_type_ids, config.type_vocab_size, cure, shape)
         return self.norm(hidden + look_up(gathered(self.token_type[...]), types))
 
-    def _position_ids(self, given: PerToken | None, input_ids: Array | None, shape: tuple[int, ...]) -> Array:
-        config = self.config
-        if given is not None:
-            cure = f"A text's first token has position {config.first_position}."
-            return inputs.indices("position_ids", given, config.max_position_embeddings, cure, shape)
-        inputs.check_length(shape[1], config.max_length)
-        if input_ids is None:
-            return config.first_position + jnp.arange(shape[1])[None]
+
+def _position_ids(
+    config: LongformerConfig, input_ids: PerToken | None, context: Context, documents: Documents | None
+) -> Array:
+    """Those of a call that gives none."""
+    length = len(context.positions)
+    real = None if input_ids is None else jnp.asarray(input_ids) != config.pad_token_id
+    if documents is not None:
+        offsets = documents.offsets(length)
+    else:
+        inputs.check_length(length, config.max_length)
         # As in transformers, these follow the token ids and not the mask.
-        real = input_ids != config.pad_token_id
-        return config.pad_token_id + real * running_count(real)
+        offsets = context.positions[None] if real is None else running_count(real) - 1
+    is_dense = bool(context.reach.dense) if context.is_dense is None else context.is_dense
+    positions = config.input_plan.position_ids(offsets, is_dense)
+    return positions if real is None else jnp.where(real, positions, config.pad_token_id)
 
 
 class LongformerSelfAttention(SelfAttention):
@@ -166,7 +170,8 @@ class LongformerSelfAttention(SelfAttention):
         hidden = inputs.vectors("hidden_states", hidden_states, self.config.hidden_size)
         if arguments.get("position_ids") is not None and self.config.position_embedding_type != "rotary":
             raise UsageError("This layer has no use for position_ids. Set position_embedding_type='rotary'.")
-        return hidden, inputs.encoder_context((hidden.shape[0], hidden.shape[1]), **arguments)
+        plan = cast(LongformerConfig, self.config).input_plan
+        return hidden, inputs.encoder_context((hidden.shape[0], hidden.shape[1]), plan=plan, **arguments)
 
 
 _OWN_CALL = LongformerSelfAttention.__call__
@@ -298,6 +303,7 @@ class LongformerModel(Pretrained):
         dropout_key: Array | None = None,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
+        documents: Documents | None = None,
     ) -> EncoderOutput:
         """Encodes a batch. An id out of range, or too many global tokens, is an error, and gives NaN under `jit`.
 
@@ -315,11 +321,11 @@ class LongformerModel(Pretrained):
             dropout_key: One PRNG key, or one per row. Without it there is no dropout.
             output_hidden_states: Also give the embeddings and every layer's output.
             output_attentions: Also give every layer's `AttentionWeights`.
+            documents: Private. The tasks' packed rows, in which the plan and the heads take each document by itself.
         """
-        with jax.named_scope("embeddings"):
-            hidden = self.embeddings(input_ids, inputs_embeds, token_type_ids, position_ids)
-        if self.config.global_tokens == "special" and global_attention_mask is None and global_indices is None:
-            global_indices = inputs.special_indices(self.config, input_ids, inputs_embeds, attention_mask)
+        config, hidden = self.config, self.embeddings.words(input_ids, inputs_embeds)
+        if config.global_tokens == "special" and global_attention_mask is None and global_indices is None:
+            global_indices = inputs.planned_globals(config, input_ids, inputs_embeds, attention_mask)
         context = inputs.encoder_context(
             (hidden.shape[0], hidden.shape[1]),
             attention_mask=attention_mask,
@@ -328,7 +334,13 @@ class LongformerModel(Pretrained):
             global_attention_mask=global_attention_mask,
             global_indices=global_indices,
             max_global_tokens=max_global_tokens,
+            documents=documents,
+            plan=config.input_plan,
         )
+        with jax.named_scope("embeddings"):
+            if position_ids is None and config.max_length is not None:
+                position_ids = _position_ids(config, input_ids, context, documents)
+            hidden = self.embeddings(hidden, token_type_ids, position_ids)
         dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
         hidden = dropout.at(0).drop(hidden, self.config.hidden_dropout_prob)
         hidden = (hidden if self.widening is None else self.widening(hidden)).astype(self.residual_dtype)
@@ -339,7 +351,8 @@ class LongformerModel(Pretrained):
         attentions = (
             layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
         )
-        first = inputs.first_states(states[-1], context.attention_mask)[:, 0]
+        first = inputs.first_states(states[-1], documents or context.attention_mask)
+        first = first if documents else first[:, 0]
         activation = ACTIVATIONS[self.config.classifier_activation]
         return EncoderOutput(
             states[-1],

@@ -129,11 +129,18 @@ class EncoderLengthener(TableLengthener):
             config = dataclasses.replace(config, num_labels=len(arrays[f"{last}.bias"]))
         return Checkpoint(config, arrays | {POSITIONS: table}, (f"Longformer{self._head or 'Model'}",))
 
+    def neutral(self, long: Checkpoint, positions: str, first: int, source_rows: np.ndarray) -> Checkpoint:
+        """The source's position rows are then in their own places, where short input must not look for moved ones."""
+        neutral = super().neutral(long, positions, first, source_rows)
+        return neutral._replace(config=dataclasses.replace(neutral.config, dense_length=None))
+
     def as_source(self, long: Checkpoint) -> tuple[Checkpoint, int] | None:
         if not self.is_short or long.config.max_length <= self._length:
             return None
         neutral = self.neutral(long, POSITIONS, long.config.first_position, self._arrays[POSITIONS][self._reserved :])
-        return neutral._replace(config=neutral.config.with_full_attention(self._length)), self._length
+        return neutral._replace(
+            config=dataclasses.replace(neutral.config, attention_window=2 * self._length)
+        ), self._length
 
     def outputs(
         self, long: Checkpoint, encoding: Mapping[str, list[int]]

@@ -41,6 +41,7 @@ class ModernBertConfig(EncoderConfig):
     """
 
     MODEL_TYPE = "longformer_jax_modernbert"
+    PACKS = True
     SINCE_VERSION_2 = ()
 
     vocab_size: int = 50368

@@ -16,6 +16,7 @@ from longformer_jax.errors import UsageError
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, Linear, activate, layer_norm, look_up_tokens, named_dtype, new_table
 from longformer_jax.layers.dropout import DropoutKeys
+from longformer_jax.layers.plan import Documents
 from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
@@ -124,6 +125,7 @@ class ModernBertModel(Pretrained):
         dropout_key: Array | None = None,
         output_hidden_states: bool = False,
         output_attentions: bool = False,
+        documents: Documents | None = None,
     ) -> EncoderOutput:
         """Encodes a batch. It has no use for `token_type_ids`, nor for global tokens without `attention_window`."""
         config = self.config
@@ -137,7 +139,7 @@ class ModernBertModel(Pretrained):
                 hidden = look_up_tokens(self.word_embeddings, ids, config.pad_token_id)
         is_unnamed = global_attention_mask is None and global_indices is None
         if is_unnamed and config.needs_global_tokens and config.global_tokens == "special":
-            global_indices = inputs.special_indices(config, input_ids, inputs_embeds, attention_mask)
+            global_indices = inputs.planned_globals(config, input_ids, inputs_embeds, attention_mask)
         context = inputs.encoder_context(
             (hidden.shape[0], hidden.shape[1]),
             attention_mask=attention_mask,
@@ -146,6 +148,7 @@ class ModernBertModel(Pretrained):
             global_attention_mask=global_attention_mask,
             global_indices=global_indices,
             max_global_tokens=max_global_tokens,
+            documents=documents,
         )
         dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
         states = [by_token(dropout.at(0).drop(self.embedding_norm(hidden), config.embedding_dropout))]
@@ -174,11 +177,14 @@ class PredictionHead(nnx.Module):
     def __call__(self, hidden: Array) -> Array:
         return self.norm(activate(self.config.classifier_activation, self.dense(hidden)))
 
-    def pooled(self, hidden: Array, mask: PerToken | None) -> Float[Array, "batch 1 hidden"]:
+    def pooled(self, hidden: Array, texts: PerToken | Documents | None) -> Float[Array, "batch texts hidden"]:
         if self.config.classifier_pooling == "cls":
-            return self(inputs.first_states(hidden, mask))
-        real = jnp.ones((*hidden.shape[:2], 1), bool) if mask is None else jnp.asarray(mask)[..., None] != 0
-        return self(hidden.sum(axis=1, keepdims=True, where=real) / jnp.maximum(1, real.sum(axis=1, keepdims=True)))
+            return self(inputs.first_states(hidden, texts))
+        if isinstance(texts, Documents):
+            real = texts.members(hidden.shape[1])
+        else:
+            real = (jnp.ones(hidden.shape[:2], bool) if texts is None else jnp.asarray(texts) != 0)[:, None]
+        return self(inputs.weighted_sums(hidden, real) / jnp.maximum(1, real.sum(axis=2, keepdims=True)))
 
 
 class ModernBertForMaskedLM(heads.ForMaskedLM, encoder=ModernBertModel):
@@ -201,8 +207,8 @@ class ModernBertForSequenceClassification(heads.ForSequenceClassification, encod
         self.head = PredictionHead(self.config, self.dtype, rngs)
         self.classifier = nnx.Dict(out_proj=self._linear(self.config.num_labels, rngs))
 
-    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Array:
-        return self.head.pooled(out.last_hidden_state, mask)
+    def _summary(self, out: EncoderOutput, texts: PerToken | Documents | None, key: Array | None) -> Array:
+        return self.head.pooled(out.last_hidden_state, texts)
 
 
 class ModernBertForTokenClassification(heads.ForTokenClassification, encoder=ModernBertModel):
@@ -238,5 +244,5 @@ class ModernBertForMultipleChoice(heads.ForMultipleChoice, encoder=ModernBertMod
     def _add_head(self, rngs: nnx.Rngs) -> None:
         self.head, self.classifier = PredictionHead(self.config, self.dtype, rngs), self._linear(1, rngs)
 
-    def _summary(self, out: EncoderOutput, mask: PerToken | None, key: Array | None) -> Array:
-        return self.head.pooled(out.last_hidden_state, mask)
+    def _summary(self, out: EncoderOutput, texts: PerToken | Documents | None, key: Array | None) -> Array:
+        return self.head.pooled(out.last_hidden_state, texts)

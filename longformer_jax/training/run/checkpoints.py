@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from orbax.checkpoint import v1 as ocp
 
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError, first_line, is_out_of_memory
@@ -67,6 +66,8 @@ class CheckpointWriter:
     """Saves in the background. An old checkpoint is deleted only once its successor is whole."""
 
     def __init__(self, folder: Path, keep: int) -> None:
+        from orbax.checkpoint import v1 as ocp  # it takes a second, and most commands never need it
+
         self._checkpointer = ocp.training.Checkpointer(
             folder.resolve(),
             preservation_policy=ocp.training.preservation_policies.LatestN(keep),
@@ -106,6 +107,8 @@ def checksum(array: Any) -> int:
 
 def _load(folder: Path, number: int, describe: Callable[[JsonDict], Items]) -> Checkpoint:
     # Without barriers: a process that meets damage would leave the others waiting at one.
+    from orbax.checkpoint import v1 as ocp
+
     context, path = ocp.Context(), folder.resolve() / str(number)
     context.multiprocessing.primary_host = jax.process_index()
     context.multiprocessing.active_processes = {jax.process_index()}

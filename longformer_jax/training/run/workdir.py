@@ -37,6 +37,8 @@ FORMAT_VERSION = 1
 
 RECORDED_KEYS = ("format_version", "data_fingerprint", "eval_fingerprint", "optimizer_response")  # not the config's
 _DATA_KEYS = ("data.path", "data.eval_path", "data.dataset")
+# What a run had if it was stored without one of these keys. In a config, None stands for a resumed run's own value.
+_UNRECORDED = {"residual_dtype": "float32", "data.pack": False}
 _PROBE, _SECONDS_TO_APPEAR = "probe", 10
 
 
@@ -78,10 +80,10 @@ class Workdir:
 
     def can_resume(self, task: Task) -> bool:
         """False for a new run. It raises if training here would spoil something. See `check_data` too."""
-        if (stored := self.stored_config()) is None:
+        if self.stored_config() is None:
             return False
         if checkpoints.numbers(self.checkpoints):
-            self._check_compatible(stored, task, ignoring=_DATA_KEYS)
+            self._check_compatible(task, ignoring=_DATA_KEYS)
             return True
         if self.model.exists():
             raise UsageError(
@@ -90,10 +92,15 @@ class Workdir:
             )
         return False
 
-    def keep_residual_dtype(self, config: ConfigDict) -> None:
-        """Unless it is set, a resumed run keeps its own. One that was stored without that key had float32."""
-        if config.get("residual_dtype", "") is None and checkpoints.numbers(self.checkpoints):
-            config.residual_dtype = (self.stored_config() or {}).get("residual_dtype", "float32")
+    def recorded(self, task: type[Task]) -> JsonDict:
+        """The run's config by dotted key, with those that its release did not have."""
+        known = defaults(task)
+        return known | {x: y for x, y in _UNRECORDED.items() if x in known} | flatten(self.stored_config() or {})
+
+    def keep_own_values(self, config: ConfigDict, task: type[Task]) -> None:
+        if checkpoints.numbers(self.checkpoints):
+            given, own = flatten(config), self.recorded(task)
+            config.update_from_flattened_dict({x: own[x] for x in _UNRECORDED if x in own and given.get(x, "") is None})
 
     def check_has_room_for_base(self) -> None:
         """Before a new run with frozen weights writes its config, which makes the folder a run's."""
@@ -106,12 +113,12 @@ class Workdir:
         stored, fingerprint = self.stored_config(), task.fingerprint()
         assert stored is not None
         if not fingerprint or fingerprint != stored["data_fingerprint"]:
-            self._check_compatible(stored, task, ignoring=())
+            self._check_compatible(task, ignoring=())
         if fingerprint != stored["data_fingerprint"]:
             raise self._cannot_resume(["the data has changed"])
         fingerprint, before = task.eval_fingerprint(), stored.get("eval_fingerprint")
         if not fingerprint:
-            self._check_compatible(stored, task, ignoring=("data.path", "data.dataset"))
+            self._check_compatible(task, ignoring=("data.path", "data.dataset"))
         elif before not in (None, fingerprint):
             raise self._cannot_resume(["the validation data (data.eval_path) has changed"])
         elif before is None and stored["data"]["eval_path"] != task.config.data.eval_path:
@@ -211,10 +218,10 @@ class Workdir:
                         raise UsageError(f"{self.path} is not process 0's folder. Give a --workdir that all share.")
                     time.sleep(0.2)
 
-    def _check_compatible(self, stored: JsonDict, task: Task, ignoring: tuple[str, ...]) -> None:
+    def _check_compatible(self, task: Task, ignoring: tuple[str, ...]) -> None:
         free = {*RECORDED_KEYS, "optimizer.transform", *FREE_KEYS, *task.free_keys, *ignoring}
         free |= set() if processes.is_first() else set(PATH_KEYS)  # the stored paths are the first host's
-        before = _as_stored(defaults(type(task)) | flatten(stored))
+        before = _as_stored(self.recorded(type(task)))
         now = _as_stored(flatten(task.config))
         differences = [
             f"{key} was {json.dumps(before.get(key))} and is now {json.dumps(now.get(key))}"

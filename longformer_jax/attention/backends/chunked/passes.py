@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
@@ -12,7 +13,7 @@ from longformer_jax.attention.backends.chunked.step import FlatBias, Plan, Step,
 from longformer_jax.attention.backends.recompute import Normalizer, Upstream
 from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import drop
-from longformer_jax.devices.cards import einsum_to_float32
+from longformer_jax.devices.cards import einsum_to_float32, target_device
 
 Results = TypeVar("Results")
 
@@ -22,11 +23,12 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
 
     def visit(step: Step, results: tuple[Array, Normalizer]) -> tuple[Array, Normalizer]:
         scores = _scores(step, step.read(operands.query, step.i), step.read_keys(operands.key))
-        highest = scores.max(-1, keepdims=True, initial=LOWEST_SCORE)
+        # Only a bias can hide all of a query's keys. Without the floor, XLA fuses this step into one loop on a CPU.
+        highest = scores.max(-1, keepdims=True, initial=None if operands.bias is None else LOWEST_SCORE)
         weights = jnp.exp(scores - highest)
         total = weights.sum(-1, keepdims=True)
         out = _matmul(step, "qk,kd->qd", drop(weights, step.kept_pairs()), step.read_keys(operands.value))
-        no_key = (total == 0) | step.is_padding()
+        no_key = step.is_padding() | (operands.bias is not None and total == 0)
         out = jnp.where(no_key, 0, out / (total * (1 - settings.dropout_rate)))
         if tokens.validity is not None:
             out *= tokens.validity[step.rows][..., None]
@@ -40,8 +42,12 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
 
     per_query = jnp.zeros((batch, heads, queries), jnp.float32)
     # Every row is overwritten. Zeros depend on nothing, so XLA would make those of all layers at the start.
-    empty = (operands.query, Normalizer(per_query, None if operands.bias is None else per_query))
-    return _visit_all(visit, empty, settings, operands, tokens)
+    # Older JAX on a CPU would convert a whole 16-bit array for each step's write.
+    is_widened = target_device().is_cpu and jax.__version_info__ < (0, 11)
+    rows = operands.query.astype(jnp.float32) if is_widened else operands.query
+    empty = (rows, Normalizer(per_query, None if operands.bias is None else per_query))
+    out, normalizer = _visit_all(visit, empty, settings, operands, tokens, heads_first=operands.bias is None)
+    return out.astype(operands.query.dtype), normalizer
 
 
 def backward(
@@ -75,13 +81,18 @@ def backward(
 
 
 def _visit_all(
-    visit: Callable[[Step, Results], Results], results: Results, settings: Settings, operands: Operands, tokens: Tokens
+    visit: Callable[[Step, Results], Results],
+    results: Results,
+    settings: Settings,
+    operands: Operands,
+    tokens: Tokens,
+    heads_first: bool = False,
 ) -> Results:
     def body(plan: Plan, bias: FlatBias | None, index: Array, results: Results) -> Results:
         return visit(Step(index, plan, settings, operands, tokens, bias), results)
 
     global_count = 0 if tokens.global_indices is None else tokens.global_indices.shape[1]
-    for plan in make_plans(settings, operands, global_count):
+    for plan in make_plans(settings, operands, global_count, heads_first):
         queries = operands.query.shape[1]
         bias = None if operands.bias is None else flatten_bias(operands.bias, plan, queries, global_count)
         results = lax.fori_loop(0, plan.steps, functools.partial(body, plan, bias), results)
@@ -89,12 +100,14 @@ def _visit_all(
 
 
 def _scores(step: Step, query: Array, key: Array) -> Array:
-    # The two masks are added apart because each is far smaller than their sum.
     scores = step.settings.scale * _matmul(step, "qd,kd->qk", query, key)
-    return scores + step.band_term() + jnp.where(step.visible(), jnp.float32(0), -jnp.inf)
+    band, hidden = step.band_term(), jnp.where(step.visible(), jnp.float32(0), -jnp.inf)
+    if step.bias is None and step.plan.step_shape[1] > 1:  # the heads share one mask
+        return scores + lax.optimization_barrier(band + hidden)
+    return scores + band + hidden  # each of the two is far smaller than their sum
 
 
 def _matmul(step: Step, axes: str, left: Array, right: Array) -> Array:
     """A product for each block."""
     batched = "..." + axes.replace(",", ",...").replace("->", "->...")
-    return einsum_to_float32(batched, left, right, step.settings.precision)
+    return einsum_to_float32(batched, left, right, step.settings.precision, is_plain=not axes.endswith("->kd"))

@@ -42,7 +42,8 @@ class Plan:
         return math.prod(self.grid)
 
 
-def make_plans(settings: Settings, operands: Operands, global_count: int) -> list[Plan]:
+def make_plans(settings: Settings, operands: Operands, global_count: int, heads_first: bool = False) -> list[Plan]:
+    """With `heads_first`, a step takes many heads, which share its mask. Otherwise many blocks, which share keys."""
     batch, queries = operands.query.shape[:2]
     keys = operands.key.shape[1]
     band = settings.band
@@ -63,7 +64,7 @@ def make_plans(settings: Settings, operands: Operands, global_count: int) -> lis
         lead, window = (0, keys) if is_full else (lead, lead + block + trail)
 
         room = max(1, budget // (block * (window + global_count)))
-        runs = blocks if is_full else math.ceil(blocks / room)
+        runs = blocks if is_full else math.ceil(blocks / max(1, room // (len(heads) if heads_first else 1)))
         step_blocks = math.ceil(blocks / runs)
         step_heads = _largest_divisor(len(heads), room // step_blocks)
         step_rows = _largest_divisor(batch, room // (step_blocks * step_heads))

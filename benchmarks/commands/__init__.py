@@ -1,0 +1,1 @@
+"""Whole commands against their peers, on the CPU."""

@@ -1,0 +1,50 @@
+"""Times whole commands with no flags, beside the source model in its own library and in ONNX Runtime.
+
+    python -m benchmarks.commands --data DIR [--sections NAME ...] [--rounds N] [--peer_python PYTHON]
+
+DIR has hyperpartisan/ and covid_qa/. The peers need the `benchmark` extra. The exit status is 1 if a target is missed.
+"""
+
+import argparse
+import functools
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks.commands import parts, training, whole
+from benchmarks.commands.jobs import JOBS, Findings
+from longformer_jax.cli.process import keep_freed_memory
+
+_SECTIONS = ("matmuls", *JOBS, "after-start-up", "host", "dtypes", "fine-tuning")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", type=Path, required=True)
+    parser.add_argument("--sections", nargs="+", choices=_SECTIONS, default=_SECTIONS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--peer_python", default=sys.executable, help="if the peers are in another environment")
+    parser.add_argument("--work", type=Path, help="keeps the converted models for the next run")
+    arguments, results = parser.parse_args(), []
+    keep_freed_memory()  # as the commands do
+    with tempfile.TemporaryDirectory() as temporary:
+        given, rounds = (arguments.data, arguments.work or Path(temporary)), arguments.rounds
+        sections: dict[str, Callable[[], Findings]] = {
+            "matmuls": lambda: whole.matmuls(arguments.peer_python),
+            **{x: functools.partial(whole.against_peers, x, *given, arguments.peer_python, rounds) for x in JOBS},
+            "after-start-up": lambda: parts.after_start_up(*given, rounds),
+            "host": lambda: parts.host(*given),
+            "dtypes": lambda: parts.dtypes(*given),
+            "fine-tuning": lambda: training.fine_tuning(*given),
+        }
+        for name in arguments.sections:
+            print(name, flush=True)
+            for line, is_met in sections[name]():
+                results.append(is_met)
+                print(f"  {line}{'' if is_met is None else ': met' if is_met else ': MISSED'}", flush=True)
+    return int(any(is_met is not None and not is_met for is_met in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
