@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import logging
 import statistics
 import time
 from collections.abc import Callable
@@ -79,12 +80,14 @@ def _host(name: str, job: Any, path: Path) -> Findings:
 
     def clocks() -> np.ndarray:
         """The time of all threads, and of the one that runs Python."""
+        job.predictor.layout.encoder.words.clear()
         start = np.array([time.process_time(), time.thread_time()])
         records = ({"id": x.id, **fields} for x, fields in job.on_data(Dataset(str(path)), None))
         write_records(records, path.with_name("ours.jsonl"))
         return np.array([time.process_time(), time.thread_time()]) - start
 
     job.runner._run = played_back
+    logging.getLogger("longformer_jax").setLevel(logging.ERROR)  # each pass would say what it cuts
     clocks()
     shapes, computed = len(job.runner.shapes), sum(mask.size for mask in masks)
     pieces = (

@@ -12,7 +12,7 @@ Change any key with --config.KEY=VALUE. The usual ones:
   --config.data.path=FILE        what to train on
   --config.init_from=DIR_OR_ID   the model to start from
   --config.max_steps=N           stop early; raise it to go on
-  --config.remat=True            take less memory, and more time
+  --config.remat=True            always take less memory, and more time
   --config.mesh.fsdp=N           split the weights over N devices
   --config.mesh.sequence=N       split each sequence over N devices
 

@@ -164,7 +164,9 @@ class Packer:
         costs: dict[Shape, float] = {}
         for length in self._row_lengths(longest) if len(sizes) > 1 or not is_last else [longest]:
             documents = min(length // 4, 32 * length // longest) if limits.packs else 1
-            most = _global_slots(max(global_counts), limits.packs * length * sum(global_counts) / sum(sizes), is_last)
+            most = _global_slots(
+                max(global_counts), (documents > 1) * length * sum(global_counts) / sum(sizes), is_last
+            )
             rows = len(fill_rows(*sample, length, documents, most))
             for count in limits.row_counts(length)[0 if is_last else -1 :]:
                 shape = Shape(count, length, documents, most, shortest, longest)
@@ -192,7 +194,7 @@ def _ladder(limit: int, steps: int) -> Iterator[int]:
 
 
 def _global_slots(most_of_one: int, mean_in_a_row: float, is_last: bool) -> int:
-    if not most_of_one:
-        return 0
+    if most_of_one <= 4 and not mean_in_a_row:
+        return most_of_one
     least = 4 if most_of_one <= 4 else 32 if is_last else 64  # a later pair may have a longer question
     return 1 << (math.ceil(max(least, most_of_one, 1.25 * mean_in_a_row)) - 1).bit_length()

@@ -9,12 +9,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from longformer_jax.data.word_cache import Encoded, WordCache, reads_words_apart
 from longformer_jax.errors import UsageError, option
 from longformer_jax.weights.tokenizer import Tokenizer
 
 _USUAL_OVERLAP = 512
 _CHARACTERS_PER_TOKEN = 32  # more than nearly any text has
 _CHARACTERS_AT_ONCE = 2**17  # a tokenizer takes 200 bytes for each
+_FEWEST_CACHED_CHARACTERS = 2**14  # for fewer, going through the cache of words costs more than it saves
 # Where a text can be cut without changing its tokens: before a lone space between words or, failing that, before a
 # lone newline.
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=[ \n]\S)", re.DOTALL))
@@ -42,6 +44,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._backend = tokenizer, None
+        self.words: WordCache | None = None
         names = {getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "cls", "sep", "pad", "mask", "unk")}
         self._names = {str(name) for name in names - {None}}
         self._control = sorted(set(map(tokenizer.convert_tokens_to_ids, self._names)) - {tokenizer.unk_token_id})
@@ -52,6 +55,7 @@ class TextEncoder:
                 token["special"] = token["content"] in self._names
             self._backend = type(backend).from_str(json.dumps(rules))
             self._backend.encode_special_tokens = True
+            self.words = WordCache(self._with_offsets) if reads_words_apart(rules) else None
 
     def ids(self, texts: Sequence[str]) -> list[np.ndarray]:
         if self._backend is not None:
@@ -61,8 +65,12 @@ class TextEncoder:
 
     def many(self, texts: list[str], with_offsets: bool) -> list[tuple[np.ndarray, np.ndarray | None]]:
         """On all cores, for texts of up to `_CHARACTERS_AT_ONCE`."""
-        if not with_offsets or self._backend is None:
-            return [(ids, None) for ids in self.ids(texts)]
+        if self.words is not None and sum(map(len, texts)) >= _FEWEST_CACHED_CHARACTERS:
+            return list(self.words.encode(texts))
+        return list(self._with_offsets(texts)) if with_offsets else [(ids, None) for ids in self.ids(texts)]
+
+    def _with_offsets(self, texts: list[str]) -> list[Encoded]:
+        assert self._backend is not None
         return [self._arrays(x) for x in self._backend.encode_batch(texts, add_special_tokens=False)]
 
     def ids_and_offsets(self, text: str) -> tuple[np.ndarray, np.ndarray]:

@@ -33,6 +33,8 @@ from longformer_jax.weights.folder import TASK_SETTINGS, Source
 from longformer_jax.weights.sentence_modules import SentenceModules, read_sentence_modules
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
 
+_MOST_HELD_CHARACTERS = 2**24  # of a file that is then not read again
+
 
 class TrainedModel:
     """A long model's weights are read on first use, so that a mistake in the data shows before that.
@@ -154,8 +156,8 @@ class Job:
         return Runner(self.predictor, self.trained.batch_size, mesh).use(self.trained.model(self.predictor.HEAD))
 
     def on_data(self, data: Dataset, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
-        """Files are read twice: a bad row should not wait for hours of work, and the bar needs the total."""
-        tally, total, has_ids = Tally(), None, False
+        """Files are read to their end first: a bad row should not wait for hours of work, and the bar needs the total."""
+        tally, total, has_ids, held, size = Tally(), None, False, list[Example](), 0
 
         def examples() -> Iterator[Example]:
             tally.counts.clear()
@@ -165,10 +167,12 @@ class Job:
             total = 0
             for example in tqdm(examples(), desc="Checking", unit=" examples", disable=None, leave=False, delay=1):
                 total, has_ids = total + 1, has_ids or example.id is not None
+                if (size := size + 256 + len(example.document) + len(example.pair or "")) <= _MOST_HELD_CHARACTERS:
+                    held.append(example)
                 if answers:
                     self.predictor.target(example)
-        count = 0
-        for result in self._run(examples(), total, tally, data.path, has_ids):
+        count, held = 0, held if len(held) == total else []
+        for result in self._run(held or examples(), total, tally, data.path, has_ids):
             count += 1
             yield result
         if not count:
