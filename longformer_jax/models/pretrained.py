@@ -72,7 +72,7 @@ class Pretrained(nnx.Module):
             dtype: The dtype of matmuls; float32 by default.
             implementation: The attention back end, as in `banded_attention`.
             remat: Recompute each layer in the backward pass.
-            residual_dtype: The dtype of the hidden states inside the encoder's layers; float32 by default.
+            residual_dtype: The dtype of the hidden states inside the encoder's layers, as the class takes it.
             **config_overrides: Fields of the config that hold no weights, such as `attention_window`.
         """
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "remat": remat}

@@ -7,13 +7,16 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks.cards import CARDS, compile_for
 from longformer_jax.attention import op
 from longformer_jax.attention.backends import chunked
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import CallKind
 from longformer_jax.attention.selfcheck import children, formula, trial
 from longformer_jax.cli import main
+from longformer_jax.devices.cards import Device
 from tests.attention.cases import INTERPRET, Case, slow_mosaic
+from tests.attention.test_gpu_compilation import kernels_in
 from tests.needs import needs
 from tests.selfcheck.children import stand_in
 
@@ -142,3 +145,13 @@ def test_the_projected_rows_on_mosaic_pass(features, monkeypatch):
     monkeypatch.setattr(trial, "_REPEATS", 1)
     errors = trial.relative_errors(trial.Call(CallKind("mosaic", "float16", 64, features), 1, 581, 1, 8))
     assert max(errors.values()) < trial.TOLERANCE["float16"]
+
+
+@needs("cross-compile")
+@needs("slow")
+@pytest.mark.parametrize(("card", "name"), [("h100", "mosaic"), ("a100", "triton")])
+def test_doctors_calls_compile_for_a_card(card, name, monkeypatch):
+    monkeypatch.setattr(trial, "target_device", lambda: Device(CARDS[card].name))
+    for kind in trial.every_feature(name)[-3:]:  # the suite compiles the other features
+        call = trial.Call.of(kind)
+        assert "forward" in kernels_in(compile_for(card, trial._program(call), *trial._inputs(call)).as_text(), name)

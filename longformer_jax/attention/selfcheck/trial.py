@@ -252,10 +252,11 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     return arrays, tokens
 
 
-def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+def _program(call: Call) -> Callable[..., dict[str, Any]]:
+    """From the arrays and the tokens' description, the output and the gradients."""
     options: dict[str, Any] = {
         "scale": call.kind.head_dim**-0.5,
-        "dropout_rate": _DROPOUT_RATE if "dropout_seeds" in tokens else 0.0,
+        "dropout_rate": _DROPOUT_RATE if "dropout" in call.kind.features else 0.0,
         "global_rows": "global_keys" not in call.kind.features,
         "implementation": call.kind.backend,
     }
@@ -278,11 +279,15 @@ def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Cal
         results = jax.vmap(run)(*jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), arguments))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
 
+    return in_halves if "vmapped" in call.kind.features else run
+
+
+def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Callable[[], dict[str, Any]]:
     if "poisoned" in call.kind.features:  # the allocator then puts the arrays into what this leaves behind
         jnp.full(8 * arrays["query"].size, jnp.nan).block_until_ready().delete()
     arguments = jax.device_put((arrays, tokens))
     with gate.on_trial(), jax.default_matmul_precision("highest" if "precise" in call.kind.features else None):
-        lowered = jax.jit(in_halves if "vmapped" in call.kind.features else run).lower(*arguments)
+        lowered = jax.jit(_program(call)).lower(*arguments)
     compiled = lowered.compile(COMPILER_OPTIONS)
     return lambda: compiled(*arguments)
 

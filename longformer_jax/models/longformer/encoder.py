@@ -246,7 +246,8 @@ class LongformerModel(Pretrained):
         dtype: The dtype of matmuls; float32 by default. Weights and outputs stay float32.
         implementation: The attention back end, as in `banded_attention`.
         remat: Recompute each layer in the backward pass instead of keeping its activations.
-        residual_dtype: The dtype of the hidden states inside the layers: float32, the default, or bfloat16.
+        residual_dtype: The dtype of the hidden states inside the layers. By default bfloat16 if the matmuls are,
+            and otherwise float32.
         add_pooling_layer: Whether to have BERT's pooler, which gives `pooler_output`.
 
     Example:
@@ -276,6 +277,7 @@ class LongformerModel(Pretrained):
     ) -> None:
         dtype = inputs.compute_dtype(dtype, implementation)
         self.config, self.dtype, self.remat = config, dtype, remat
+        residual_dtype = "bfloat16" if residual_dtype is None and dtype == jnp.bfloat16 else residual_dtype
         self.residual_dtype = named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
         self.embeddings = Embeddings(config, rngs)
         options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "residual_dtype": residual_dtype}
