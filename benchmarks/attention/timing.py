@@ -12,6 +12,7 @@ import jax.numpy as jnp
 
 from benchmarks.attention.contenders import CannotRunError, Runner, on_gpu
 from benchmarks.attention.workload import Workload, WrongResultError
+from longformer_jax.attention.selfcheck import gate
 from longformer_jax.errors import first_line
 
 
@@ -89,8 +90,9 @@ class Timer:
         try:
             if time.monotonic() > self.deadline:
                 raise CannotRunError("the time limit was reached; raise --minutes")
-            runner = entry.build(entry.work)
-            entry.work.check(runner.probe())
+            with gate.on_trial():  # this is a stricter check than the op's own
+                runner = entry.build(entry.work)
+                entry.work.check(runner.probe())
         except WrongResultError as error:
             result.wrong = str(error)
         except ModuleNotFoundError as error:

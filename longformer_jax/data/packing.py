@@ -175,7 +175,9 @@ class Packer:
         known = {
             shape: cost(shape, len(fill_rows(*sample, *shape[1:4])))
             for shape in sorted(self._compiled.copy() if is_last and len(sizes) > 1 else ())
-            if shape.shortest == shortest and shape.longest >= longest and shape.global_count >= max(global_counts)
+            if shape.shortest == shortest and shape.longest >= longest
+            # Where there are slots for global tokens they are filled, also if they would change nothing.
+            if shape.global_count >= max(global_counts) and bool(shape.global_count) == any(global_counts)
         }
         nearest = min(known, key=known.__getitem__, default=None)
         return nearest if nearest and known[nearest] <= _WORTH_COMPILING * costs[best] else best

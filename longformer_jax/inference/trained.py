@@ -156,7 +156,7 @@ class Job:
         return Runner(self.predictor, self.trained.batch_size, mesh).use(self.trained.model(self.predictor.HEAD))
 
     def on_data(self, data: Dataset, most: int | None, answers: bool = False) -> Iterator[tuple[Example, Prediction]]:
-        """Files are read to their end first: a bad row should not wait for hours of work, and the bar needs the total."""
+        """Files are checked first: a bad row should not wait for hours of work, and the bar needs the total."""
         tally, total, has_ids, held, size = Tally(), None, False, list[Example](), 0
 
         def examples() -> Iterator[Example]:

@@ -66,8 +66,9 @@ def test_each_head_gives_its_sources_logits_and_transformers_opens_or_refuses_it
     assert not any(loading.values())
     long = pairs(64)
     marks = np.isin(long["input_ids"], [tokenizer.cls_token_id, tokenizer.sep_token_id])
-    if head not in (HEADS[1], "ForMaskedLM"):  # the first text is the shorter one
-        marks |= np.cumsum(long["input_ids"] == tokenizer.sep_token_id, axis=-1) == 0
+    if head not in (HEADS[1], "ForMaskedLM"):  # the first text is the shorter one, and a choice is the second
+        is_first = np.cumsum(long["input_ids"] == tokenizer.sep_token_id, axis=-1) == 0
+        marks |= ~is_first & (long["attention_mask"] == 1) if head == HEADS[3] else is_first
     theirs = in_torch(peer.requires_grad_(False), long | {"global_attention_mask": marks.astype(int)})
     assert_same(results(call(model, **long)), theirs, long)
 
@@ -78,7 +79,9 @@ def test_mpnets_bias_reaches_the_band_and_every_global_pair(tmp_path):
     import torch
 
     source, _ = write_with_transformers(tmp_path / "source", "MPNet", "Model", length=150)
-    model = lf.load_model(tmp_path / "source", attention_window=8, attention_dilation=((1, 2, 3),) * 2)
+    model = lf.load_model(
+        tmp_path / "source", attention_window=8, attention_dilation=((1, 2, 3),) * 2, dense_length=None
+    )
     ids, places = np.random.default_rng(0).integers(5, 300, (1, 150)), np.array([[149, 0, 70, 70, -1]])
     ahead, stride = np.arange(150) - np.arange(150)[:, None], np.array([1, 2, 3])[:, None, None]
     is_global = np.isin(np.arange(150), places)

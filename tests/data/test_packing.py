@@ -83,6 +83,12 @@ def test_later_calls_of_a_pipeline_mostly_take_shapes_that_are_compiled():
     assert len(compiled) <= 8
 
 
+def test_texts_that_need_no_global_tokens_take_no_earlier_shape_with_room_for_some():
+    own, compiled = limits("trained", covered_length=257), set()
+    packed(np.full(2, 380), own, compiled=compiled)
+    assert {shape.global_count for shape, _ in packed(np.full(10, 52), own, compiled=compiled)} == {0}
+
+
 def test_a_later_pair_with_more_global_tokens_gets_room():
     packer, sizes = Packer(limits(), set()), np.array([900, 900])
     packer.calls(sizes, np.array([9, 9]), is_last=False)

@@ -93,6 +93,13 @@ def test_a_trial_catches_what_the_interpreter_may_not_show(fault, feature, monke
     assert trial.try_calls([CallKind("chunked", "float32", 8, (feature,))])["status"] == "wrong"
 
 
+def test_a_short_trial_with_many_global_tokens_still_has_a_band():
+    call = trial.Call.of(CallKind("chunked", "float32", 8, ("globals", "many_globals", "short")))
+    indices = trial._inputs(call)[1]["global_indices"]
+    assert indices.shape[1] > 64
+    assert max(len(set(row) - {-1}) for row in indices) < call.length / 2
+
+
 @pytest.mark.usefixtures("short_calls")
 def test_the_time_limit_is_on_running_and_not_on_compiling(monkeypatch):
     events, compiled = [], trial._compiled

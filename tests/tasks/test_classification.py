@@ -188,7 +188,9 @@ def test_an_epoch_has_each_example_once_in_few_shapes(tmp_path, caplog):
 
 @needs("slow")
 def test_rows_that_fill_a_batch_have_no_loss(home):
-    task, stage = started(task_config("classification", home / "run" / "model", home / "train.csv"))
+    task, stage = started(
+        task_config("classification", home / "run" / "model", home / "train.csv", **{"data.pack": False})
+    )
     batch = next(x for step in range(17) if not (x := task.batch(stage, step))["is_new"].all())
     model = task.load_weights(
         task.build_model(stage, rngs=nnx.Rngs(0), dtype=None, implementation=None, remat=False), ""

@@ -29,8 +29,7 @@ def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, 
     together = lf.predict(home / "run" / "model", TEXTS)
     assert "documents cut to fit 32 tokens: 1" in caplog.text
     monkeypatch.setattr(runner, "_CPU_TOKENS", 16)
-    monkeypatch.setattr(runner, "_CALLS_SORTED_TOGETHER", 1)
-    monkeypatch.setattr("longformer_jax.data.batching._SHORTEST", 8)
+    monkeypatch.setattr(runner, "_CALLS_PACKED_TOGETHER", 1)
     table = write_csv(tmp_path / "a.csv", [(f"00{9 - n}", text) for n, text in enumerate(TEXTS)], ("Key", "body"))
     apart = command(capsys, "predict", home / "run" / "model", table, "--id_column=key", "--text_column=body")
     assert [x["id"] for x in apart] == ["009", "008", "007", "006", "005"]

@@ -184,7 +184,7 @@ def _of_head(call: Call, name: str, array: np.ndarray, head: int) -> np.ndarray:
 def _worst_token(got: np.ndarray, want: np.ndarray) -> float:
     errors, sizes = (np.square(x).sum(-1) for x in (got.astype(np.float32) - want, want))
     # The mean is a floor for the tokens whose true value is about zero.
-    return float(np.sqrt(errors / np.maximum(sizes, sizes.mean())).max()) if np.isfinite(errors).all() else np.inf
+    return float(np.sqrt(errors / np.maximum(sizes, sizes.mean() or 1)).max()) if np.isfinite(errors).all() else np.inf
 
 
 def _milliseconds(call: Call, seconds: float | None) -> float:
@@ -245,7 +245,8 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
         tokens["segment_ids"] = segments.astype(np.int32)
     if {"globals", "global_keys", "projected_rows"}.intersection(features):
         others = 3 * np.arange(70 if "many_globals" in features else 30 if "several_globals" in features else 1)
-        indices = np.hstack([0 * rows, (call.length // 3 + rows + others) % call.length, 0 * rows - 1])
+        others = np.where(others < call.length, (call.length // 3 + rows + others) % call.length, -1)  # most stay local
+        indices = np.hstack([0 * rows, others, 0 * rows - 1])
         tokens["global_indices"] = indices.astype(np.int32)
     if "dropout" in features:
         tokens["dropout_seeds"] = random.integers(2**32, size=(call.batch, call.heads, 2), dtype=np.uint32)
