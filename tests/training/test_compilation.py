@@ -71,7 +71,7 @@ def char_lm_step(layers=1, **changes):
 @pytest.mark.parametrize("estimate", [micro_batch.estimate_memory, lambda *_: 0], ids=["estimated", "underestimated"])
 def test_the_micro_batch_shrinks_to_fit(estimate, monkeypatch):
     monkeypatch.setattr(micro_batch, "estimate_memory", estimate)
-    program, batch = char_lm_step()
+    program, batch = char_lm_step(remat=False)
     whole = fit_step(program, batch, 10**10)
     fitted = fit_step(program, batch, int(0.8 * whole.memory))
     assert whole.rows_per_device == 6 > fitted.rows_per_device
