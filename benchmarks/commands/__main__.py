@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.commands import parts, training, whole
 from benchmarks.commands.jobs import JOBS, Findings
-from longformer_jax.cli.process import keep_freed_memory
+from longformer_jax.cli.process import collect_garbage_rarely, keep_freed_memory
 
 _SECTIONS = ("matmuls", *JOBS, "after-start-up", "host", "dtypes", "fine-tuning")
 
@@ -27,7 +27,8 @@ def main() -> int:
     parser.add_argument("--peer_python", default=sys.executable, help="if the peers are in another environment")
     parser.add_argument("--work", type=Path, help="keeps the converted models for the next run")
     arguments, results = parser.parse_args(), []
-    keep_freed_memory()  # as the commands do
+    keep_freed_memory()  # these two as the commands do
+    collect_garbage_rarely()
     with tempfile.TemporaryDirectory() as temporary:
         given, rounds = (arguments.data, arguments.work or Path(temporary)), arguments.rounds
         sections: dict[str, Callable[[], Findings]] = {

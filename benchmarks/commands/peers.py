@@ -79,8 +79,8 @@ def in_onnx_runtime(job: str, folder: str, rows: list[dict[str, str]]) -> list[A
     order, results = np.argsort([len(ids) for _, ids in flat]), dict[int, Any]()
     for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
         ids, mask, types = np.zeros((3, len(batch), len(flat[batch[-1]][1])), np.int64)
-        for row, (second, own) in enumerate(flat[number] for number in batch):
-            ids[row, : len(own)], mask[row, : len(own)], types[row, second:] = own, 1, second > 0
+        for at, (second, own) in enumerate(flat[number] for number in batch):
+            ids[at, : len(own)], mask[at, : len(own)], types[at, second:] = own, 1, second > 0
         (out,) = session.run(None, {"input_ids": ids, "attention_mask": mask, "token_type_ids": types})
         if job in ("documents", "sentences"):
             out = (out * mask[..., None]).sum(axis=1) / mask.sum(axis=1, keepdims=True)

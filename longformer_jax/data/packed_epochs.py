@@ -79,7 +79,7 @@ class PackedEpochs:
         for own in np.argsort(-sizes, axis=1, kind="stable").T:
             owners[batches, own] = emptiest = loads[0].argmin(axis=1)
             loads[:, batches, emptiest] += sizes[batches, own], marks[batches, own]
-        return owners, *loads.max(axis=2)
+        return owners, loads[0].max(axis=1), loads[1].max(axis=1)
 
     def _choose_shapes(self, batch_size: int, first_step: int) -> list[Shape]:
         """The cheapest first, and none if packing does not pay."""
