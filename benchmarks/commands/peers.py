@@ -75,7 +75,7 @@ def in_onnx_runtime(job: str, folder: str, rows: list[dict[str, str]]) -> list[A
         pieces.append(
             [(len(lead) * bool(asked), [*lead, *text[x : x + room], tokenizer.token_to_id("[SEP]")]) for x in starts]
         )
-    flat = [piece for own in pieces for piece in own]
+    flat: list[Any] = [piece for own in pieces for piece in own]
     order, results = np.argsort([len(ids) for _, ids in flat]), dict[int, Any]()
     for batch in np.split(order, range(_BATCH, len(order), _BATCH)):
         ids, mask, types = np.zeros((3, len(batch), len(flat[batch[-1]][1])), np.int64)
