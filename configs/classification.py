@@ -10,6 +10,7 @@ The labels decide whether it is single-label, multi-label or regression. The pap
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -20,7 +21,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 15,
         "batch_size": 32,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,
         "warmup_steps": None,
         "warmup_share": 0.1,

@@ -11,6 +11,7 @@ positions only. Neither was reproduced: its corpus is not public. "Ours" marks w
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -25,7 +26,7 @@ def get_config(variant: str = "full") -> ConfigDict:
         "steps": 65_000,  # Ours for positions_only, where the paper gives no number.
         "length": 4_096,
         "batch_size": 64,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,  # Ours.
         "warmup_steps": 500,
     }
@@ -34,7 +35,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     if variant == "tiny":
         config.init_from = "distilbert/distilroberta-base"
         config.optimizer.decay_power = 1.0
-        config.stages.update(steps=54, batch_size=1, learning_rate=1e-4, warmup_steps=5)
+        config.stages.update(steps=54, batch_size=1, learning_rate=UsualRate(1e-4), warmup_steps=5)
         config.log_every = 1
         config.checkpoint_every = 30
         config.keep_checkpoints = 1

@@ -10,6 +10,7 @@ each has its own, as transformers' head requires. "Ours" marks where the paper i
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -24,7 +25,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 15,
         "batch_size": 32,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,
         "warmup_steps": 200,
         "warmup_share": 0.1,  # Ours: it shortens the warm-up for a small data set.

@@ -9,6 +9,7 @@ The paper reports 75.2 F1 on TriviaQA, which was not reproduced. "Ours" marks wh
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -19,7 +20,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 5,
         "batch_size": 32,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,
         "warmup_steps": 1_000,
         "warmup_share": 0.1,  # Ours: it shortens the warm-up for a small data set.
@@ -28,6 +29,6 @@ def get_config(variant: str = "full") -> ConfigDict:
     if variant == "tiny":
         config.init_from = "distilbert/distilroberta-base"
         config.model = {"attention_probs_dropout_prob": 0.0}
-        config.stages.update(epochs=2, batch_size=4, learning_rate=5e-5)
+        config.stages.update(epochs=2, batch_size=4, learning_rate=UsualRate(5e-5))
         config.data = {"negative_windows": 1}
     return config

@@ -10,6 +10,7 @@ vectors of the whole batch are ever held at once.
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -20,7 +21,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 3,
         "batch_size": 256,
-        "learning_rate": 2e-5,
+        "learning_rate": UsualRate(2e-5),
         "final_learning_rate": 0.0,
         "warmup_share": 0.1,
     }
@@ -31,6 +32,6 @@ def get_config(variant: str = "full") -> ConfigDict:
         # It trains on parts of documents. What a narrow window learns there holds at any length, if positions stay.
         config.freeze = "embeddings"
         config.data = {"queries_per_document": 4, "spans": 4, "max_query_tokens": 32, "random_start": True}
-        config.stages.update(steps=70, length=512, batch_size=16, learning_rate=1e-4)
+        config.stages.update(steps=70, length=512, batch_size=16, learning_rate=UsualRate(1e-4))
         config.update(eval_every=1000, micro_batch_size=16)  # all at once, which saves a forward pass
     return config

@@ -10,6 +10,7 @@ for LED-large, which was not reproduced. "Ours" marks where that script is not f
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -21,7 +22,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 5,
         "batch_size": 16,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,
         "warmup_steps": 1_000,
         "warmup_share": 0.1,  # Ours: it shortens the warm-up for a small data set.
@@ -30,6 +31,6 @@ def get_config(variant: str = "full") -> ConfigDict:
     if variant == "tiny":
         config.init_from = "facebook/bart-base"
         config.model.attention_dropout = 0.0
-        config.stages.update(epochs=1, length=2048, batch_size=1, learning_rate=5e-5)
+        config.stages.update(epochs=1, length=2048, batch_size=1, learning_rate=UsualRate(5e-5))
         config.data = {"max_summary_tokens": 128}
     return config

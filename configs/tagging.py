@@ -10,6 +10,7 @@ classification. "Ours" marks where the paper is silent.
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import one_of
+from longformer_jax.training.config import UsualRate
 
 
 def get_config(variant: str = "full") -> ConfigDict:
@@ -20,7 +21,7 @@ def get_config(variant: str = "full") -> ConfigDict:
     config.stages = {
         "epochs": 15,
         "batch_size": 32,
-        "learning_rate": 3e-5,
+        "learning_rate": UsualRate(3e-5),
         "final_learning_rate": 0.0,
         "warmup_steps": None,
         "warmup_share": 0.1,
@@ -29,5 +30,5 @@ def get_config(variant: str = "full") -> ConfigDict:
     if variant == "tiny":
         config.init_from = "distilbert/distilroberta-base"
         config.model = {"attention_probs_dropout_prob": 0.0}
-        config.stages.update(epochs=1, batch_size=1, learning_rate=1e-4)
+        config.stages.update(epochs=1, batch_size=1, learning_rate=UsualRate(1e-4))
     return config

@@ -7,6 +7,7 @@ import errno
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Iterator
 
 _OPTION_PREFIX = contextvars.ContextVar("option_prefix", default="data.")
@@ -48,6 +49,11 @@ def one_of(name: str, value: object, choices: Iterable[object]) -> None:
     choices = tuple(choices)
     if value not in choices:
         raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def printable(text: str) -> str:
+    """Replaces control characters, which a terminal would obey instead of showing."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
 
 
 def first_line(error: BaseException) -> str:

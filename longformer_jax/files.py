@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +18,51 @@ from longformer_jax.errors import UsageError
 
 JsonDict = dict[str, Any]  # a stored config, a row of a file, or a line of metrics
 
+MODEL_FILE = re.compile(
+    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|task)\.json|"
+    r"(modules|sentence_[\w-]+_config|config_sentence_transformers)\.json|(vocab|merges)\.txt|"
+    r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
+    r"\.DS_Store|\d+_(Pooling|Dense|Normalize)(/(config\.json|model\.safetensors|pytorch_model\.bin))?"
+)
+# Of a model, an adapter or a work directory.
+_READ_FROM_A_MODEL = re.compile(
+    rf"((model|base|adapter)/)?({MODEL_FILE.pattern}|adapter_(config\.json|model\.\w+))|metrics\.jsonl|model\.json|"
+    r"model|base|adapter|(checkpoints|best|assets)(/.*)?",
+    re.IGNORECASE,
+)
+
+
+def check_output(output: Path, data: Iterable[str | None], models: Iterable[str | Path | None]) -> None:
+    """That writing it neither replaces an input nor adds to one. The inputs may be files, folders or hub ids."""
+    real = output.resolve()
+    for name, is_data in (*((x, True) for x in data), *((x, False) for x in models)):
+        if name is None or not (root := Path(name).expanduser()).exists():
+            continue
+        places = [
+            part.relative_to(root) / real.relative_to(same)
+            for part in (root, *filter(Path.is_symlink, root.rglob("*")))
+            for same in (real, *real.parents)
+            if same == part.resolve() or (same.exists() and part.exists() and same.samefile(part))
+        ]
+        if is_data and places:
+            raise UsageError(f"{output} is the data in {name}, or would become a part of it. Write somewhere else.")
+        if any(_READ_FROM_A_MODEL.fullmatch(path.as_posix()) for path in places):
+            raise UsageError(f"{output} is a part of the model in {name}. Write somewhere else.")
+
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path, which takes the place of `path` if the block succeeds."""
+    """Gives a temporary path, which takes the place of `path` and its permissions if the block succeeds.
+
+    A link is replaced, as in a model's folder it may lead to another model's file. Resolve a path that the user named.
+    """
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
+        temporary.touch(0o600 if path.exists() else 0o666)
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
+        _copy_permissions(path, temporary)
         temporary.replace(path)
     except OSError as error:
         if error.errno and error.filename in (None, str(temporary)):  # a failed write names no file
@@ -46,6 +82,7 @@ def replacing_folder(path: Path) -> Iterator[Path]:
     try:
         new.mkdir()
         yield new
+        _copy_permissions(path, new)
         if path.exists():
             path.rename(old)
         new.rename(path)
@@ -53,6 +90,14 @@ def replacing_folder(path: Path) -> Iterator[Path]:
         if old.exists() and not path.exists():
             old.rename(path)
         shutil.rmtree(scratch)
+
+
+def _copy_permissions(old: Path, new: Path) -> None:
+    if old.exists():
+        with contextlib.suppress(OSError, AttributeError):  # only root may give a file away, and Windows has no owners
+            os.chown(new, -1, old.stat().st_gid)
+            os.chown(new, old.stat().st_uid, -1)
+        shutil.copymode(old, new)
 
 
 def remove_drafts(folder: Path, pattern: str) -> None:

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import longformer_jax as lf
-from longformer_jax.training.run.logs import printable
+from longformer_jax.errors import printable
 from tests.needs import ROOT, needs
 from tests.surface import surface
 

@@ -20,7 +20,7 @@ from longformer_jax.cli.process import (
     leave_soon,
     use_compilation_cache,
 )
-from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory, spelling_options
+from longformer_jax.errors import UsageError, first_line, is_disk_full, is_out_of_memory, printable, spelling_options
 
 _COMMANDS = {
     "train": train,
@@ -42,7 +42,7 @@ class _Parser(argparse.ArgumentParser):
 
 class _AboveProgressBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(self.format(record), file=sys.stderr)
+        tqdm.write(printable(self.format(record)), file=sys.stderr)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             leave_soon(status)
         if message is None:
             raise
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
         return status
 
 

@@ -6,8 +6,8 @@ import math
 from pathlib import Path
 from typing import NamedTuple
 
-from longformer_jax.errors import UsageError
-from longformer_jax.files import JsonDict, replacing
+from longformer_jax.errors import UsageError, printable
+from longformer_jax.files import JsonDict, check_output, replacing
 
 _WIDEST_CELL = 48
 _MOST_CURVES = 6
@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.training.run.logs import printable
-
     output, paths = arguments.output and arguments.output.expanduser(), [path.expanduser() for path in arguments.runs]
     if output and (output.suffix.lower() not in (".png", ".svg", ".pdf") or not output.parent.is_dir()):
         raise UsageError(f"--output {output} must name a .png, .svg or .pdf file in a folder that exists.")
+    if output:
+        check_output(output, data=[], models=paths)
     names = [path.resolve().name for path in paths]
     runs = [_read(path, name if names.count(name) == 1 else str(path)) for path, name in zip(paths, names, strict=True)]
     scores = list(dict.fromkeys(x for own in runs for line in own.lines for x in line if x.startswith("eval/")))
@@ -103,5 +103,5 @@ def _draw(runs: list[_Run], scores: list[str], output: Path) -> None:
     legend = page.legend(page.axes[0].lines, [own.name for own in runs], loc="outside lower center", ncols=3)
     for text in legend.get_texts():
         text.set_parse_math(False)
-    with replacing(output) as draft:
+    with replacing(output.resolve()) as draft:
         page.savefig(draft, format=output.suffix[1:].lower(), dpi=110)

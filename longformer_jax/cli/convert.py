@@ -2,7 +2,10 @@
 
 import argparse
 import ast
+from pathlib import Path
 from typing import Any
+
+from longformer_jax.files import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -14,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_numbers,
         metavar="W[,W...]",
         help="both sides together; one, or one per layer (default: a long model's own; otherwise 512, but 256 for a "
-        "tagger, 384 for question answering and 1024 for BART)",
+        "tagger, 384 for question answering, 128 for an embedder and 1024 for BART)",
     )
     parser.add_argument(
         "--dilation",
@@ -37,6 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")
     parser.add_argument("--tokenizer", metavar="ID_OR_FOLDER", help="where the tokenizer is, if not with the model")
     parser.add_argument("--overwrite", action="store_true", help="replace a model that is already in --output")
+    parser.add_argument("--encoder_only", action="store_true", help="leave out the head")
+    parser.add_argument("--for_training", action="store_true", help="write it even if its head fails on long text")
     pooling = parser.add_argument_group("Poolingformer's second level", "with it, --window is 256 for a short model")
     pooling.add_argument(
         "--pooling_layers",
@@ -57,8 +62,9 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.training.run.model import model_folder
 
     names = ["max_length", "window", "dilation", "positions", "global_tokens"]
-    names += ["seed", "revision", "tokenizer", "overwrite"]
+    names += ["seed", "revision", "tokenizer", "overwrite", "encoder_only", "for_training"]
     options = {name: value for name, value in vars(arguments).items() if name in names or name.startswith("pooling_")}
+    check_output(Path(arguments.output).expanduser(), data=[], models=[arguments.model])
     with model_folder(arguments.model) as model:
         print(convert(model, arguments.output, **options))
 

@@ -78,7 +78,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output is None:
         print(json.dumps(results, indent=2, allow_nan=False))
     else:
-        write_json(arguments.output, results)
+        write_json(arguments.output.resolve(), results)
 
 
 def _kind(trained: Any, arguments: argparse.Namespace) -> str:

@@ -7,7 +7,7 @@ import os
 import sys
 
 from longformer_jax.cli.options import add_model_options, load_options
-from longformer_jax.errors import real_number, whole_number
+from longformer_jax.errors import printable, real_number, whole_number
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +22,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.models.char_lm.inference import sample
     from longformer_jax.models.char_lm.model import CharLM
-    from longformer_jax.training.run.logs import printable
     from longformer_jax.training.run.model import model_folder
 
     whole_number("--length", arguments.length, 1)

@@ -1,12 +1,12 @@
 """The options of the commands that run a trained model on a user's data."""
 
 import argparse
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.files import check_output
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -65,7 +65,7 @@ READING: dict[str, Any] = {
         "help": "of a hub dataset; or a workbook's sheet, or the key of a JSON file's records",
     },
     "format": {"choices": ("table", "text", "conll"), "help": "where a file's suffix does not tell"},
-    "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1"},
+    "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1; 0 is no header"},
     "quoting": {"type": _boolean, "metavar": "true|false", "help": "whether a cell may be in quotation marks"},
 }
 _EMBEDDING_OPTIONS: dict[str, Any] = {
@@ -74,9 +74,8 @@ _EMBEDDING_OPTIONS: dict[str, Any] = {
         "help": "over the last layer's tokens (default: the model's own, or mean)",
     },
     "passages": {
-        "action": "store_true",
-        "default": None,
-        "help": "a vector for each passage, in its document's context",
+        "action": argparse.BooleanOptionalAction,
+        "help": "a vector for each passage, in its document's context (default: in a search, with mean pooling)",
     },
     "passage_tokens": {"type": int, "metavar": "N", "help": "the most in a passage (default: 48)"},
     "prompt": {"metavar": "TEXT", "help": "put before each document (default: the model's own, or none)"},
@@ -89,7 +88,6 @@ EMBEDDING = ("pooling", "passages", "passage_tokens", "prompt", "prompt_name")
 SEARCH = ("pooling", "passages", "passage_tokens", "query_prompt", "document_prompt")
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
-_OUR_SCORES = re.compile(rb'\{\n(  "[^"]*": [^\[{\n]*\n)*?  "(examples|bytes|masked_tokens)": \d')
 
 
 def add_data_options(
@@ -112,8 +110,7 @@ def add_reading_options(parser: argparse.ArgumentParser, roles: Iterable[str], s
         reading.add_argument(f"--{name}", **options)
     reading.add_argument("--split", help=split)
     for role in roles:
-        numbered = "; in a CoNLL file, its number from 1" if role in ("tokens", "tags") else ""
-        reading.add_argument(f"--{role}_column", metavar="NAME", help=f"if it has another name{numbered}")
+        reading.add_argument(f"--{role}_column", metavar="NAME", help="if it has another name; or its number from 1")
 
 
 def add_embedding_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
@@ -130,28 +127,23 @@ def add_task_settings(parser: argparse.ArgumentParser, with_answers: bool) -> No
 
 def check_data_options(arguments: argparse.Namespace) -> None:
     """Fails before hours of work, not after."""
+    from longformer_jax.weights.folder import Source
+
     if arguments.max_examples is not None:
         whole_number("--max_examples", arguments.max_examples, 1)
     if arguments.output is None:
         return
     output = arguments.output = arguments.output.expanduser()
-    data, model = Path(arguments.data).expanduser(), Path(arguments.model).expanduser()
-    if output.is_dir() or not output.parent.is_dir():
+    if output.is_dir() or not output.resolve().parent.is_dir():
         raise UsageError(f"--output {output} must name a file in a folder that exists.")
-    if output.exists() and (not output.is_file() or (data.exists() and output.samefile(data))):
-        raise UsageError(f"--output {output} is the data file or a device. Name another file, or leave it out.")
+    if output.exists() and not output.is_file():
+        raise UsageError(f"--output {output} is a device. Name a file, or leave it out.")
     if output.suffix.lower() in set(_TABLE_SUFFIXES) - set(arguments.formats):
         names = " or ".join((".jsonl", ".json", *arguments.formats))
         raise UsageError(f"This command does not write {output.suffix}. Name the output {names}.")
-    in_data, in_model = (output.resolve().is_relative_to(folder.resolve()) for folder in (data, model))
-    if output.exists() and (in_data or in_model):
-        with output.open("rb") as file:
-            start = file.read(4096)
-        if not (
-            _OUR_SCORES.match(start)
-            or (not in_data and start.startswith((b'{"id": ', b'"id",', b"\x93NUMPY", b"PAR1")))
-        ):
-            raise UsageError(f"--output {output} is a part of the model or the data. Name another file.")
+    models = [name for key in ("model", "rerank") if (name := vars(arguments).get(key))]
+    bases = [base.name for name in models if Path(name).expanduser().is_dir() and (base := Source(name).base)]
+    check_output(output, [arguments.data, vars(arguments).get("queries")], [*models, *bases])
 
 
 def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:

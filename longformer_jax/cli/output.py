@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import orjson
 from tqdm import tqdm
@@ -28,7 +28,7 @@ def write_records(records: Iterable[Record], output: Path | None, usual: str = "
         for line in map(_line, records):
             tqdm.write(line, file=sys.stdout) if sys.stdout.isatty() else print(line)
         return
-    with replacing(output) as temporary:
+    with replacing(output.resolve()) as temporary:
         write = _WRITERS.get(output.suffix.lower(), _write_trec if usual == ".trec" else _write_lines)
         write(iter(records), temporary)
 
@@ -39,11 +39,17 @@ def _write_lines(records: Iterator[Record], path: Path) -> None:
 
 
 def _write_trec(records: Iterator[Record], path: Path) -> None:
-    """Its fields are set apart by spaces, so one in an id is written as %20."""
     with path.open("w", encoding="utf-8") as file:
         for record in records:
-            query, document = (re.sub(r"\s", lambda x: quote(x[0]), record[name]) for name in ("query_id", "id"))
+            query, document = (_trec_id(record[name]) for name in ("query_id", "id"))
             file.write(f"{query} Q0 {document} {record['rank']} {record['score']:.9g} longformer-jax\n")
+
+
+def _trec_id(id: str) -> str:
+    """A space would end the field, so it is written as in a URL. A % stays, as in the qrels, unless it misleads."""
+    if not re.search(r"\s|%25", id + unquote(id)) and unquote(id).isprintable():
+        return id
+    return "".join(x if x.isprintable() and x not in " %" else quote(x, errors="surrogatepass") for x in id)
 
 
 def _write_csv(records: Iterator[Record], path: Path) -> None:
@@ -101,7 +107,7 @@ def _write_parquet(records: Iterator[Record], path: Path) -> None:
         ids = pa.array(given if is_plain else [None if x is None else str(x) for x in given])
         table = pa.table({"id": ids, **others})
         schema = table.schema.append(pa.field("embedding", pa.list_(pa.float32(), vectors.shape[1])))
-        with parquet.ParquetWriter(path, schema) as writer:
+        with path.open("wb") as file, parquet.ParquetWriter(file, schema) as writer:
             for rows in (slice(first, first + _ROWS_IN_A_GROUP) for first in range(0, len(ids), _ROWS_IN_A_GROUP)):
                 lists = pa.FixedSizeListArray.from_arrays(np.ravel(vectors[rows]), vectors.shape[1])
                 writer.write_table(pa.table([*table[rows].columns, lists], schema=schema))

@@ -11,7 +11,7 @@ from typing import Any
 
 from longformer_jax.cli import options
 from longformer_jax.cli.output import write_records
-from longformer_jax.errors import UsageError, whole_number
+from longformer_jax.errors import UsageError, printable, whole_number
 
 _USUAL_TOP, _USUAL_RERANKED = 10, 20
 
@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--output", type=Path, metavar="FILE", help=written)
     parser.add_argument("--rerank", metavar="DIR", help="a model for pairs, which puts the best documents in order")
     parser.add_argument("--rerank_top", type=int, metavar="N", help="how many it reads (default: 20, or --top if more)")
+    parser.add_argument("--relevant_label", metavar="LABEL", help="of that model, where its labels' names do not tell")
     parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
     parser.add_argument("--length", type=int, metavar="N", help="of a sequence (default: all that the model takes)")
     options.add_embedding_options(parser, options.SEARCH)
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.data.examples import Example, Tally
+    from longformer_jax.data.examples import Example, Tally, well_formed
     from longformer_jax.data.readers.judgements import read_corpus, read_queries
     from longformer_jax.data.readers.locations import Dataset
     from longformer_jax.inference.search import Reranker, Searcher
@@ -44,10 +45,10 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.training.run.model import model_folder
 
     depth, tally, settings = _depth(arguments), Tally(), vars(arguments)
-    _check_output(arguments)
+    options.check_data_options(arguments)
     data = Dataset.with_options(settings, arguments.data, options.split_from(arguments, "train"))
     if arguments.queries is None:
-        queries = [Example(f"Query {n}", str(n), text) for n, text in enumerate(arguments.query, 1)]
+        queries = [Example(f"Query {n}", str(n), well_formed(text)) for n, text in enumerate(arguments.query, 1)]
     else:
         queries = read_queries(Dataset(arguments.queries, arguments.encoding), settings, tally)
     for query in (query for query in queries if not query.document.strip()):
@@ -65,10 +66,10 @@ def run(arguments: argparse.Namespace) -> None:
             return TrainedModel(folder, length, arguments.batch_size, name=name, **options.load_options(arguments))
 
         searcher = Searcher(opened(arguments.model, arguments.length), settings)
-        reranker = arguments.rerank and Reranker(opened(arguments.rerank, None))
+        reranker = arguments.rerank and Reranker(opened(arguments.rerank, None), arguments.relevant_label)
         hits = searcher.search(documents, data.path, queries, depth)
         tally.report(data.path)
-        texts = searcher.texts(documents, hits) if reranker or arguments.passages else {}
+        texts = searcher.texts(documents, hits) if reranker or "start" in hits[0][0] else {}
         hits = reranker.rerank(queries, hits, texts) if reranker else hits
     for hit in (hit for own in hits for hit in own if "start" in hit):
         hit["passage"] = (texts[hit["id"]].written or texts[hit["id"]].document)[hit["start"] : hit["end"]]
@@ -83,33 +84,22 @@ def run(arguments: argparse.Namespace) -> None:
 def _depth(arguments: argparse.Namespace) -> int:
     """How many documents the embedder must find."""
     top = whole_number("--top", arguments.top, 1)
+    for name in ("rerank_top", "relevant_label"):
+        if getattr(arguments, name) is not None and not arguments.rerank:
+            raise UsageError(f"--{name} does nothing without a model. Name one with --rerank.")
     if arguments.rerank_top is None:
         return max(top, _USUAL_RERANKED) if arguments.rerank else top
-    if not arguments.rerank:
-        raise UsageError("--rerank_top does nothing without a model. Name one with --rerank.")
     if whole_number("--rerank_top", arguments.rerank_top, 1) < top:
         raise UsageError(f"--rerank_top is less than --top, which is {top}. Raise the one, or lower the other.")
     return arguments.rerank_top
 
 
-def _check_output(arguments: argparse.Namespace) -> None:
-    options.check_data_options(arguments)
-    if arguments.output is None:
-        return
-    output, corpus = arguments.output.resolve(), Path(arguments.data).expanduser().resolve()
-    if output.is_relative_to(corpus) or (
-        arguments.queries and output == Path(arguments.queries).expanduser().resolve()
-    ):
-        raise UsageError(f"--output {arguments.output} is the queries, or would join the corpus. Name another file.")
-
-
 def _readable(query: Any) -> str:
-    from longformer_jax.training.run.logs import printable
-
     lines = [textwrap.shorten(query.document, 100, placeholder=" ...")]
     for rank, hit in enumerate(query.answer, 1):
         where = f", characters {hit['start']:,} to {hit['end']:,}" if "start" in hit else ""
-        lines.append(f"{rank:3}. {hit['score']:.3f}  {hit['id']}{where}")
+        is_plain = hit["id"].isprintable() and not hit["id"].startswith(("'", '"'))
+        lines.append(f"{rank:3}. {hit['score']:.3f}  {hit['id'] if is_plain else repr(hit['id'])}{where}")
         lines += textwrap.wrap(
             " ".join(hit.get("passage", "").split()), 100, initial_indent=" " * 5, subsequent_indent=" " * 5
         )

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,25 +9,26 @@ import numpy as np
 
 from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
-from longformer_jax.files import read_json, replacing_folder, write_json
+from longformer_jax.files import MODEL_FILE, check_output, read_json, replacing_folder, write_json
 from longformer_jax.layers.config import GLOBAL_TOKENS
 from longformer_jax.models.families import Family, read_family
 from longformer_jax.models.lengthen import POSITION_METHODS, Lengthener
 from longformer_jax.models.longformer.config import POOLING_FIELDS
 from longformer_jax.models.pretrained import Checkpoint, read_checkpoint, write_checkpoint
 from longformer_jax.weights.folder import CONFIG, TASK_SETTINGS, Json, Source
-from longformer_jax.weights.sentence_modules import SentenceModules, UnknownModuleError, read_sentence_modules
+from longformer_jax.weights.sentence_modules import (
+    MODULES,
+    CrossEncoder,
+    SentenceModules,
+    UnknownModuleError,
+    read_cross_encoder,
+    read_sentence_modules,
+)
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer, sample_encoding, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3
-_MODEL_FILE = re.compile(
-    r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|task)\.json|"
-    r"(modules|sentence_bert_config|config_sentence_transformers)\.json|(vocab|merges)\.txt|"
-    r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
-    r"\.DS_Store|\d+_(Pooling|Dense|Normalize)(/(config\.json|model\.safetensors|pytorch_model\.bin))?"
-)
 _HEADS = {"encoder": "", "generation": "", "masked_lm": "masked LM"}
 
 
@@ -65,7 +65,14 @@ class Conversion(NamedTuple):
         agreement = f"Weights: within {error:.1e} of a dense forward pass of the source on {count} tokens."
         return [agreement, *self.lengthener.notes(self.checkpoint.config)]
 
-    def contents(self, modules: SentenceModules | None = None) -> list[str]:
+    def require_its_head(self) -> None:
+        if (name := self.lengthener.lost_head) is not None:
+            raise UsageError(
+                f"{self.lengthener.source.name} has the head of {name}, which {self.family.name} cannot express. "
+                "Fine-tune it for a new head, or convert it with --encoder_only."
+            )
+
+    def contents(self, modules: SentenceModules | CrossEncoder | None = None) -> list[str]:
         """What was kept, and what was not."""
         kept, config = ["all layers"], self.checkpoint.config
         if name := _HEADS.get(self.head, self.head.replace("_", " ")):
@@ -89,6 +96,8 @@ def convert(
     revision: str | None = None,
     tokenizer: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    encoder_only: bool = False,
+    for_training: bool = False,
     **pooling: Any,
 ) -> str:
     """Writes a long version of `model`, with its head and tokenizer, and checks it against the source.
@@ -102,7 +111,8 @@ def convert(
         max_length: The longest input, in tokens. 4,096 by default, and 16,384 for BART. A long model keeps its
             own if that is more, or if it gains a second level.
         window: An even int, or one per layer. A long model keeps its own by default; otherwise 512, or 1,024 for
-            BART, 384 for question answering, and 256 for a tagger or with `pooling_layers`. For ModernBERT it is
+            BART, 384 for question answering, 256 for a tagger or with `pooling_layers`, and 128 for an embedder.
+            For ModernBERT it is
             that of the full layers.
         dilation: An int, or one entry per layer, each an int or one per head. 1 by default; a long model keeps its own.
         positions: "copy" repeats the source's position rows, and "inner" those that suit its head and window.
@@ -113,6 +123,8 @@ def convert(
         revision: A branch, tag or commit of `model` on the hub.
         tokenizer: A folder or hub id to take the tokenizer from, if `model` has none.
         overwrite: Replace a model that is already at `output`.
+        encoder_only: Leave out the head, and what sentence-transformers adds. A head that we cannot express needs this.
+        for_training: Write the model even if its head has stopped working on long text, since it is to be trained.
         **pooling: `pooling_layers` and the other `pooling_` fields of the config, to add Poolingformer's second level.
 
     Returns:
@@ -132,14 +144,21 @@ def convert(
     _check_output(output, overwrite)
 
     source = Source(model, revision)
+    for other in (tokenizer, source.base and source.base.name):
+        if other and output.resolve() == Path(other).expanduser().resolve() != Path(source.name).resolve():
+            raise UsageError(f"{output} holds the model's tokenizer or its base. Give another output folder.")
+    check_output(output, data=[], models=[source.name])
     changes = pooling | {"attention_window": window, "attention_dilation": dilation, "global_tokens": global_tokens}
-    long = lengthen(source, max_length, changes, positions, seed, tokenizer and Source(tokenizer))
+    long = lengthen(source, max_length, changes, positions, seed, tokenizer and Source(tokenizer), encoder_only)
+    long.require_its_head()
     config, arrays, architectures = long.checkpoint
     try:
-        modules = read_sentence_modules(source)
+        is_classifier = long.head == "sequence_classification"
+        modules = None if encoder_only else (read_cross_encoder if is_classifier else read_sentence_modules)(source)
     except UnknownModuleError as error:
-        modules = None
-        long.lengthener.leave_out(["modules.json"], f"it has {error.module}, which we cannot express")
+        raise UsageError(f"{error} Or convert it with --encoder_only.") from None
+    if encoder_only and source.file(MODULES):
+        long.lengthener.leave_out([MODULES], "the encoder alone was asked for")
     for part in long.lengthener.left_out:
         logger.warning("Leaving out %s.", part)
 
@@ -149,12 +168,19 @@ def convert(
         save_tokenizer(long.tokenizer, draft, config.max_length)
         if modules is not None:
             modules.write(draft, config.max_length)
-        if (settings := source.file(TASK_SETTINGS)) and not long.lengthener.lost_head:
+        if (settings := source.file(TASK_SETTINGS)) and not encoder_only:
             write_json(draft / TASK_SETTINGS, read_json(settings) | {"length": config.max_length})
         reopened = read_checkpoint(kind, Source(draft), {})
         weights, *notes = long.check(reopened)
         short = long.lengthener.as_source(reopened)
-        at_length = agreement_at_length(long.family, reopened, *short, long.tokenizer) if short else []
+        if (found := short and agreement_at_length(long.family, reopened, *short, long.tokenizer)) and found.has_failed:
+            if not for_training:
+                raise UsageError(
+                    f"The converted model has stopped working on long text, so it was not saved. {found.report} "
+                    "Try the default options or another window, or pass --for_training and train it before use."
+                )
+            logger.warning("The model has stopped working on long text. Train it before use.")
+        at_length = [found.report] if found else []
         _check_output(output, overwrite)
     count = len(sample_encoding(long.tokenizer)["input_ids"])
     tokens = f"Tokenizer: reopened, it gives the source's {count} ids on a text pair."
@@ -168,6 +194,7 @@ def lengthen(
     positions: str | None = None,
     seed: int = 0,
     tokenizer_source: Any = None,
+    encoder_only: bool = False,
 ) -> Conversion:
     """`changes` has fields of the config, where None keeps one."""
     family, stored = read_family(source)
@@ -175,6 +202,7 @@ def lengthen(
     assert family.lengthener is not None
     tokenizer = open_tokenizer(tokenizer_source or source, "Name another with --tokenizer.")
     lengthener = family.lengthener(source, stored, tokenizer)
+    lengthener.encoder_only = encoder_only
     original, changes = lengthener.config, {name: value for name, value in changes.items() if value is not None}
     for name in changes.keys() - vars(original).keys():
         raise UsageError(f"{family.name} has no {name}. Leave that option out.")
@@ -192,7 +220,7 @@ def _check_output(output: Path, overwrite: bool) -> None:
     others = [
         name
         for name, path in sorted(held.items())
-        if CONFIG not in held or not _MODEL_FILE.fullmatch(name) or path.is_dir() == ("." in name)
+        if CONFIG not in held or not MODEL_FILE.fullmatch(name) or path.is_dir() == ("." in name)
     ]
     if others:
         raise UsageError(f"{output} holds {others[0]}, which is no part of a model. Give another output folder.")

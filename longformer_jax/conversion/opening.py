@@ -5,7 +5,6 @@ import os
 from typing import Any
 
 from longformer_jax.conversion.convert import Conversion, lengthen
-from longformer_jax.errors import UsageError
 from longformer_jax.models.families import read_family
 from longformer_jax.models.pretrained import Pretrained, assemble
 from longformer_jax.weights.folder import Source
@@ -26,7 +25,7 @@ def load_model(path_or_hub_id: str | os.PathLike[str], **options: Any) -> Pretra
     family, stored = read_family(source)
     if (long := converted_if_short(source)) is None:
         return family.classes[family.head_of(stored)].from_pretrained(path_or_hub_id, **options)
-    require_its_head(long)
+    long.require_its_head()
     build = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
     fields = {name: value for name, value in options.items() if name != "revision"}
     checkpoint = long.checkpoint._replace(config=family.config.from_dict(long.checkpoint.config.to_dict(), **fields))
@@ -42,11 +41,3 @@ def converted_if_short(source: Source, length: int | None = None) -> Conversion 
     long = lengthen(source, length and max(length, getattr(family.lengthener, "USUAL_LENGTH", length)), {})
     logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)[:1]]))
     return long
-
-
-def require_its_head(long: Conversion) -> None:
-    if (name := long.lengthener.lost_head) is not None:
-        raise UsageError(
-            f"{long.lengthener.source.name} has the head of {name}, which {long.family.name} cannot express. "
-            "Fine-tune it for a new head, or run the converter for the layers alone."
-        )

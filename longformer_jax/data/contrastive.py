@@ -1,5 +1,6 @@
 """The batches that train an embedder: documents, their queries, and which documents may be a query's negatives."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -56,27 +57,30 @@ class TrainingPairs:
         relevant: dict[str, set[int]] = {}
         asked: dict[int, list[int]] = {}
         for number, query in enumerate(queries):
-            own = {numbers[id] for id, grade in query.answer.items() if grade > 0}
+            own = {numbers[id] for id, grade in query.answer.items() if grade > 0 and id in numbers}
             relevant.setdefault(query.document, set()).update(own)
             for document in sorted(own):
                 asked.setdefault(document, []).append(number)
         self._relevant = [relevant[query.document] for query in queries]
 
+        @functools.cache  # a query may have thousands of rows, and as many negatives
+        def hard_negatives(*group: int) -> list[int]:
+            judged = ((n, numbers[id]) for n in group for id in queries[n].answer if id in numbers)
+            return sorted({own for n, own in judged if own not in self._relevant[n]}) if settings.negatives else []
+
+        @functools.cache
+        def longest_negative(*group: int) -> int:
+            return int(sizes[hard_negatives(*group)].max(initial=0))
+
+        sizes = np.array([min(room, len(piece.first)) for piece in document_pieces]) + self._specials
         self.rows, random, share = [], np.random.default_rng([seed, 0, 0, 2]), settings.queries_per_document
         for document, own_queries in asked.items():
             for group in np.array_split(random.permutation(own_queries), -(-len(own_queries) // share)):
-                hard = {
-                    numbers[id]
-                    for n in group.tolist()
-                    for id in queries[n].answer
-                    if numbers[id] not in self._relevant[n]
-                }
-                self.rows.append(Row(document, group.tolist(), sorted(hard) if settings.negatives else []))
+                self.rows.append(Row(document, group.tolist(), hard_negatives(*sorted(group.tolist()))))
         self.negative_count = min(settings.negatives, max((len(row.negatives) for row in self.rows), default=0))
         self._query_count = max((len(row.queries) for row in self.rows), default=0)
 
-        sizes = np.array([min(room, len(piece.first)) for piece in document_pieces]) + self._specials
-        longest = np.array([sizes[[row.document, *row.negatives]].max() for row in self.rows], int)
+        longest = np.array([max(sizes[x.document], longest_negative(*sorted(x.queries))) for x in self.rows], int)
         self.epochs = Epochs(choose_buckets(longest, length, settings.buckets), seed)
         span = (len(prompts["query"].first) + _SPAN_TOKENS[1]) * bool(settings.spans)
         most = max([span, *(len(piece.first) for piece in query_pieces)]) + self._specials
@@ -97,7 +101,7 @@ class TrainingPairs:
             queries += [self._span(documents[at * width], random) for _ in range(self.settings.spans)]
             is_query[at, len(row.queries) : self._query_count] = False
             is_candidate[at] = numbers != row.document
-            is_candidate[at, : len(own)] = [~np.isin(numbers, [*self._relevant[number]]) for number in own]
+            is_candidate[at, : len(own)] = [[x not in self._relevant[n] for x in numbers.tolist()] for n in own]
         is_query[len(members) :], is_candidate[..., len(members) * width :] = False, False
         is_candidate[np.arange(len(rows)), :, np.arange(len(rows)) * width] = True
         return Drawn(documents, queries, length, is_query, is_candidate)

@@ -37,11 +37,24 @@ _MOST_LISTED = 12
 def parse_label(value: Any, place: str, separator: str | None) -> Label:
     """One spelling for 1, 1.0 and "1", and a tuple for a list, whether it is real or written into a cell."""
     value = list_in(value) if isinstance(value, str) and len(value) <= 10_000 else value
+    if isinstance(marked := _dict_in(value), dict):
+        marks = {name: label_name(mark, place) for name, mark in marked.items()}
+        for name in (name for name, mark in marks.items() if mark not in ("0", "1", "true", "false", "")):
+            raise UsageError(f"{place} has {marks[name][:40]!r} for the label {name!r}. In a dict, give each 0 or 1.")
+        value = [name for name, mark in marks.items() if mark in ("1", "true")]
     if isinstance(value, str) and separator is not None:
         value = value.split(separator)
     if isinstance(value, list | tuple | np.ndarray):
         return tuple(name for item in value if (name := label_name(item, place)))
     return label_name(value, place)
+
+
+def _dict_in(value: Any) -> Any:
+    """One that JSON or Python has written into a cell."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and value.lstrip().startswith("{") else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return parse(value.strip())
+    return value
 
 
 def label_name(value: Any, place: str) -> str:
@@ -114,15 +127,15 @@ def collect_names(written: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_for_missing(examples: Iterable[Example]) -> None:
-    """R, pandas and spreadsheets write a word where a value is missing. Beside other words it may be a class."""
+    """R, pandas and spreadsheets write a word where a value is missing, but it may be a class too."""
     places = {name: example.place for example in reversed(list(examples)) for name in as_tuple(example.answer)}
     others = [name for name in places if not (_WHOLE.fullmatch(name) or name in ("true", "false"))]
     marks = [name for name in others if _MISSING.fullmatch(name) or (name == "None" and len(others) == 1)]
     if marks and len(marks) < len(places):
-        doubt = f"{places[marks[0]]} has the label {marks[0]!r}, which may mark a missing value."
-        if marks == others:
-            raise UsageError(f"{doubt} Take such rows out or, if it is a class, list every label in data.labels.")
-        logger.warning("%s It is taken for a class.", doubt)
+        raise UsageError(
+            f"{places[marks[0]]} has the label {marks[0]!r}, which may mark a missing value. "
+            "Take such rows out or, if it is a class, list every label in data.labels."
+        )
 
 
 class LabelNumbers:
@@ -130,6 +143,9 @@ class LabelNumbers:
         self.names = tuple(names)
         self._numbers = {_key(name): number for number, name in enumerate(names)}
         self._numbers |= {name: number for number, name in enumerate(names)}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._numbers or _key(name) in self._numbers
 
     def of(self, name: str, place: str) -> int:
         number = self._numbers.get(name, self._numbers.get(_key(name)))
@@ -181,19 +197,23 @@ def class_weights(given: Any, labels: LabelNumbers, balanced: np.ndarray) -> np.
     return weights
 
 
-def number_in(name: str, place: str) -> float:
+def decimal_in(name: str) -> float | None:
     """A decimal comma is read, unless it may separate thousands."""
     name = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", name.replace("\N{MINUS SIGN}", "-"))  # as in 1 200
     if "." in name and "," in name:
         name = with_decimal_point(name, max(".,", key=name.rfind))
     if _WITH_COMMA.fullmatch(name) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", name):
         name = name.replace(",", ".")
-    if not _NUMBER.fullmatch(name) or abs(float(name)) > np.finfo(np.float32).max.item():
+    return float(name) if _NUMBER.fullmatch(name) and abs(float(name)) <= np.finfo(np.float32).max.item() else None
+
+
+def number_in(name: str, place: str) -> float:
+    if (number := decimal_in(name)) is None:
         raise UsageError(
             f"{place} has {name[:80]!r} as its label, and regression needs a number such as 1234.5. "
             f"Set {option('decimal_mark')} or, if the labels are classes, data.problem_type to {SINGLE}."
         )
-    return float(name)
+    return number
 
 
 def list_in(text: str, typed: bool = True) -> Any:

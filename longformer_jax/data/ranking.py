@@ -5,22 +5,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from longformer_jax.data.examples import Example
+
 RECALL_AT = (1, 10, 100)
 
 _ROWS_AT_ONCE, _QUERIES_AT_ONCE = 2**15, 256
 
 
 class Ranking(NamedTuple):
-    """Each is `[queries, top]`, the best first. Of equal scores, the earlier document comes first."""
+    """Each is `[queries, top]`, the best first."""
 
     documents: np.ndarray
     scores: np.ndarray
 
 
 def rank(
-    queries: np.ndarray, vectors: np.ndarray, top: int, starts: np.ndarray | None = None, counts: Any = 1
+    queries: np.ndarray,
+    vectors: np.ndarray,
+    ids: Sequence[str],
+    top: int,
+    starts: np.ndarray | None = None,
+    counts: Any = 1,
 ) -> Ranking:
-    """By dot product.
+    """By dot product. Of equal scores, the id that sorts last comes first, as in trec_eval.
 
     With `starts`, document n has the rows from `starts[n]` to `starts[n + 1]`. Its score is the mean of the best few,
     and `counts` says how many for each query.
@@ -29,7 +36,7 @@ def rank(
     starts = np.arange(len(vectors) + 1) if starts is None else starts
     groups = [slice(first, first + _QUERIES_AT_ONCE) for first in range(0, len(queries), _QUERIES_AT_ONCE)]
     best = [Ranking(np.zeros((len(queries[x]), 0), int), np.zeros((len(queries[x]), 0), np.float32)) for x in groups]
-    first = 0
+    first, precedence = 0, np.argsort(sorted(range(len(ids)), key=ids.__getitem__))
     while first < len(starts) - 1:
         last = max(first + 1, int(np.searchsorted(starts, starts[first] + _ROWS_AT_ONCE, "right")) - 1)
         block = np.asarray(vectors[starts[first] : starts[last]])
@@ -39,7 +46,7 @@ def rank(
                 scores = _mean_of_best(scores, starts[first : last + 1] - starts[first], counts[group])
             numbers = np.broadcast_to(np.arange(first, last), scores.shape)
             best[number] = _best(
-                np.hstack([best[number].documents, numbers]), np.hstack([best[number].scores, scores]), top
+                np.hstack([best[number].documents, numbers]), np.hstack([best[number].scores, scores]), precedence, top
             )
         first = last
     return Ranking(*map(np.concatenate, zip(*best, strict=True)))
@@ -55,20 +62,26 @@ def _mean_of_best(scores: np.ndarray, starts: np.ndarray, counts: np.ndarray) ->
     return result
 
 
-def _best(documents: np.ndarray, scores: np.ndarray, top: int) -> Ranking:
+def _best(documents: np.ndarray, scores: np.ndarray, precedence: np.ndarray, top: int) -> Ranking:
     top = min(top, scores.shape[1])
     least = np.partition(scores, -top, axis=1)[:, -top]
     kept = [np.flatnonzero(row >= limit) for row, limit in zip(scores, least, strict=True)]
-    order = np.array([x[np.argsort(-row[x], kind="stable")[:top]] for row, x in zip(scores, kept, strict=True)])
+    rows = zip(documents, scores, kept, strict=True)
+    order = np.array([x[np.lexsort((precedence[own[x]], row[x]))[::-1][:top]] for own, row, x in rows])
     return Ranking(np.take_along_axis(documents, order, 1), np.take_along_axis(scores, order, 1))
 
 
 def metrics(
-    ranked: Iterable[Sequence[str]], grades: Iterable[Mapping[str, float]], recall_at: Sequence[int] = RECALL_AT
+    ranked: Iterable[Sequence[str]], queries: Iterable[Example], shares_ids: bool, recall_at: Sequence[int] = RECALL_AT
 ) -> dict[str, float]:
-    """Means over the queries, from each one's ranked ids and its grades by id. A grade is its own gain."""
+    """Means over the queries, from each one's ranked ids and its grades by id. A grade is its own gain.
+
+    With `shares_ids` a query's own copy is left out, as in BEIR. If that is relevant, the ids only happen to be equal.
+    """
     rows, discounts = [], 1 / np.log2(np.arange(10) + 2)
-    for ids, own in zip(ranked, grades, strict=True):
+    for found_ids, query in zip(ranked, queries, strict=True):
+        own: Mapping[str, float] = query.answer
+        ids = [id for id in found_ids if not shares_ids or id != query.id or own.get(id, 0) > 0]
         gains = np.array([max(0, own.get(id, 0)) for id in ids], float)
         ideal = np.array(sorted((grade for grade in own.values() if grade > 0), reverse=True), float)
         found, best = ((x[:10] * discounts[: len(x)]).sum() for x in (gains, ideal))

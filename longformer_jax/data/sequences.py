@@ -42,17 +42,18 @@ class Place(NamedTuple):
 class TextEncoder:
     """The tokenizer's own ids, except that a literal "<mask>" or "</s>" is text. A token that the user added is not."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, splits_added: bool = False) -> None:
+        """With `splits_added`, the special tokens that the user added are text too."""
         self._tokenizer, self._backend = tokenizer, None
         self.words: WordCache | None = None
         names = {getattr(tokenizer, f"{name}_token") for name in ("bos", "eos", "cls", "sep", "pad", "mask", "unk")}
-        self._names = {str(name) for name in names - {None}}
+        self._names = {str(name) for name in names - {None}} | {*(tokenizer.all_special_tokens if splits_added else ())}
         self._control = sorted(set(map(tokenizer.convert_tokens_to_ids, self._names)) - {tokenizer.unk_token_id})
         if backend := getattr(tokenizer, "backend_tokenizer", None):
             # A byte-level post-processor trims a space off each offset, even one that the text does not have.
             rules = json.loads(backend.to_str()) | dict.fromkeys(("post_processor", "truncation", "padding"))
             for token in rules["added_tokens"]:
-                token["special"] = token["content"] in self._names
+                token["special"] = token["content"] in self._names or (splits_added and token["special"])
             self._backend = type(backend).from_str(json.dumps(rules))
             self._backend.encode_special_tokens = True
             self.words = WordCache(self._with_offsets) if reads_words_apart(rules) else None
@@ -135,7 +136,8 @@ class _Template(NamedTuple):
 class Layout:
     """Where a tokenizer puts one text or a pair among its special tokens, as its own `sequence_ids` tell.
 
-    `global_rule` is the model's. It is given a sequence's bounds and its texts', and gives the global positions.
+    `global_rule` is the model's. It is given a sequence's bounds and its texts', and gives the global positions. With
+    one type of token, the model gets no `token_type_ids`.
     """
 
     def __init__(
@@ -169,6 +171,24 @@ class Layout:
         if len(ids) < 2 * most and len(text) > _CHARACTERS_PER_TOKEN * (most + 8):
             ids = self.tokens_and_offsets(text)[0]
         return (ids[:most].copy(), True) if len(ids) > most else (ids, False)
+
+    def truncated(self, text: str, most: int, side: str) -> tuple[np.ndarray, bool]:
+        """Likewise, but cut on this side."""
+        if side == "right":
+            return self.leading_tokens(text, most)
+        ids = (self._ahead.get(text) or self._encode(text))[0]
+        return ids[max(0, len(ids) - most) :].copy(), len(ids) > most
+
+    def truncated_pair(self, texts: tuple[str, str], room: int, side: str) -> tuple[Piece, bool]:
+        """As the tokenizer's "longest_first" does. A token that is left over goes to the longer text, or the second."""
+        (first, first_cut), (second, second_cut) = (self.truncated(text, room, side) for text in texts)
+        sizes = len(first) + first_cut, len(second) + second_cut
+        if first_cut and second_cut and room % 2:
+            sizes = len(self._encode(texts[0])[0]), len(self._encode(texts[1])[0])
+        kept = min(len(first), max(room - len(second), (room + (sizes[0] > sizes[1])) // 2))
+        parts = [(first, kept), (second, min(len(second), room - kept))]
+        first, second = (ids[:count] if side == "right" else ids[len(ids) - count :] for ids, count in parts)
+        return Piece(first, second), sum(sizes) > room
 
     def length(self, piece: Piece) -> int:
         if piece.second is None:

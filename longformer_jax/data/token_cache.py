@@ -54,7 +54,7 @@ def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) ->
     digest = hashlib.sha256()
     bar = tqdm(desc=f"Tokenising {corpus.path}", unit=" tokens", unit_scale=True, disable=None, leave=False)
     with replacing(path) as temporary, temporary.open("wb") as file, bar:
-        for ids in _encoded(corpus.read(), tokenizer):
+        for ids in _encoded(corpus, tokenizer):
             digest.update(block := ids.astype(dtype).tobytes())
             file.write(block)
             bar.update(len(ids))
@@ -68,6 +68,7 @@ def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) ->
 def _key(corpus: Corpus, tokenizer: Tokenizer) -> str:
     files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in corpus.files()]
     settings = dataclasses.asdict(corpus) | ({"path": files, "split": None, "subset": None} if files else {})
+    del settings["is_verified"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab(), **tokenizer.init_kwargs}
     rules = {name: value for name, value in rules.items() if name not in ("truncation", "padding", "name_or_path")}
@@ -75,9 +76,9 @@ def _key(corpus: Corpus, tokenizer: Tokenizer) -> str:
     return hashlib.sha256(described.encode()).hexdigest()[:32]
 
 
-def _encoded(blocks: Blocks, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    first, encoder = True, TextEncoder(tokenizer)
-    for batch in _batches(_pieces(blocks)):
+def _encoded(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
+    first, encoder = True, TextEncoder(tokenizer, corpus.split_special_tokens)
+    for batch in _batches(_pieces(corpus.read())):
         rows = encoder.ids([text for text, _ in batch])
         starts = np.cumsum([0, *map(len, rows)])[:-1][[starts_document for _, starts_document in batch]]
         yield np.insert(np.concatenate(rows), starts[first:], tokenizer.sep_token_id)

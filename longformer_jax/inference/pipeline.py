@@ -19,6 +19,7 @@ class Pipeline:
     """A model that is loaded once, for any number of calls. Each shape of batch is compiled when it is first met.
 
     Inputs are packed into rows, a bounded number at a time, and each call's rows are shared among all local devices.
+    Several threads may call it at once.
 
     Args:
         model: A model folder, a work directory or a hub id. A short model is converted on the way.
@@ -32,7 +33,7 @@ class Pipeline:
         prompt_name: Or the name of one of a sentence-transformers folder's prompts, in place of its default.
         passage_tokens: The most tokens in one of the passages of `embed_passages`; 48 by default.
         **settings: For `predict`, in place of the model's own. They are named as the command's options are, such as
-            `may_abstain=True`.
+            `may_abstain=False`.
     """
 
     def __init__(
@@ -49,7 +50,7 @@ class Pipeline:
         passage_tokens: int | None = None,
         **settings: Any,
     ) -> None:
-        self._prompt, self._jobs = (prompt, prompt_name), dict[str, Job | UsageError]()
+        self._jobs = dict[str, Job | UsageError]()
         own = {"pooling": pooling, "prompt": prompt, "prompt_name": prompt_name}
         with model_folder(os.fspath(model)) as folder, spelling_options(""):
             trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
@@ -84,20 +85,13 @@ class Pipeline:
 
     def embed(self, inputs: Inputs, *, prompt: str | None = None, prompt_name: str | None = None) -> np.ndarray:
         """One vector for each text, as `[texts, features]`. A prompt given here replaces the pipeline's own."""
-        return _vectors(self._prompted("embed", prompt, prompt_name), inputs)
+        return _vectors(self._job("embed"), inputs, prompt, prompt_name)
 
     def embed_passages(
         self, inputs: Inputs, *, prompt: str | None = None, prompt_name: str | None = None
     ) -> list[list[dict[str, Any]]]:
         """For each text its passages, from one pass over the whole: dicts of `start`, `end`, `text` and `embedding`."""
-        return [own["passages"] for own in _predictions(self._prompted("passages", prompt, prompt_name), inputs)]
-
-    def _prompted(self, name: str, prompt: str | None, prompt_name: str | None) -> Job:
-        job = self._job(name)
-        assert isinstance(job.predictor, Embedder)
-        with spelling_options(""):
-            job.predictor.choose_prompt(*(self._prompt if prompt is prompt_name is None else (prompt, prompt_name)))
-        return job
+        return [own["passages"] for own in _predictions(self._job("passages"), inputs, prompt, prompt_name)]
 
     def _job(self, name: str) -> Job:
         if isinstance(job := self._jobs[name], UsageError):
@@ -140,12 +134,15 @@ def embed(
         return _vectors(trained.embedding(settings), texts)
 
 
-def _predictions(job: Job, inputs: Inputs) -> list[dict[str, Any]]:
+def _predictions(job: Job, inputs: Inputs, prompt: str | None = None, name: str | None = None) -> list[dict[str, Any]]:
     with spelling_options(""):
-        return [{"id": example.id, **prediction} for example, prediction in job.on_inputs(inputs)]
+        own = job.predictor
+        if isinstance(own, Embedder) and (prompt, name) != (None, None):
+            own = own.prompted(prompt, name)
+        return [{"id": example.id, **prediction} for example, prediction in job.on_inputs(inputs, own)]
 
 
-def _vectors(job: Job, inputs: Inputs) -> np.ndarray:
+def _vectors(job: Job, inputs: Inputs, prompt: str | None = None, name: str | None = None) -> np.ndarray:
     assert isinstance(job.predictor, Embedder)
-    vectors = [prediction["embedding"] for prediction in _predictions(job, inputs)]
+    vectors = [prediction["embedding"] for prediction in _predictions(job, inputs, prompt, name)]
     return np.array(vectors, np.float32).reshape(-1, job.predictor.size)

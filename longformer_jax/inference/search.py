@@ -1,6 +1,7 @@
 """Searches a corpus with an embedder, exactly, and scores that search."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from longformer_jax.data import ranking
 from longformer_jax.data.examples import Example
+from longformer_jax.data.labels import LabelNumbers
 from longformer_jax.data.readers.judgements import Collection
 from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
@@ -20,6 +22,9 @@ from longformer_jax.weights.sentence_modules import normalize
 Documents = Callable[[], Iterator[Example]]
 
 _MOST_PASSAGES_COUNTED = 8
+# The names of two labels that tell which is which.
+_RELEVANT = {"1", "true", "yes", "relevant", "related", "positive", "match", "similar", "duplicate"}
+_IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
 
 
 class Searcher:
@@ -28,10 +33,15 @@ class Searcher:
     def __init__(self, trained: TrainedModel, settings: Mapping[str, Any]) -> None:
         own = {key: settings.get(key) for key in ("length", "pooling")}
         self.asking = trained.embedding(own)
-        self.reading = trained.embedding(own | {key: settings.get(key) for key in ("passages", "passage_tokens")})
+        assert isinstance(self.asking.predictor, Embedder)
+        if (by_passage := settings.get("passages")) is None:
+            by_passage = self.asking.predictor.poolings == ("mean",)
+        self.reading = trained.embedding(
+            own | {"passages": by_passage, "passage_tokens": settings.get("passage_tokens")}
+        )
         for side, job in (("query", self.asking), ("document", self.reading)):
             assert isinstance(job.predictor, Embedder)
-            job.predictor.read_as(side, settings.get(f"{side}_prompt"))
+            job.predictor = job.predictor.for_side(side, settings.get(f"{side}_prompt"))
         modules = self.asking.settings["modules"]
         # Between unit vectors, the distance ranks as the cosine does.
         is_euclidean = modules.similarity == "euclidean" and modules.steps[-1:] == (normalize,)
@@ -46,12 +56,12 @@ class Searcher:
         asked = np.array([self._finish(result["embedding"]) for _, result in results])
         embedder = self.reading.predictor
         if not isinstance(embedder, PassageEmbedder):
-            best = ranking.rank(asked, corpus.vectors, top)
+            best = ranking.rank(asked, corpus.vectors, corpus.ids, top)
             return [self._hits(corpus, *row) for row in zip(*best, strict=True)]
         # A query that is longer than a passage is about more than any one of them holds.
         sizes = (len(embedder.layout.tokens_and_offsets(query.document)[0]) for query in queries)
         counts = np.clip([-(-size // embedder.passage_tokens) for size in sizes], 1, _MOST_PASSAGES_COUNTED)
-        best = ranking.rank(asked, corpus.vectors, top, corpus.starts, counts)
+        best = ranking.rank(asked, corpus.vectors, corpus.ids, top, corpus.starts, counts)
         return [self._hits(corpus, *row) for row in zip(*best, asked, strict=True)]
 
     def texts(self, documents: Documents, hits: Sequence[Sequence[JsonDict]]) -> dict[str, Example]:
@@ -60,9 +70,9 @@ class Searcher:
         return {x.id: x for x in same_documents(documents(), self._corpus.digests) if x.id in wanted}
 
     def evaluate(self, collection: Collection, recall_at: Sequence[int]) -> dict[str, float]:
-        hits = self.search(collection.documents, collection.origin, collection.queries, max(10, *recall_at))
+        hits = self.search(collection.documents, collection.origin, collection.queries, max(10, *recall_at) + 1)
         ranked = ([hit["id"] for hit in own] for own in hits)
-        return ranking.metrics(ranked, (query.answer for query in collection.queries), recall_at)
+        return ranking.metrics(ranked, collection.queries, collection.shares_ids, recall_at)
 
     @staticmethod
     def _hits(corpus: CorpusVectors, numbers: np.ndarray, scores: np.ndarray, query: Any = None) -> list[JsonDict]:
@@ -74,19 +84,21 @@ class Searcher:
 
 
 class Reranker:
-    def __init__(self, trained: TrainedModel) -> None:
-        if trained.predictor_class() is not Classifier or trained.config.num_labels > 2:
+    def __init__(self, trained: TrainedModel, relevant_label: str | None) -> None:
+        if trained.predictor_class() is not Classifier:
             raise UsageError(
                 f"{option('rerank')} needs a model that gives a pair of texts one score, as a cross-encoder does."
             )
         if trained.settings and not trained.settings.get("pairs"):
             raise UsageError(f"{trained.source.name} was trained on single texts. Rerank with one trained on pairs.")
         self.job: Job = trained.predicting({})
+        assert isinstance(self.job.predictor, Classifier)
+        self._relevant = _relevant_number(self.job.predictor.labels, relevant_label, trained.name)
 
     def rerank(
         self, queries: Sequence[Example], hits: Sequence[list[JsonDict]], texts: Mapping[str, Example]
     ) -> list[list[JsonDict]]:
-        """It reads each hit's whole document. Of two labels, the second means relevant."""
+        """It reads each hit's whole document."""
         pairs = (
             dataclasses.replace(
                 query, answer=None, pair=f"{texts[hit['id']].title} {texts[hit['id']].document}".strip()
@@ -95,6 +107,22 @@ class Reranker:
             for hit in own
         )
         results = [x for _, x in self.job.on_examples(pairs, sum(map(len, hits)), "Reranking")]
-        scores = iter(np.ravel(x["value"] if "value" in x else [*x["probabilities"].values()])[-1] for x in results)
+        scores = iter(np.ravel(x.get("value", [*x.get("probabilities", {}).values()]))[self._relevant] for x in results)
         rescored = [[hit | {"score": float(next(scores))} for hit in own] for own in hits]
-        return [sorted(own, key=lambda hit: -hit["score"]) for own in rescored]
+        return [sorted(own, key=lambda hit: (hit["score"], hit["id"]), reverse=True) for own in rescored]
+
+
+def _relevant_number(labels: LabelNumbers, given: str | None, model: str) -> int:
+    names = [name.casefold() for name in labels.names]
+    if given is not None:
+        if given not in labels:
+            raise UsageError(
+                f"{model} has no label {given!r}. Set {option('relevant_label')} to one of {labels.names[:9]}."
+            )
+        return labels.of(given, model)
+    for number in range(len(names)) if len(names) <= 2 else ():
+        if len(names) == 1 or (names[number] in _RELEVANT and _IRRELEVANT.fullmatch(names[1 - number])):
+            return number
+    raise UsageError(
+        f"{model} has the labels {labels.names[:9]}. Say which is wanted, with {option('relevant_label')}."
+    )

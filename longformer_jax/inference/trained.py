@@ -10,15 +10,16 @@ from typing import Any, cast
 import jax
 from tqdm.auto import tqdm
 
-from longformer_jax.conversion.opening import converted_if_short, require_its_head
+from longformer_jax.conversion.opening import converted_if_short
 from longformer_jax.data.examples import Example, Tally
+from longformer_jax.data.readers.columns import Preferring
 from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
-from longformer_jax.files import JsonDict, check_format_version, read_json
+from longformer_jax.files import JsonDict
 from longformer_jax.models.families import read_family
 from longformer_jax.models.heads import ForMaskedLM
 from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
@@ -29,8 +30,8 @@ from longformer_jax.tasks.mlm import score_corpus
 from longformer_jax.tasks.predictor import Prediction, Predictor
 from longformer_jax.tasks.registry import every_task
 from longformer_jax.tasks.runner import Runner
-from longformer_jax.weights.folder import TASK_SETTINGS, Source
-from longformer_jax.weights.sentence_modules import SentenceModules, read_sentence_modules
+from longformer_jax.weights.folder import Source
+from longformer_jax.weights.sentence_modules import SentenceModules, read_cross_encoder, read_sentence_modules
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
 
 _MOST_HELD_CHARACTERS = 2**24  # of a file that is then not read again
@@ -56,7 +57,7 @@ class TrainedModel:
         options["dtype"] = options.get("dtype") or target_device().usual_dtype
         self.source, self._options, self._models = Source(folder), options, dict[str, Any]()
         self.family, stored = read_family(self.source)
-        self.settings = _stored_settings(self.source)
+        self.settings = predictor.read_settings(self.source)
         self._long = converted_if_short(self.source, length)
         self.config: Any = self.family.config.from_dict(stored) if self._long is None else self._long.checkpoint.config
         self.head = self.family.head_of(stored) if self._long is None else self._long.head
@@ -64,7 +65,7 @@ class TrainedModel:
     def predictor_class(self) -> type[Predictor] | None:
         """That of the task which the folder names, or else of ours for its head. None if no task has that head."""
         if self._long is not None:
-            require_its_head(self._long)
+            self._long.require_its_head()
         tasks = [task for task in every_task() if issubclass(task, FineTuningTask) and "PREDICTOR" in vars(task)]
         if (name := self.settings.get("task")) is None:
             usual = (task.PREDICTOR for task in tasks if vars(task).get("IS_DEFAULT"))
@@ -82,13 +83,18 @@ class TrainedModel:
             name = self.source.name
             raise UsageError(f"{name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
         if self.settings:
-            return self._job(kind, {"pairs": False} | self.settings, changes)
+            return self._job(kind, self.settings, changes)
         is_recorded = getattr(self.config, "global_tokens", "none") != "none" or getattr(self.config, "dense_length", 0)
-        return self._job(kind, {"reads_whole_text": bool(is_recorded)}, changes)
+        own: JsonDict = {"reads_whole_text": bool(is_recorded)}
+        if kind.HEAD == "sequence_classification" and (declared := read_cross_encoder(self.source)):
+            own |= {"cross_encoder": declared, **self._declared_length(declared.max_length)}
+        return self._job(kind, own, changes)
 
     def embedding(self, changes: Mapping[str, Any]) -> "Job":
         is_classifier = self.head == "sequence_classification"
-        own = {"is_classifier": is_classifier, "modules": read_sentence_modules(self.source) or SentenceModules()}
+        modules = read_sentence_modules(self.source)
+        own = {"is_classifier": is_classifier, "modules": modules or SentenceModules()}
+        own |= {} if modules is None or changes.get("passages") else self._declared_length(modules.max_length)
         kept = {key: x for key, x in self.settings.items() if is_classifier and key in ("length", "text_column")}
         changes = dict(changes)
         if not (by_passage := changes.pop("passages", None)) and changes.get("passage_tokens") is not None:
@@ -119,6 +125,12 @@ class TrainedModel:
         check_tokenizer(tokenizer, self.config.vocab_size, self.config.pad_token_id, masks=False)
         return tokenizer
 
+    def _declared_length(self, length: int | None) -> JsonDict:
+        """sentence-transformers cuts there, or else at the tokenizer's limit. Converting is meant to lift both."""
+        limit = self.config.max_length or predictor.USUAL_LENGTH
+        length = min(length or self.tokenizer.model_max_length, limit)
+        return {} if self._long is not None else {"length": max(length, predictor.SHORTEST_LENGTH)}
+
     def _job(self, kind: type[Predictor], own: Mapping[str, Any], changes: Mapping[str, Any]) -> "Job":
         config = self.config
         if kind.HEAD not in self.family.classes:
@@ -131,8 +143,10 @@ class TrainedModel:
             raise UsageError(f"{option(key)} is not for this model, which reads {roles}. Leave it out.")
         kind.check_settings(settings | given)
         for role, usual in kind.COLUMNS.items():
-            if isinstance(trained := settings.get(f"{role}_column"), str):
-                settings[f"{role}_column"] = tuple(dict.fromkeys((trained, *usual)))
+            trained = settings.get(f"{role}_column")
+            # A table's column is not taken by its number in training, as another file may have a header.
+            if trained and (isinstance(trained, str) or role not in ("tokens", "tags")):
+                settings[f"{role}_column"] = Preferring((str(trained),), usual)
         settings |= given
         length = whole_number("length", settings["length"], predictor.SHORTEST_LENGTH)
         if length > (config.max_length or length):
@@ -172,24 +186,27 @@ class Job:
                 if answers:
                     self.predictor.target(example)
         count, held = 0, held if len(held) == total else []
-        for result in self._run(held or examples(), total, tally, data.path, has_ids):
+        for result in self._run(held or examples(), total, tally, data.path, has_ids, self.predictor):
             count += 1
             yield result
         if not count:
             raise UsageError(f"{data.path} holds no examples. Check the path.")
 
-    def on_inputs(self, inputs: Iterable[Any]) -> Iterator[tuple[Example, Prediction]]:
-        """A list is checked before the model runs. Any other iterable is streamed."""
+    def on_inputs(self, inputs: Iterable[Any], copy: Predictor | None = None) -> Iterator[tuple[Example, Prediction]]:
+        """A list is checked before the model runs. Any other iterable is streamed. Calls may overlap.
+
+        A `copy` of the predictor may read the texts in another way, such as after a prompt.
+        """
         if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
             raise UsageError(f"The inputs are a {type(inputs).__name__}. Give a list of strings or of dicts.")
         records, tally = numbered(itertools.starmap(self._record, enumerate(inputs)), "Input", start=0), Tally()
         rows = select(records, *self.predictor.columns(self.settings, False), "The first input", tally)
         examples: Iterable[Example] = (self.predictor.example(row, self.settings, tally) for row in rows)
         total = len(examples := list(examples)) if isinstance(inputs, Sized) else None
-        return self._run(examples, total, tally, "The inputs", has_ids=False)
+        return self._run(examples, total, tally, "The inputs", False, (copy or self.predictor).for_call())
 
     def on_examples(self, examples: Iterable[Example], total: int, origin: str) -> Iterator[tuple[Example, Prediction]]:
-        return self._run(examples, total, Tally(), origin, has_ids=True)
+        return self._run(examples, total, Tally(), origin, True, self.predictor)
 
     def _record(self, number: int, item: Any) -> JsonDict:
         if isinstance(item, Mapping):
@@ -208,21 +225,13 @@ class Job:
         return {roles[0]: item}
 
     def _run(
-        self, examples: Iterable[Example], total: int | None, tally: Tally, origin: str, has_ids: bool
+        self, examples: Iterable[Example], total: int | None, tally: Tally, origin: str, has_ids: bool, own: Predictor
     ) -> Iterator[tuple[Example, Prediction]]:
         """An example without an id gets its number, unless that could be taken for another row's id."""
         examples = (x if has_ids or x.id is not None else dataclasses.replace(x, id=n) for n, x in enumerate(examples))
         if total != 0:
             runner = self.runner
             with tqdm(total=total, desc="Running", unit=" examples", disable=None, leave=False, delay=0.5) as bar:
-                yield from runner.predict(examples, bar.update)
+                yield from runner.predict(examples, bar.update, own)
         tally.report(origin)
-        self.predictor.tally.report(origin)
-
-
-def _stored_settings(source: Source) -> JsonDict:
-    """Empty for a model that was trained elsewhere."""
-    if (path := source.file(TASK_SETTINGS)) is None:
-        return {}
-    check_format_version(path, settings := read_json(path), predictor.SETTINGS_VERSION)
-    return settings
+        own.tally.report(origin)

@@ -139,6 +139,11 @@ def first_real(attention_mask: PerToken | None) -> Array:
     return (jnp.asarray(attention_mask) != 0).argmax(axis=1, keepdims=True).astype(jnp.int32)
 
 
+def has_begun(attention_mask: Array) -> Array:
+    """False at the padding on the left."""
+    return running_count(attention_mask != 0) > 0
+
+
 def first_states(hidden: Array, texts: PerToken | Documents | None) -> Array:
     """Those of each text's first token, as [batch, texts in a row, hidden]. `texts` is a mask, or packed documents."""
     if texts is None:

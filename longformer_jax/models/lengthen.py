@@ -32,6 +32,7 @@ class Lengthener(abc.ABC, Generic[Config]):
         config: The source's, as a long model's of its own length.
         left_out: What `lengthen` had no place for, each with the reason.
         lost_head: The name of a task's head that is among those.
+        encoder_only: Whether it leaves out even a head that it could keep.
     """
 
     SHORT_TYPES: ClassVar[tuple[str, ...]] = ()
@@ -42,6 +43,7 @@ class Lengthener(abc.ABC, Generic[Config]):
         self.config, self.is_short = self.as_long_config(stored, tokenizer)
         self.left_out: list[str] = []
         self.lost_head: str | None = None
+        self.encoder_only = False
 
     @classmethod
     @abc.abstractmethod

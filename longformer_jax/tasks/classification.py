@@ -2,8 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import jax
@@ -19,14 +18,22 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, Place
 from longformer_jax.errors import UsageError, one_of, option
-from longformer_jax.files import JsonDict, read_json
+from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForSequenceClassification
 from longformer_jax.models.pretrained import Params
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, summed_by_row, task_defaults
+from longformer_jax.tasks.fine_tuning import (
+    Baseline,
+    FineTuningTask,
+    RowLosses,
+    TrainingRow,
+    summed_by_row,
+    task_defaults,
+)
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
-from longformer_jax.tasks.task import MODEL_FILES, Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import TASK_SETTINGS, Json
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
+from longformer_jax.weights.folder import Json
+from longformer_jax.weights.sentence_modules import CrossEncoder
 from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -48,6 +55,12 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
         super().__init__(config, tokenizer, settings)
         self.problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
         self.labels = labels.LabelNumbers(config.label_names)
+        self.declared: CrossEncoder = settings.get("cross_encoder") or CrossEncoder()
+        usual = ("Identity",) if self.problem_type == REGRESSION else ("Identity", "Sigmoid")
+        if config.num_labels > 1 and self.declared.activation not in usual:
+            raise UsageError(
+                f"The model applies {self.declared.activation} to its labels' logits. Use it as a CrossEncoder."
+            )
 
     @classmethod
     def rows(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Row]:
@@ -68,24 +81,29 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
         tally.add("documents with no label", not answer)
         return example_in(row, "text", tally, answer=answer, pair=pair)
 
+    def tokenize_ahead(self, examples: Sequence[Example]) -> None:
+        texts = (text for example in examples for text in self._texts(example))
+        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings["length"])
+
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        """Of a pair, the longer text is cut first, as in transformers."""
-        if example.pair is None:
-            return super().pieces(example, length)
+        first, *second = self._texts(example)
+        if not second:
+            return [Piece(self.truncated(first, length - self.layout.special_count, length))]
         room = length - self.layout.pair_special_count
-        (first, first_cut), (second, second_cut) = (
-            self.layout.leading_tokens(text, room) for text in (example.document, example.pair)
-        )
-        was_cut = first_cut or second_cut or len(first) + len(second) > room
+        piece, was_cut = self.layout.truncated_pair((first, second[0]), room, self.truncation_side)
         self.tally.add(f"pairs cut to fit {length:,} tokens", was_cut)
-        first = first[: max(room - len(second), (room + (len(first) > len(second))) // 2)]
-        return [Piece(first, second[: room - len(first)])]
+        return [piece]
+
+    def _texts(self, example: Example) -> list[str]:
+        texts = [self.declared.prompt + example.document, *([] if example.pair is None else [example.pair])]
+        return [text.lower() for text in texts] if self.declared.lowers_case else texts
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         logits, names = outputs[0].astype(np.float64), self.labels.names
         if self.problem_type == REGRESSION:
-            return {"value": logits.item() if len(logits) == 1 else logits.tolist()}
-        chances = scipy.special.expit(logits) if self.problem_type == MULTIPLE else scipy.special.softmax(logits)
+            return {"value": self.declared.activated(logits).item() if len(logits) == 1 else logits.tolist()}
+        is_apart = self.problem_type == MULTIPLE or self.declared.activation == "Sigmoid"
+        chances = scipy.special.expit(logits) if is_apart else scipy.special.softmax(logits)
         probabilities = {"probabilities": dict(zip(names, chances.tolist(), strict=True))}
         if self.problem_type == MULTIPLE:
             return {"labels": [names[number] for number in np.flatnonzero(logits > 0)]} | probabilities
@@ -185,11 +203,6 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
         one_of("data.problem_type", config.data.problem_type, (None, SINGLE, MULTIPLE, REGRESSION))
         self.settings["problem_type"] = config.data.problem_type
 
-    def resume(self, assets: Path) -> None:
-        if (path := assets / MODEL_FILES / TASK_SETTINGS).is_file():
-            self.settings["pairs"] = read_json(path).get("pairs", False)
-        super().resume(assets)
-
     def check_new_data(self) -> None:
         if self.problem_type == REGRESSION and self.config.data.class_weights is not None:
             raise UsageError("The task is regression, which has no classes. Leave out data.class_weights.")
@@ -234,7 +247,18 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
     def metrics(self) -> Sequence[Metric]:
         if self.problem_type == REGRESSION:
             return [Metric("rmse", higher_is_better=False), Metric("mae", higher_is_better=False)]
-        return [Metric("micro_f1")] * (self.problem_type == MULTIPLE) + [Metric("accuracy"), Metric("f1")]
+        # The mean over the labels is the one that a large class cannot fill by itself.
+        others = ["micro_f1"] * (self.problem_type == MULTIPLE) + ["accuracy"]
+        return list(map(Metric, ["f1", *others] if self.settings["balanced_metric"] else [*others, "f1"]))
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        mean, names = np.mean([self.predictor.target(x) for x in self.validation], axis=0), self.predictor.labels.names
+        if self.problem_type == REGRESSION:
+            return {"always answering the mean": lambda _: {"value": mean}}
+        if self.problem_type == SINGLE:
+            return {f"always answering {names[mean.argmax()]!r}": lambda _: {"label": names[mean.argmax()]}}
+        usual = [name for name, share in zip(names, mean, strict=True) if share >= 0.5]
+        return {f"always answering {usual}": lambda _: {"labels": usual}}
 
     def _with_new_head(self, arrays: Params) -> Params:
         """It starts in the targets' own units: at these learning rates it would never reach a price or a year."""

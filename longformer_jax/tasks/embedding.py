@@ -1,8 +1,9 @@
 """A vector for each document, or for each of its passages."""
 
+import copy
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
     """A piece's anchor is how many of its first tokens the pooling leaves out."""
 
     HEAD = "encoder"
-    COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "title": ()}  # a title only if it is named
+    COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "title": ("title",)}
     OPTIONAL = ("text_pair", "title")
     CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
     SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
@@ -50,7 +51,7 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
         self.modules: SentenceModules = settings["modules"]
         self.poolings = self.modules.poolings if settings["pooling"] is None else (settings["pooling"],)
         super().__init__(config, tokenizer, settings)
-        self.choose_prompt(settings["prompt"], settings["prompt_name"])
+        self.prompt = self._chosen_prompt(settings["prompt"], settings["prompt_name"])
         self.has_global_tokens = bool(self.layout.global_positions(Piece(np.zeros(1, np.int32))))
         size = len(self.poolings) * config.hidden_size
         for step in (step for step in self.modules.steps if isinstance(step, Dense)):
@@ -59,19 +60,25 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
             size = len(step.weight)
         self.size = min(size, self.modules.most_features or size)
 
-    def choose_prompt(self, prompt: str | None, name: str | None) -> None:
+    def prompted(self, prompt: str | None, name: str | None = None, what: str = "documents") -> Self:
+        """A copy that puts this text before each one, or the model's own of this name."""
+        own = copy.copy(self)
+        own.prompt, own.what = self._chosen_prompt(prompt, name), what
+        return own
+
+    def for_side(self, side: str, prompt: str | None = None) -> Self:
+        """A copy for one side of a search: "query" or "document"."""
+        what = "queries" if side == "query" else "documents"
+        return self.prompted(self.modules.prompt_for(side) if prompt is None else prompt, what=what)
+
+    def _chosen_prompt(self, prompt: str | None, name: str | None) -> str:
         prompts = self.modules.prompts
         if prompt is not None and (name is not None or not isinstance(prompt, str)):
             raise UsageError(f"Give either a text as {option('prompt')} or a name as {option('prompt_name')}.")
         if name is not None and name not in prompts:
             known = ", ".join(map(repr, prompts)) or "none"
             raise UsageError(f"The model has no prompt {name!r}; it has {known}. Give the text as {option('prompt')}.")
-        self.prompt = (prompts.get(name or self.modules.default_prompt_name or "") or "") if prompt is None else prompt
-
-    def read_as(self, side: str, prompt: str | None = None) -> None:
-        """From now on, texts are those of this side of a search: "query" or "document"."""
-        self.what = "queries" if side == "query" else "documents"
-        self.prompt = self.modules.prompt_for(side) if prompt is None else prompt
+        return (prompts.get(name or self.modules.default_prompt_name or "") or "") if prompt is None else prompt
 
     @classmethod
     def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
@@ -95,7 +102,7 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
         if length is None:
             ids = self.layout.tokens_and_offsets(text)[0]
         else:
-            ids = self.cut(text, length - self.layout.special_count, self.what, length)
+            ids = self.truncated(text, length - self.layout.special_count, length, self.what)
         return Piece(ids, anchors=min(self.prompt_piece(self.prompt).anchors, self.layout.first_start + len(ids)))
 
     def prompt_piece(self, prompt: str) -> Piece:

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -31,7 +31,7 @@ from longformer_jax.layers.dense import DType
 from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.pretrained import Checkpoint, Model, weights_for
 from longformer_jax.tasks import predictor
-from longformer_jax.tasks.predictor import Predictor
+from longformer_jax.tasks.predictor import Prediction, Predictor
 from longformer_jax.tasks.runner import Runner, attention_layers, token_cost
 from longformer_jax.tasks.starting_model import (
     MODEL_KEYS,
@@ -51,6 +51,7 @@ _GLOBALS_STEP = 16
 # A subclass that overrides one of these may expect a row for each sequence.
 _SEE_ROWS = ("batch", "collate", "encode", "loss", "row_losses", "training_rows")
 
+Baseline = Callable[[Example], Prediction]
 RowLosses = tuple[jax.Array, jax.Array | int] | tuple[jax.Array, jax.Array | int, Mapping[str, Any]]
 
 
@@ -94,11 +95,11 @@ class FineTuningTask(Task[Model]):
         model.*dropout*: The dropout rates, by the names in the model's config.
         residual_dtype: Of the hidden states inside the encoder's layers: float32 or bfloat16. None is that of the
             matmuls in a new run, and the run's own on resuming.
-        data.*_column: A column's name, where it is not a usual one.
+        data.*_column: A column's name, where it is not a usual one, or its number from 1.
         data.encoding: Of the files. None is UTF-8, or what a file shows.
         data.subset: Of a hub dataset; or a workbook's sheet, or the key of a JSON file's records.
         data.format: table, text or conll, where a file's suffix does not tell.
-        data.header_line: Of a table, from 1.
+        data.header_line: Of a table, from 1. 0 is no header.
         data.quoting: Whether a cell may be in quotation marks.
         data.split: Of a hub dataset.
         data.eval_split: Likewise. To validate on it, give the dataset's name as `data.eval_path` too.
@@ -132,6 +133,7 @@ class FineTuningTask(Task[Model]):
         keys = (*self.PREDICTOR.SETTINGS, *(f"{role}_column" for role in self.PREDICTOR.COLUMNS))
         self.settings = dict(self.PREDICTOR.SETTINGS) | {key: data[key] for key in keys if key in data}
         self.PREDICTOR.check_settings(self.settings)
+        self.settings["balanced_metric"], self._is_resumed = True, False
         self._training_set = functools.cache(self._tokenize)
 
     @abc.abstractmethod
@@ -149,6 +151,18 @@ class FineTuningTask(Task[Model]):
     def check_new_data(self) -> None:
         """Refuses what a run should not start on, but what need not end one that has."""
 
+    def baselines(self) -> Mapping[str, Baseline]:
+        """Ways to predict without reading the text, by their descriptions."""
+        return {}
+
+    def has_head(self, config: EncoderConfig, head: Json) -> bool:
+        """Whether a head with this config gives the wanted labels."""
+        if "id2label" not in head:
+            return True
+        arranged: Any = sorted if self.config.data.get("labels") is None else list
+        same_problem = config.problem_type in (None, head.get("problem_type"))
+        return same_problem and arranged(config.label_names) == arranged(head["id2label"])
+
     def classes_in(self, example: Example) -> set[str]:
         """What the validation set should have its share of."""
         return set()
@@ -165,11 +179,13 @@ class FineTuningTask(Task[Model]):
         """For a task with the key `data.pack`. `shape` has the rows, their length and the most sequences in one."""
         raise NotImplementedError
 
-    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[EncoderConfig | LEDConfig, bool]:
+    def with_head(
+        self, checkpoint: Checkpoint, head: Json, tokenizer: Tokenizer
+    ) -> tuple[EncoderConfig | LEDConfig, bool]:
         """The config of the model to train, from that of `init_from`, and whether that model's head is kept."""
         config = checkpoint.config
         if checkpoint.architectures == (model_class(config, self.PREDICTOR.HEAD).__name__,):
-            if _has_head(config, head, in_order=self.config.data.get("labels") is not None):
+            if self.has_head(config, head):
                 logger.info("The head of init_from fits this task, so it is trained further.")
                 return dataclasses.replace(config, problem_type=head.get("problem_type")), True
             logger.warning("The head of init_from is for other labels, so a new one takes its place.")
@@ -184,7 +200,7 @@ class FineTuningTask(Task[Model]):
         head = self._read_data()  # first, as a mistake there should not wait for the model's download
         self.check_new_data()
         checkpoint, tokenizer = open_starting_model(source, self.PREDICTOR.HEAD, self.config, self._length)
-        config, self._keeps_head = self.with_head(checkpoint, head)
+        config, self._keeps_head = self.with_head(checkpoint, head, tokenizer)
         names = model_class(config, self.PREDICTOR.HEAD).NAMES
         self._arrays = {
             name: x
@@ -209,7 +225,9 @@ class FineTuningTask(Task[Model]):
         return vars(owner).get("NAME", owner.__qualname__)
 
     def resume(self, assets: Path) -> None:
-        config, _ = read_record(assets)
+        (config, _), stored = read_record(assets), predictor.read_settings(Source(assets / MODEL_FILES))
+        self.settings |= {key: stored[key] for key in predictor.UNRECORDED if key in stored}
+        self._is_resumed = True
         self._read_data()
         self._prepare(config, open_tokenizer(Source(assets / MODEL_FILES)))
 
@@ -265,6 +283,13 @@ class FineTuningTask(Task[Model]):
         one_of("eval.metric", self.config.eval.metric, (None, *metrics))
         return metrics[self.config.eval.metric or next(iter(metrics))]
 
+    def baseline(self) -> tuple[str, float] | None:
+        (name, higher_is_better), found = self.deciding_metric(), dict[str, float]()
+        for description, predict in self.baselines().items():
+            scores = self.predictor.score((example, predict(example)) for example in self.validation)
+            found |= {description: scores[name]} if name in scores else {}
+        return (max if higher_is_better else min)(found.items(), key=lambda pair: pair[1], default=None)
+
     def fingerprint(self) -> str:
         return self._digest
 
@@ -295,7 +320,7 @@ class FineTuningTask(Task[Model]):
             logger.warning("These labels occur only among those, so training will not see them: %s.", unseen[:20])
 
     def _read(self, path: str, split: str) -> list[Example]:
-        data, tally = Dataset.with_options(self.config.data, path, split), Tally()
+        data, tally = Dataset.with_options(self.config.data, path, split, self._is_resumed), Tally()
         check_one_split(data, has_label_folders(data, self.PREDICTOR.columns(self.settings, True)[0]))
         if not (examples := list(self.PREDICTOR.read(data, self.settings, tally, answers=True))):
             raise UsageError(f"{path} holds no examples. Check the path.")
@@ -305,6 +330,7 @@ class FineTuningTask(Task[Model]):
     def _prepare(self, config: EncoderConfig | LEDConfig, tokenizer: Tokenizer) -> None:
         check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, masks=False)
         self.settings["length"] = self._length or config.max_length or predictor.USUAL_LENGTH
+        self.settings |= predictor.tokenizer_settings(tokenizer) | self.settings
         self.predictor = self.PREDICTOR(config, tokenizer, self.settings)
         self.predictor.packs &= keeps_our(self, "build_model")  # a changed model may mix a row's documents
         self._runner = Runner(self.predictor)
@@ -360,12 +386,3 @@ def token_losses(logits: jax.Array, labels: jax.Array, weights: ArrayLike | None
     if weights is not None:
         scored = scored * jnp.asarray(weights)[jnp.maximum(labels, 0)]
     return (losses * scored).sum(axis=1), scored.sum(axis=1)
-
-
-def _has_head(config: EncoderConfig, head: Json, in_order: bool) -> bool:
-    """Whether a head with this config gives the wanted labels."""
-    if "id2label" not in head:
-        return True
-    arranged: Any = list if in_order else sorted
-    same_problem = config.problem_type in (None, head.get("problem_type"))
-    return same_problem and arranged(config.label_names) == arranged(head["id2label"])

@@ -1,5 +1,6 @@
 """Continued masked-language-model pretraining, and scoring in bits per masked token."""
 
+import dataclasses
 import logging
 import math
 from collections.abc import Mapping
@@ -70,6 +71,8 @@ class MaskedLMTask(Task[ForMaskedLM]):
         convert.positions: copy, inner, interpolate or random, as for the converter.
         positions_only: Trains only the position rows that the converter added. After `interpolate`, that is all.
         data.document_separator: Splits a text file. A newline, tab or form feed may be spelled with a backslash.
+        data.split_special_tokens: Whether a special token that you added is read as text. None is False in a new run,
+            and the run's own on resuming.
         data.attend_across_documents: False keeps attention inside each document.
         data.mask_rate: In training. Evaluation always takes 0.15.
         eval.max_tokens: How much is scored before the end. At the end, all is.
@@ -84,6 +87,7 @@ class MaskedLMTask(Task[ForMaskedLM]):
         "data": {
             "text_column": "text",
             "document_separator": None,
+            "split_special_tokens": None,
             **dict.fromkeys(READING_OPTIONS),
             "split": "train",
             "eval_split": "validation",
@@ -108,6 +112,7 @@ class MaskedLMTask(Task[ForMaskedLM]):
         one_of("convert.positions", config.convert.positions, POSITION_METHODS)
         one_of("positions_only", config.positions_only, (True, False))
         one_of("data.attend_across_documents", data.attend_across_documents, (True, False))
+        one_of("data.split_special_tokens", data.split_special_tokens, (None, True, False))
         real_number("data.mask_rate", data.mask_rate, 0.001, below=1)
         self.corpus = Corpus.with_options(data, data.path, data.split)
         self._copies: dict[str, str] = {}
@@ -135,6 +140,8 @@ class MaskedLMTask(Task[ForMaskedLM]):
 
     def resume(self, assets: Path) -> None:
         self.model_config, record = read_record(assets)
+        self.corpus = dataclasses.replace(self.corpus, is_verified=True)
+        self.eval_corpus = self.eval_corpus and dataclasses.replace(self.eval_corpus, is_verified=True)
         self._copies = record["copied_parameters"]
         self.tokenizer = open_tokenizer(Source(assets / MODEL_FILES))
         self._prepare()

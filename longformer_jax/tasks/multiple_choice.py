@@ -1,6 +1,6 @@
 """Multiple choice: the model reads the context once with each candidate answer."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import jax
@@ -14,11 +14,11 @@ from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.errors import option, whole_number
+from longformer_jax.errors import UsageError, option, whole_number
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForMultipleChoice
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults
+from longformer_jax.tasks.fine_tuning import Baseline, FineTuningTask, RowLosses, TrainingRow, task_defaults
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -47,9 +47,10 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
             are_numbers, first = how_labels_count(cls.rows(data, settings, Tally(quiet=True), answers))
             if first is not None:
                 settings["first_label"] = first
-            elif are_numbers and settings.get("first_label") is None:
-                tally.say(
-                    f"{data.path} may count its labels from 0 or 1. 0 is taken; {option('label_kind')} changes that."
+            elif are_numbers and settings.get("first_label") is None and not data.is_verified:
+                raise UsageError(
+                    f"{data.path} may count its labels from 0 or from 1. "
+                    f"Set {option('label_kind')} to index for the one, or number for the other."
                 )
         return super().read(data, settings | {"are_numbers": are_numbers}, tally, answers)
 
@@ -71,7 +72,7 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
         question = self.cut(example.question.strip(), most, "questions")
         ends = [np.concatenate([question, self.cut(f" {x.strip()}", most, "choices")]) for x in example.choices]
         room = length - self.layout.pair_special_count - max(map(len, ends))
-        context = self.cut(example.document, room, "documents", length)
+        context = self.truncated(example.document, room, length)
         return [Piece(context, end) for end in ends]
 
     def outputs(self, model: ForMultipleChoice, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
@@ -113,6 +114,10 @@ class MultipleChoiceTask(FineTuningTask[ForMultipleChoice]):
 
     def metrics(self) -> Sequence[Metric]:
         return [Metric("accuracy")]
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        place = int(np.bincount([example.answer for example in self.validation]).argmax())
+        return {f"always taking choice {place + 1}": lambda x: {"answer": x.choices[min(place, len(x.choices) - 1)]}}
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         """The right choice comes first. The model scores each alone, so their order tells it nothing."""

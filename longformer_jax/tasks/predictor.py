@@ -1,10 +1,11 @@
 """What an end task does with a model: from a row to sequences, and from their outputs to a prediction and a score."""
 
 import abc
+import copy
 import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, Self
 
 import jax
 import numpy as np
@@ -16,17 +17,19 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Layout, Piece, Place
 from longformer_jax.errors import UsageError, one_of, option, real_number, whole_number
-from longformer_jax.files import JsonDict
+from longformer_jax.files import JsonDict, check_format_version, read_json
 from longformer_jax.layers.config import Config
 from longformer_jax.layers.plan import Documents, Globals, Lengths
 from longformer_jax.models.pretrained import Model
 from longformer_jax.tasks.task import Batch, DeviceBatch, keeps_our
-from longformer_jax.weights.folder import Json
+from longformer_jax.weights.folder import TASK_SETTINGS, Json, Source
 from longformer_jax.weights.tokenizer import Tokenizer
 
 Prediction = dict[str, Any]
 
 SETTINGS_VERSION = 1
+# How a model was trained if its task.json lacks one of these.
+UNRECORDED = {"pairs": False, "token_types": True, "truncation_side": "right", "balanced_metric": False}
 USUAL_LENGTH = 4096  # for a model that has no limit
 SHORTEST_LENGTH = 16
 
@@ -67,7 +70,15 @@ class Predictor(abc.ABC, Generic[Config, Model]):
         self.config, self.settings, self.tally = config, settings, Tally()
         self.packs = self.PACKS and config.PACKS and keeps_our(self, "inputs", "outputs")
         rule = functools.partial(config.input_plan.global_positions, named=self.global_tokens())
-        self.layout = Layout(tokenizer, getattr(config, "type_vocab_size", 1), rule)
+        reading = {**tokenizer_settings(tokenizer), **settings}
+        self.layout = Layout(tokenizer, getattr(config, "type_vocab_size", 1) if reading["token_types"] else 1, rule)
+        self.truncation_side: str = reading["truncation_side"]
+
+    def for_call(self) -> Self:
+        """A copy whose counts and tokens are its own, so that calls may overlap."""
+        own = copy.copy(self)
+        own.tally, own.layout = Tally(), copy.copy(self.layout)
+        return own
 
     @classmethod
     def check_settings(cls, settings: Json) -> None:
@@ -95,13 +106,14 @@ class Predictor(abc.ABC, Generic[Config, Model]):
 
     @classmethod
     def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
-        """The required and the optional ones. A setting gives a column's name, or several to try."""
+        """The required and the optional ones. A setting gives a column's name, or several to try, or "" for none."""
         usual = {role: names for role, names in cls.COLUMNS.items() if answers or role != cls.ANSWER}
         given = {role: settings.get(f"{role}_column") for role in (*usual, "id")}
         named = {role: x if isinstance(x, tuple) else str(x) for role, x in given.items() if x is not None}
         optional = {role: names for role in cls.OPTIONAL if isinstance(names := (usual | named)[role], tuple)}
         required = {role: names for role, names in (usual | named).items() if role not in optional}
-        return required, optional | ({} if answers else {"id": ID_NAMES})
+        required = {role: x for role, x in required.items() if x != "" or role not in (*cls.OPTIONAL, "id")}
+        return required, optional | ({} if answers or "id" in named else {"id": ID_NAMES})
 
     @classmethod
     @abc.abstractmethod
@@ -117,8 +129,8 @@ class Predictor(abc.ABC, Generic[Config, Model]):
         self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings["length"])
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        """The sequences that the model must read. By default, the document's start."""
-        return [Piece(self.cut(example.document, length - self.layout.special_count, "documents", length))]
+        """The sequences that the model must read. By default, as much of the document as fits."""
+        return [Piece(self.truncated(example.document, length - self.layout.special_count, length))]
 
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
         return self.layout.pad(pieces, length, global_count)
@@ -161,10 +173,32 @@ class Predictor(abc.ABC, Generic[Config, Model]):
         self.tally.add(f"{what} cut to fit {length or room:,} tokens", was_cut)
         return ids
 
+    def truncated(self, text: str, room: int, length: int, what: str = "documents") -> np.ndarray:
+        """Likewise, but on the side that the tokenizer cuts."""
+        ids, was_cut = self.layout.truncated(text, room, self.truncation_side)
+        self.tally.add(f"{what} cut to fit {length:,} tokens", was_cut)
+        return ids
+
+
+def tokenizer_settings(tokenizer: Tokenizer) -> JsonDict:
+    return {
+        "token_types": "token_type_ids" in tokenizer.model_input_names,
+        "truncation_side": tokenizer.truncation_side,
+    }
+
+
+def read_settings(source: Source) -> JsonDict:
+    """Those of its task.json. Empty for a model that was trained elsewhere."""
+    if (path := source.file(TASK_SETTINGS)) is None:
+        return {}
+    check_format_version(path, settings := read_json(path), SETTINGS_VERSION)
+    return UNRECORDED | settings
+
 
 def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
     """With the text of this role as its document."""
     text, id = text_in(row.values[role], row.place, role), row.values.get("id")
+    id = id.encode(errors="backslashreplace").decode() if isinstance(id, str) and not id.isascii() else id
     tally.add("documents that are empty", not text or text.isspace())
     return Example(
         row.place,

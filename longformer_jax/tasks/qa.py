@@ -1,7 +1,7 @@
 """Extractive question answering: the answer is a span of the context, or there is none."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -20,7 +20,14 @@ from longformer_jax.errors import real_number
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForQuestionAnswering
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, summed_by_row, task_defaults
+from longformer_jax.tasks.fine_tuning import (
+    Baseline,
+    FineTuningTask,
+    RowLosses,
+    TrainingRow,
+    summed_by_row,
+    task_defaults,
+)
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -43,7 +50,7 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
     CHOICES: ClassVar = {"may_abstain": (True, False)}
     COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
     ANSWER = "answers"
-    SETTINGS: ClassVar = _KEYS | {"may_abstain": False}
+    SETTINGS: ClassVar = _KEYS | {"may_abstain": True}
     GLOBALS = "first text"
     PACKS = True
 
@@ -110,12 +117,18 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
                 if scores[at := scores.argmax()] > odds:
                     odds, no_answer = scores[at], chances[:, 0].sum()
                     start, end = int(offsets[at, 0]), int(offsets[at + extra, 1])
+        abstaining = {"no_answer_probability": float(np.exp(no_answer))}
         if odds == -np.inf or (self.settings["may_abstain"] and odds < 0):
-            return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))}
+            return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))} | abstaining
         start, end, answer = example.as_written(
             end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
         )
-        return {"answer": answer, "start": start, "end": end, "probability": float(np.exp(odds + no_answer))}
+        return {
+            "answer": answer,
+            "start": start,
+            "end": end,
+            "probability": float(np.exp(odds + no_answer)),
+        } | abstaining
 
     def target(self, example: Example) -> Any:
         hopeless = not (example.answer.texts or example.aliases or self.settings["may_abstain"])
@@ -123,15 +136,20 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
         return example.answer
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
-        totals, count = np.zeros(2), 0
+        totals = np.zeros((2, 3))  # without an answer and with one
         for example, prediction in results:
-            if example.aliases:
-                totals += score_against_aliases(prediction["answer"], example.aliases)
-            else:
-                totals += score_answer(prediction["answer"], example.answer.texts)
-            count += 1
-        exact, f1 = (totals / count).tolist()
-        return {"exact_match": exact, "f1": f1, "examples": count}
+            score = score_against_aliases if example.aliases else score_answer
+            totals[_is_answerable(example)] += (
+                *score(prediction["answer"], example.aliases or example.answer.texts),
+                1,
+            )
+        exact, f1, count = totals.sum(axis=0).tolist()
+        balanced = {"balanced_f1": float((totals[:, 1] / totals[:, 2]).mean())} if totals[:, 2].all() else {}
+        return {"exact_match": exact / count, "f1": f1 / count, **balanced, "examples": int(count)}
+
+
+def _is_answerable(example: Example) -> int:
+    return int(bool(example.answer.texts or example.aliases))
 
 
 class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
@@ -156,11 +174,16 @@ class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
             real_number("data.negative_windows", config.data.negative_windows, 0)
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
-        self.settings["may_abstain"] = any(not (example.answer.texts or example.aliases) for example in examples)
+        self.settings["may_abstain"] = not all(map(_is_answerable, examples))
         return {}
 
     def metrics(self) -> Sequence[Metric]:
-        return [Metric("f1"), Metric("exact_match")]
+        """Where most questions have no answer, a model that never gives one has a high plain F1."""
+        is_mixed = self.settings["balanced_metric"] and len(set(map(_is_answerable, self.validation))) > 1
+        return [Metric("balanced_f1")] * is_mixed + [Metric("f1"), Metric("exact_match")]
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        return {"never answering": lambda _: {"answer": ""}}
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         """A row's target is the first and last token of each answer in its window."""

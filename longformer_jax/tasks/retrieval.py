@@ -101,7 +101,7 @@ class RetrievalTask(Task[Pretrained]):
                 raise UsageError(f"data.{side}_prompt must be a piece of text, not {prompt!r}.")
         lengths = [] if config.stages.length is None else np.ravel(config.stages.length).tolist()
         self._length = max((whole_number("stages.length", x, SHORTEST_LENGTH) for x in lengths), default=None)
-        self._pairs = functools.cache(self._tokenize)
+        self._pairs, self._is_resumed = functools.cache(self._tokenize), False
 
     def start(self, source: str | None) -> None:
         if source is None:
@@ -140,6 +140,7 @@ class RetrievalTask(Task[Pretrained]):
         config, files = read_record(assets)[0], Source(assets / MODEL_FILES)
         if (modules := read_sentence_modules(files)) is None:
             raise UsageError(f"{files.name} has lost its modules.json. Restore the whole work directory.")
+        self._is_resumed = True
         self._read_data()
         self._prepare(config, open_tokenizer(files), modules)
 
@@ -211,12 +212,13 @@ class RetrievalTask(Task[Pretrained]):
         (queries, documents), runner, vectors = self.validation, self._runner.use(model), {}
         with tqdm(total=len(queries) + len(documents), desc="Evaluating", disable=None, leave=False) as bar:
             for side, examples in zip(_SIDES, (documents, queries), strict=True):
-                self.embedder.read_as(side)
-                vectors[side] = np.array([normalize(x["embedding"]) for _, x in runner.predict(examples, bar.update)])
+                results = runner.predict(examples, bar.update, self.embedder.for_side(side))
+                vectors[side] = np.array([normalize(x["embedding"]) for _, x in results])
         runner.release()
         self.embedder.tally.report("Validation")
-        best = ranking.rank(vectors["query"], vectors["document"], max(ranking.RECALL_AT)).documents
-        return ranking.metrics(([documents[n].id for n in row] for row in best), (x.answer for x in queries))
+        ids = [document.id for document in documents]
+        best = ranking.rank(vectors["query"], vectors["document"], ids, max(ranking.RECALL_AT) + 1).documents
+        return ranking.metrics(([ids[number] for number in row] for row in best), queries, self._shares_ids)
 
     def deciding_metric(self) -> Metric:
         one_of("eval.metric", self.config.eval.metric, (None, *ranking.metric_names()))
@@ -248,14 +250,14 @@ class RetrievalTask(Task[Pretrained]):
             training, validation = own.queries, other.queries
         self.training = training, _documents_for(training, own, 0)
         self.validation = validation, _documents_for(validation, other, self.config.eval.max_documents)
-        known = {query.document for query in training}
+        self._shares_ids, known = other.shares_ids, {query.document for query in training}
         if shared := sum(query.document in known for query in validation):
             logger.warning(
                 "%d of the validation queries are in the training data too, which flatters the scores.", shared
             )
 
     def _read(self, path: str, split: str) -> Collection:
-        data, tally = Dataset.with_options(self.config.data, path, split), Tally()
+        data, tally = Dataset.with_options(self.config.data, path, split, self._is_resumed), Tally()
         if not is_beir(path):
             check_one_split(data, has_label_folders=False)
         collection = read_collection(data, self.config.data, tally)
@@ -275,9 +277,9 @@ class RetrievalTask(Task[Pretrained]):
         pieces = []
         most = {"query": min(data.max_query_tokens, length), "document": None if data.random_start else length}
         for side, examples in zip(("query", "document"), self.training, strict=True):
-            embedder.read_as(side)
+            own = embedder.for_side(side)
             bar = tqdm(examples, desc="Tokenising", disable=None, leave=False)
-            pieces.append([embedder.piece(example, most[side]) for example in bar])
+            pieces.append([own.piece(example, most[side]) for example in bar])
         embedder.tally.report("Training")
         prompts = {side: embedder.prompt_piece(embedder.modules.prompt_for(side)) for side in _SIDES}
         room = length - embedder.layout.special_count

@@ -29,6 +29,7 @@ _CALLS_UNDER_WAY = 2  # one runs while the other is sent or fetched
 class _Group(NamedTuple):
     """Examples that are packed together."""
 
+    predictor: Predictor
     examples: list[Example]
     pieces: list[list[Piece]]  # of each
     is_last: bool
@@ -65,13 +66,16 @@ class Runner:
         self._weights, self._copies = [], None
 
     def predict(
-        self, examples: Iterable[Example], advance: Callable[[], Any] = lambda: None
+        self, examples: Iterable[Example], advance: Callable[[], Any] = lambda: None, copy: Predictor | None = None
     ) -> Iterator[tuple[Example, Prediction]]:
-        """In their order, holding only a few at a time. `advance` is called as each one is worked out."""
+        """In their order, holding only a few at a time. `advance` is called as each one is worked out.
+
+        A `copy` of the predictor takes its place on the host.
+        """
         packer, device = Packer(self._limits, self.shapes), ThreadPoolExecutor(_CALLS_UNDER_WAY, "device")
         earlier: Iterable[tuple[Example, Prediction]] = ()
         try:
-            for group in self._groups(examples):
+            for group in self._groups(examples, copy or self.predictor):
                 calls = self._start(group, packer, device)
                 yield from earlier
                 earlier = self._finish(group, calls, advance)
@@ -79,16 +83,16 @@ class Runner:
         finally:
             device.shutdown(cancel_futures=True)
 
-    def _groups(self, examples: Iterable[Example]) -> Iterator[_Group]:
-        predictor, limits = self.predictor, self._limits
+    def _groups(self, examples: Iterable[Example], predictor: Predictor) -> Iterator[_Group]:
+        limits = self._limits
         enough = _CALLS_PACKED_TOGETHER * max(limits.call_tokens * limits.devices, limits.longest // 2)
-        group, size = _Group([], [], is_last=False), 0
+        group, size = _Group(predictor, [], [], is_last=False), 0
         for chunk in _chunks(examples):
             predictor.tokenize_ahead(chunk)
             for example in chunk:
                 if size >= enough and len(group.examples) >= (self.batch_size or 1):
                     yield group
-                    group, size = _Group([], [], is_last=False), 0
+                    group, size = _Group(predictor, [], [], is_last=False), 0
                 group.examples.append(example)
                 group.pieces.append(pieces := predictor.pieces(example, limits.longest))
                 size += sum(map(predictor.layout.length, pieces))
@@ -97,18 +101,18 @@ class Runner:
         yield group._replace(is_last=True)
 
     def _start(self, group: _Group, packer: Packer, device: Executor) -> list[_Call]:
-        layout, pieces, calls = self.predictor.layout, [piece for own in group.pieces for piece in own], []
+        layout, pieces, calls = group.predictor.layout, [piece for own in group.pieces for piece in own], []
         sizes, global_counts = [layout.length(x) for x in pieces], [len(layout.global_positions(x)) for x in pieces]
         for shape, rows in packer.calls(np.array(sizes), np.array(global_counts), group.is_last) if pieces else ():
             filled = [[pieces[number] for number in rows[row % len(rows)]] for row in range(shape.rows)]
-            inputs = self.predictor.call_inputs(filled, shape)
+            inputs = group.predictor.call_inputs(filled, shape)
             calls.append(_Call(rows, device.submit(self._run, *self._program(shape, inputs), inputs)))
         return calls
 
     def _finish(
         self, group: _Group, calls: list[_Call], advance: Callable[[], Any]
     ) -> Iterator[tuple[Example, Prediction]]:
-        predictor, (examples, pieces, _) = self.predictor, group
+        predictor, examples, pieces, _ = group
         owners = [(number, part) for number, own in enumerate(pieces) for part in range(len(own))]
         outputs: list[dict[int, Any]] = [{} for _ in examples]
         decided = {number: predictor.decide(examples[number], [], []) for number, own in enumerate(pieces) if not own}

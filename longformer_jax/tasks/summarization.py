@@ -1,6 +1,7 @@
 """Summarisation with LED."""
 
 import dataclasses
+import types
 from collections.abc import Iterable, Sequence
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ import numpy as np
 
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.readers.tables import Row
-from longformer_jax.data.sequences import Piece
+from longformer_jax.data.sequences import Piece, TextEncoder
+from longformer_jax.data.words import words_in_any_script
 from longformer_jax.errors import UsageError, option
 from longformer_jax.models.led.config import GENERATION_KEYS, LEDConfig
 from longformer_jax.models.led.model import (
@@ -100,20 +102,19 @@ class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration]):
 
         # Given a tokenizer, it does not log through absl, which would set up the root logger.
         scorers = [rouge_scorer.RougeScorer(_ROUGE, tokenizer=tokenizers.DefaultTokenizer(x)) for x in (False, True)]
+        # Its own tokenizer reads only a to z, and would give any other script a score of 0.
+        for_others = rouge_scorer.RougeScorer(_ROUGE, tokenizer=types.SimpleNamespace(tokenize=words_in_any_script))
         splitter = PunktSentenceTokenizer()  # untrained, so it needs no download
         totals, count = np.zeros(2 + 2 * len(_ROUGE)), 0
         for example, prediction in results:
             pair = ["\n".join(splitter.tokenize(text)) for text in (example.answer, prediction["summary"])]
-            scores = [own[name].fmeasure for own in (scorer.score(*pair) for scorer in scorers) for name in _ROUGE]
+            letters = [character for character in example.answer if character.isalpha()]
+            is_latin = 2 * sum(map(str.isascii, letters)) >= len(letters)
+            found = [scorer.score(*pair) for scorer in scorers] if is_latin else [for_others.score(*pair)] * 2
+            scores = [own[name].fmeasure for own in found for name in _ROUGE]
             totals, count = totals + np.array([prediction["loss"], prediction["scored"], *scores]), count + 1
         nats, tokens, *rouge = (totals / count).tolist()
         return {**dict(zip((*_ROUGE, *_STEMMED), rouge, strict=True)), "loss": nats / tokens, "examples": count}
-
-    def target(self, example: Example) -> Any:
-        letters = [character for character in example.answer if character.isalpha()]
-        foreign = 2 * sum(map(str.isascii, letters)) < len(letters)
-        self.tally.add("summaries mostly in letters that ROUGE ignores, as it reads only a to z", foreign)
-        return example.answer
 
 
 class SummarizationTask(FineTuningTask[LEDForConditionalGeneration]):
@@ -121,8 +122,8 @@ class SummarizationTask(FineTuningTask[LEDForConditionalGeneration]):
 
     Keys:
         data.max_summary_tokens: A longer target is cut. None is 256. ROUGE is against the whole summary.
-        generation.*: The settings of `generate`, for validation and the saved model. None keeps the model's own;
-            without a `max_length`, that follows `data.max_summary_tokens`.
+        generation.*: The settings of `generate`, for validation and the saved model. None keeps the model's own,
+            but the limits on the length are widened to take in the training summaries.
     """
 
     NAME = "summarization"
@@ -137,14 +138,16 @@ class SummarizationTask(FineTuningTask[LEDForConditionalGeneration]):
 
     _label_width = 0  # of the longest summary in training
 
-    def with_head(self, checkpoint: Checkpoint, head: Json) -> tuple[LEDConfig, bool]:
+    def with_head(self, checkpoint: Checkpoint, head: Json, tokenizer: Tokenizer) -> tuple[LEDConfig, bool]:
         """Every target is wrapped in the first and last token, so decoding forces them."""
         config = checkpoint.config
         longest = min(
             (self.settings["max_summary_tokens"] or _USUAL_SUMMARY_TOKENS) + 1, config.max_decoder_position_embeddings
         )
         changes = {"forced_bos_token_id": config.bos_token_id, "forced_eos_token_id": config.eos_token_id}
-        changes |= {"max_length": config.generation.max_length or longest}
+        sizes = [min(len(ids) + 3, longest) for ids in TextEncoder(tokenizer).ids([x.answer for x in self.training])]
+        changes |= {"min_length": min(config.generation.min_length, min(sizes) - 1)}
+        changes |= {"max_length": max(config.generation.max_length or longest, *sizes)}
         changes |= {name: value for name, value in self.config.generation.items() if value is not None}
         return dataclasses.replace(config, generation=config.generation.changed(changes)), True
 

@@ -5,26 +5,44 @@ import functools
 import itertools
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from longformer_jax.data.entities import OUTSIDE, as_bio, find_entities, marks_entities, usual_spellings
+from longformer_jax.data import words as splitting
+from longformer_jax.data.entities import (
+    OUTSIDE,
+    Entity,
+    Scheme,
+    as_bio,
+    check_one_tag,
+    find_entities,
+    marks_entities,
+    read_spans,
+)
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.labels import LabelNumbers, class_weights, label_name, list_in
 from longformer_jax.data.readers import conll
-from longformer_jax.data.readers.columns import Columns
+from longformer_jax.data.readers.columns import Columns, Preferring
 from longformer_jax.data.readers.locations import Dataset
-from longformer_jax.data.readers.tables import Row
+from longformer_jax.data.readers.tables import Row, from_each
 from longformer_jax.data.sequences import Piece, Place, as_spans, window_starts
 from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForTokenClassification
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults, token_losses
+from longformer_jax.tasks.fine_tuning import (
+    Baseline,
+    FineTuningTask,
+    RowLosses,
+    TrainingRow,
+    task_defaults,
+    token_losses,
+)
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.folder import Json
@@ -32,14 +50,7 @@ from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# Close to how the CoNLL corpora split English: "don't" is "do" and "n't", and "well-known" is one word.
-_MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # `\w` leaves out accents and vowel signs
-_WORD = re.compile(
-    rf"\w+(?=n['\u2019]t\b)|n['\u2019]t\b|(?<=\w)['\u2019](?:s|re|ve|ll|d|m)\b|[\w{_MARKS}]+(?:(?:-|[.,](?=\d))\w+)*|\S"
-)
-# As BERT's tokenizer splits it: each mark, and each Chinese character, is a word.
-_HAN = "\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f"
-_TOKENIZER_WORD = re.compile(rf"(?:[^\W_{_HAN}]|[{_MARKS}])+|\S")
+_TEXT_NAMES, _SPAN_NAMES = ("text", "sentence"), ("entities", "spans", "label")
 
 
 class Words(NamedTuple):
@@ -50,6 +61,8 @@ class Words(NamedTuple):
 
 
 class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
+    """An example's answer is a list with a tag for each of its words or, for plain text, a tuple of entities."""
+
     HEAD = "token_classification"
     LEAST: ClassVar = {"overlap": 0}
     CHOICES: ClassVar = {"join_sentences": (None, True, False)}
@@ -62,14 +75,15 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
     def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
         super().__init__(config, tokenizer, settings)
         self.labels = LabelNumbers(config.label_names)
-        self._usual = usual_spellings(config.label_names)
-        self._names = np.array([self.labels.names, [self._usual[x] for x in self.labels.names]], object)
+        self.scheme = Scheme(config.label_names)
+        self._names = np.array([self.labels.names, self.scheme.usual], object)
 
     @classmethod
     def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
         files = data.files()
         must_be = answers or isinstance(settings.get("tokens_column"), int)
-        is_conll = [conll.is_conll(file, data, must_be) for file in files if file.stat().st_size]
+        kinds = from_each(data, files, lambda x: _is_conll(x, data, must_be), Tally(quiet=True), may_skip=False)
+        is_conll = list(kinds)
         if not any(is_conll):
             return super().read(data, settings, tally, answers)
         if not all(is_conll):
@@ -84,18 +98,28 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
     def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
         by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
         required, optional = super().columns(by_name, answers)
-        if not answers and isinstance(required["tokens"], tuple):
-            required = {**required, "tokens": (*required["tokens"], "text", "sentence")}
+        required = dict(required)
+        if isinstance(names := required["tokens"], tuple):  # tags go with words, where a file has those
+            is_ranked = answers or isinstance(names, Preferring)
+            required["tokens"] = Preferring(names, _TEXT_NAMES) if is_ranked else (*names, *_TEXT_NAMES)
+        if isinstance(names := required.get("tags", ""), tuple):
+            required["tags"] = Preferring(names, _SPAN_NAMES)
         return required, optional
 
     @classmethod
     def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
         place, values = row.place, dict(row.values)
         for role in values.keys() & cls.COLUMNS.keys():
-            if isinstance(values[role], str) and re.match(r"""\[(['"]|\d.*\]$)""", values[role], re.DOTALL):
+            pattern = r"""\[(['"]|\d.*\]$)""" if role == "tokens" else r"\[.*\]$"
+            if isinstance(values[role], str) and re.match(pattern, values[role], re.DOTALL):
                 values[role] = list_in(values[role], typed=False)
-        if not isinstance(values["tokens"], list | tuple) and "tags" not in values:
-            return example_in(row, "tokens", tally)
+        tags = values.get("tags", [])
+        are_spans = isinstance(tags, list | tuple) and all(isinstance(x, dict | list | tuple) for x in tags)
+        if are_spans and not isinstance(values["tokens"], list | tuple):
+            example = example_in(row, "tokens", tally)
+            return dataclasses.replace(example, answer=read_spans(tags, example)) if "tags" in values else example
+        if are_spans and tags:
+            raise UsageError(f"{place} has spans and a list of words. Set {option('tokens_column')} to their text.")
         for role in values.keys() & cls.COLUMNS.keys():
             if not isinstance(values[role], list | tuple):
                 raise UsageError(f"{place} has no list as its {role}. Give one, or set {option(role + '_column')}.")
@@ -103,6 +127,8 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         tags = [label_name(tag, place) for tag in values["tags"]] if "tags" in values else None
         if tags is not None and (len(tags) != len(words) or not all(tags)):
             raise UsageError(f"{place} has {len(words)} tokens and {sum(map(bool, tags))} tags. Give one for each.")
+        for tag in set(tags or ()):
+            check_one_tag(tag, place)
         example = example_in(row._replace(values=values | {"tokens": " ".join(words)}, written={}), "tokens", tally)
         return dataclasses.replace(example, answer=tags and _in_bio(tags, tally), words=tuple(words))
 
@@ -128,24 +154,28 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         """With the number of each word's first one, and the words' spans."""
         text = example.document
         if example.words is None and self.settings.get("reads_whole_text"):
-            return self.layout.tokens_and_offsets(text)[0], *self._words_of_tokens(text)
-        matches = list(_WORD.finditer(text)) if example.words is None else []
+            ids, offsets = self.layout.tokens_and_offsets(text)
+            return ids, *splitting.words_of_tokens(text, offsets)
+        by_character = self.settings.get("words_are_characters", False)
+        matches = splitting.corpus_words(text, by_character) if example.words is None else []
         words = example.words or [match[0] for match in matches]
         distinct, unknown = list(dict.fromkeys(words)), self.layout.tokenizer.unk_token_id
         encoded = dict(zip(distinct, self.layout.encoder.ids([f" {x}" for x in distinct]), strict=True))
         tokens = [encoded[word] if len(encoded[word]) else [unknown] for word in words]
         ids, firsts = np.concatenate([np.zeros(0, int), *tokens], dtype=np.int32), np.cumsum([0, *map(len, tokens)])
-        return ids, firsts[:-1], as_spans(map(re.Match.span, matches))
+        spans = as_spans(map(re.Match.span, matches))
+        if by_character or not matches or not splitting.UNSPACED_RUN.search(text):
+            return ids, firsts[:-1], spans
+        parts = [self._split_run(word, *own) for word, *own in zip(words, firsts, spans, strict=False)]
+        return ids, *map(np.concatenate, zip(*parts, strict=True))  # type: ignore[return-value]
 
-    def _words_of_tokens(self, text: str) -> tuple[np.ndarray, np.ndarray]:
-        """For a model trained elsewhere: each word's first token and span. Words that share a token are one."""
-        offsets = np.r_[self.layout.tokens_and_offsets(text)[1], [[len(text), len(text) + 1]]]
-        spans = as_spans(map(re.Match.span, _TOKENIZER_WORD.finditer(text)))
-        firsts = np.searchsorted(offsets[:, 1], spans[:, 0], side="right")
-        has_token = offsets[firsts, 0] < spans[:, 1]  # a tokenizer drops control characters
-        spans, firsts = spans[has_token], firsts[has_token]
-        is_new = offsets[firsts, 0] >= np.r_[0, spans[:, 1]][:-1]
-        return firsts[is_new], np.c_[spans[is_new, 0], spans[np.roll(is_new, -1), 1]]
+    def _split_run(self, word: str, first: int, span: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where a script has no spaces, its tokens are the words."""
+        if splitting.UNSPACED_RUN.match(word):
+            firsts, spans = splitting.words_of_tokens(f" {word}", self.layout.tokens_and_offsets(f" {word}")[1])
+            if len(firsts):
+                return first + np.r_[0, firsts[1:]], span[0] - 1 + spans
+        return np.array([first]), span[None]
 
     def results(self, model: ForTokenClassification, inputs: DeviceBatch) -> jax.Array:
         """Each token's best label, as a float so that a NaN shows."""
@@ -167,16 +197,27 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         return {"tokens": words, "tags": tags, "entities": entities}
 
     def target(self, example: Example) -> np.ndarray:
-        return np.array([self.labels.of(tag, example.place) for tag in example.answer], np.int32)
+        if example.words is not None:
+            return np.array(self.scheme.numbers(example.answer, example.place), np.int32)
+        spans, entities = self._tokens_of(example)[2], []
+        for label, start, end in example.answer:
+            first, after = np.searchsorted(spans[:, 1], start, "right"), np.searchsorted(spans[:, 0], end)
+            entities += [Entity(label, int(first), int(after))] * int(first < after)
+        return np.array(self.scheme.marking(entities, len(spans), example.place), np.int32)
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
-        if OUTSIDE not in self._usual.values():
+        if not self.scheme.has_entities:
             self.tally.say("No tag is O, so every word counts as an entity. For entity F1, write B-, I- and O.")
         hits = guessed = wanted = right = words = examples = 0
         for example, prediction in results:
-            tags = as_bio([self._usual[self.labels.names[number]] for number in self.target(example)])
-            predicted = as_bio([self._usual[tag] for tag in prediction["tags"]])
-            truth, guess = set(find_entities(tags)), set(find_entities(predicted))
+            tags = as_bio([self.scheme.usual[number] for number in self.target(example)])
+            predicted = as_bio([self.scheme.usual[self.labels.of(tag, "")] for tag in prediction["tags"]])
+            if example.words is None:
+                known = (self.scheme.known(entity, example.place) for entity in example.answer)
+                truth = {Entity(label, *example.as_written(start, end)[:2]) for label, start, end in known}
+                guess = {Entity(x["label"], x["start"], x["end"]) for x in prediction["entities"]}
+            else:
+                truth, guess = set(self.scheme.entities_in(example.answer, example.place)), set(find_entities(predicted))
             hits, guessed, wanted = hits + len(truth & guess), guessed + len(guess), wanted + len(truth)
             right += sum(map(str.__eq__, tags, predicted))
             words, examples = words + len(tags), examples + 1
@@ -207,7 +248,8 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
     defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None, pack=None)
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
-        places = {tag: example.place for example in reversed(examples) for tag in example.answer}
+        self.settings["words_are_characters"] = splitting.are_characters([x for y in examples for x in y.words or ()])
+        places = {tag: example.place for example in reversed(examples) for tag in _tags_in(example)}
         kinds = {tag[1:] for tag in places if marks_entities(tag) and tag != OUTSIDE}
         plain = sorted(tag for tag in places if not marks_entities(tag))
         if plain and any(kinds):
@@ -225,14 +267,33 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
             )
         return {"id2label": tuple(names)}
 
+    def has_head(self, config: EncoderConfig, head: Json) -> bool:
+        """One for the same types of entity keeps its own scheme."""
+        own, wanted = Scheme(config.label_names), Scheme(head["id2label"])
+        return (own.has_entities, own.kinds) == (wanted.has_entities, wanted.kinds)
+
     def classes_in(self, example: Example) -> set[str]:
-        return {entity.label for entity in find_entities(example.answer)}
+        return {entity.label for entity in find_entities(_tags_in(example))}
+
+    def baselines(self) -> Mapping[str, Baseline]:
+        def tagging(tag: int) -> Baseline:
+            def predict(example: Example) -> Prediction:
+                pieces = self.predictor.pieces(example, self.settings["length"])
+                return self.predictor.decide(example, pieces, [np.full(self.settings["length"], tag)] * len(pieces))
+
+            return predict
+
+        tag = np.bincount(np.concatenate([self.predictor.target(x) for x in self.validation]), minlength=1).argmax()
+        return {f"tagging every word {self.predictor.labels.names[tag]}": tagging(int(tag))}
 
     def metrics(self) -> Sequence[Metric]:
         return [Metric(name) for name in ("f1", "precision", "recall", "accuracy")]
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
         pieces = self.predictor.pieces(example, length)
+        starts, ends = map(set, np.concatenate([piece.anchors.spans for piece in pieces]).T.tolist())
+        inside = sum(x.start not in starts or x.end not in ends for x in example.answer if example.words is None)
+        self.predictor.tally.add("entities that start or end inside a word, and take all of it", inside)
         targets = np.split(self.predictor.target(example), np.cumsum([len(x.anchors.positions) for x in pieces])[:-1])
         return [TrainingRow([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
 
@@ -260,6 +321,15 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
         return class_weights(given, self.predictor.labels, len(tags) / (len(counts) * counts))
 
 
+def _tags_in(example: Example) -> list[str]:
+    return example.answer if example.words is not None else [f"B-{entity.label}" for entity in example.answer]
+
+
+def _is_conll(file: Path, data: Dataset, must_be: bool) -> Iterator[bool]:
+    if file.stat().st_size:
+        yield conll.is_conll(file, data, must_be)
+
+
 def _in_bio(tags: list[str], tally: Tally) -> list[str]:
     rewritten = as_bio(tags)
     tally.add("tags rewritten so that each entity is a B- and then I- tags", sum(map(str.__ne__, tags, rewritten)))
@@ -267,7 +337,8 @@ def _in_bio(tags: list[str], tally: Tally) -> list[str]:
 
 
 def _read_conll(data: Dataset, settings: Json, tally: Tally, answers: bool) -> Iterator[Example]:
-    files, joins = data.files(), settings["join_sentences"]
+    joins = settings["join_sentences"]
+    files = list(from_each(data, data.files(), lambda x: (x for _ in _is_conll(x, data, True)), tally, may_skip=False))
     form = conll.find_format(files, data, settings.get("tokens_column"), settings.get("tags_column"), answers)
     count, start = 0, ""
     for file in files:
@@ -278,6 +349,8 @@ def _read_conll(data: Dataset, settings: Json, tally: Tally, answers: bool) -> I
             tags = [tag for sentence in own for tag in _in_bio(sentence.tags, tally)] if answers else None
             place = f"The text from line {own[0].line} of {file}"
             count, start = count + 1, start or " ".join(words)
-            yield Example(place, f"{file.name}:{own[0].line}", " ".join(words), tags, words=words)
+            yield Example(
+                place, f"{data.name_of(file).rpartition('/')[2]}:{own[0].line}", " ".join(words), tags, words=words
+            )
     columns = f"the words from column {form.words} of {form.width}" + f", the tags from column {form.tags}" * answers
     tally.tell_read(data.path, f"CoNLL ({columns})", f"{count:,} {'documents' if joins else 'sentences'}", start)

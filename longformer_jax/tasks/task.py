@@ -116,6 +116,13 @@ class Task(abc.ABC, Generic[Module]):
         """A name from `evaluate`, and whether higher is better. The run's model is then its best, not its last."""
         return None
 
+    def baseline(self) -> tuple[str, float] | None:
+        """What a model could do without learning, such as "always answering 'no'", and its deciding metric.
+
+        A run whose best is no better says so.
+        """
+        return None
+
     def evaluate(self, model: Module, final: bool) -> Mapping[str, float]:
         """Metrics to log under `eval/`. `final` is true at the end of the last stage.
 

@@ -52,7 +52,7 @@ KEYS: dict[str, tuple[object, str]] = {
     "stages.steps": (None, "Required, unless the task works it out."),
     "stages.length": (None, "The most tokens in a sequence. In fine-tuning, None is the model's limit, or 4,096."),
     "stages.batch_size": (None, "Required. It counts the rows on all devices together."),
-    "stages.learning_rate": (None, "Required."),
+    "stages.learning_rate": (None, "Required. With LoRA, a shipped config's own is ten times as high, up to 3e-4."),
     "stages.final_learning_rate": (None, "Where the decay ends. None is no decay, or 0 for a cosine."),
     "stages.schedule": ("polynomial", "The decay after the warm-up: `polynomial` or `cosine`."),
     "stages.warmup_steps": (0, "A linear warm-up, in each stage."),
@@ -76,6 +76,16 @@ FREE_KEYS = (
     "mesh.sequence",
 )
 PATH_KEYS = ("init_from", "data.path", "data.eval_path")
+
+_HIGHEST_LORA_RATE = 3e-4  # on Hyperpartisan, 5e-4 was too high
+
+
+class UsualRate(float):
+    """A shipped config's learning rate, until the user sets another. It is for training the whole model."""
+
+
+class LoRARate(float):
+    """What takes its place with LoRA. A resumed run keeps the one that it began with."""
 
 
 def load_config(name: str | os.PathLike[str]) -> ConfigDict:
@@ -123,6 +133,8 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
             raise UsageError(f"The config has an unknown key, {key}. {suggestion(key, known)}")
     values = known | given
     _check(values)
+    if values["lora.rank"] and isinstance(rate := values["stages.learning_rate"], UsualRate):
+        values["stages.learning_rate"] = LoRARate(min(round(10 * rate, 9), _HIGHEST_LORA_RATE))
     return ConfigDict(nest(values), type_safe=False)
 
 

@@ -17,7 +17,7 @@ from ml_collections import ConfigDict
 from longformer_jax.devices import processes
 from longformer_jax.devices.mesh import evaluation_mesh, local_copy, run_mesh
 from longformer_jax.errors import UsageError, first_line
-from longformer_jax.files import JsonDict
+from longformer_jax.files import JsonDict, check_output
 from longformer_jax.models.families import describe
 from longformer_jax.models.pretrained import Params, read_weights, with_arrays, with_copies
 from longformer_jax.tasks.task import Task
@@ -27,13 +27,15 @@ from longformer_jax.training.lora import merged
 from longformer_jax.training.run import checkpoints, faults
 from longformer_jax.training.run.base import on_host, read_frozen, write_adapter
 from longformer_jax.training.run.faults import StopRequest, end_as_asked
-from longformer_jax.training.run.logs import MetricsFiles, MetricsLog, Progress, printable
+from longformer_jax.training.run.logs import MetricsFiles, MetricsLog, Progress
 from longformer_jax.training.run.model import BestCheckpoint
 from longformer_jax.training.run.start import Start, start_run
 from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.weights.folder import Source
 
 Callback = Callable[[JsonDict], object]
+
+_TO_LEARN = "Try more steps, another learning rate or, for rare labels, data.class_weights."
 
 
 def train(
@@ -60,6 +62,8 @@ def train(
         raise UsageError("callbacks must be a list of functions, each of which takes a dict.")
     stage_values(config, task_class(config.task).inferred_stage_keys)  # a mistake there should not wait for the data
     folder = Workdir(Path(workdir).expanduser())
+    if not checkpoints.numbers(folder.checkpoints):
+        check_output(folder.path, [config.data.path, config.data.eval_path], [config.init_from])
     with faults.explained(config, folder), folder.claimed(), contextlib.ExitStack() as cleanup:
         mesh = run_mesh(config.mesh.to_dict())
         with processes.together():
@@ -131,15 +135,13 @@ class Run:
 
     def _recover_best(self, best: BestCheckpoint) -> None:
         """The model folder is then the only copy, and later weights must beat it to replace it."""
-        if self.adaptation.rank:  # the merged weights cannot be taken apart again
-            raise UsageError(
-                f"{best.folder} has lost the best weights. They are in {self.workdir.model} and "
-                f"{self.workdir.adapter}, so move those away to go on."
-            )
         self.progress.say(f"{best.folder} has lost the best weights, so they are taken from {self.workdir.model}.")
         try:
             with processes.together():
                 weights = read_weights(self.program.model, Source(self.workdir.model))
+                if self.base is not None:
+                    frozen = read_frozen(self.workdir.base, self.program.model, self.base)
+                    weights = frozen | self.adaptation.unmerged(weights, frozen)
                 params = self.program.placed({name: weights[name] for name in self.state.params})
         except (UsageError, KeyError) as error:
             raise UsageError(
@@ -218,6 +220,8 @@ class Run:
         if best is not None and best.exists:
             when = f"at step {best.step}" if best.step else "in the earlier model"
             say(f"The best {best.metric} was {best.value:.4f}, {when}. Those weights are the run's model.")
+            if (baseline := self.task.baseline()) is not None and not best.beats(baseline[1]):
+                say(f"The model has learnt nothing: {baseline[0]} scores {baseline[1]:.4f}. {_TO_LEARN}")
             params = params if best.step == self.step else best.load()
         if self.base is not None:  # in float32, whatever the devices held
             params = on_host(params)
@@ -237,7 +241,7 @@ class Run:
         adapter = f", and its adapter in {self.workdir.adapter}" if self.adaptation.rank else ""
         say(f"{ending}. The model is in {self.workdir.model}{adapter}.")
         if processes.is_first() and (sample := self.task.sample(model)):
-            say(f"A sample:\n{printable(sample)}")
+            say(f"A sample:\n{sample}")
         return model
 
     def _is_due(self, step: int, interval: int | None) -> bool:

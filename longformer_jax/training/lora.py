@@ -93,6 +93,16 @@ class Adaptation:
                 kernel.set_value(kernel[...] + a @ b)
         return model
 
+    def unmerged(self, whole: Arrays, base: Arrays) -> Arrays:
+        """What a checkpoint would hold of a merged model. A change has the factors' rank, so its SVD gives them."""
+        params = dict(whole)
+        for target in self.targets:
+            left, sizes, right = np.linalg.svd(whole[target + _KERNEL] - base[target + _KERNEL], full_matrices=False)
+            spare = max(0, self.rank - len(sizes))
+            params[target + _A] = np.pad((left * sizes / self.scale)[:, : self.rank], ((0, 0), (0, spare)))
+            params[target + _B] = np.pad(right[: self.rank], ((0, spare), (0, 0)))
+        return self.stored(params)
+
     def as_peft(self, params: Arrays, base: str) -> tuple[JsonDict, Arrays]:
         """The adapter's config and tensors, under transformers' names."""
         names, heads = self.names, _head_parameters(self.model)

@@ -2,15 +2,16 @@
 
 import contextlib
 import functools
+import hashlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16", which safetensors asks it for
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.files import JsonDict, check_format_version, could_be_on_hub, read_json, replacing, write_json
@@ -22,6 +23,8 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TASK_SETTINGS = "task.json"
 
+_WEIGHT_FILES = [name + end for name in (WEIGHTS, "pytorch_model.bin") for end in ("", ".index.json")]
+
 Arrays = dict[str, np.ndarray]
 Json = Mapping[str, Any]  # a stored config or record
 
@@ -29,75 +32,88 @@ Json = Mapping[str, Any]  # a stored config or record
 class Source:
     """A PEFT adapter stands for its base model with the adapter merged in."""
 
-    def __init__(self, name: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(self, name: str | os.PathLike[str], revision: str | None = None, with_adapter: bool = True) -> None:
         self.on_hub = isinstance(name, str) and could_be_on_hub(name)
         self.name = os.fspath(name if self.on_hub else Path(name).expanduser())
-        self.revision = revision
+        self.revision, self._with_adapter = revision, with_adapter
         if revision is not None and not self.on_hub:
             raise UsageError(f"{self.name} is a path, so it has no revision {revision}. Leave that out.")
 
     def file(self, name: str) -> Path | None:
         """The file's path on this machine, or None if the model has no such file."""
-        if self.base is None:
-            return self.own_file(name)
-        return self.base.file(name) if name == CONFIG else self.own_file(name) or self.base.file(name)
+        return self.own_file(name) or (self.base.file(name) if self.base else None)
+
+    def own_file(self, name: str) -> Path | None:
+        if not self.on_hub:
+            return path if (path := Path(self.name, name)).is_file() else None
+
+        from huggingface_hub import errors, hf_hub_download, is_offline_mode
+
+        try:
+            return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except (OSError, ValueError, errors.EntryNotFoundError) as error:
+            # A mirror may not say what it is that it lacks.
+            status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+            if status == 404 or is_offline_mode():
+                return None
+            raise UsageError(
+                f"{self.name} is not a model folder here, and the Hugging Face hub did not give it "
+                f"({first_line(error.__cause__ or error)}). Check the name and the connection. A private model needs "
+                "HF_TOKEN, and HF_HUB_OFFLINE=1 uses the cache alone."
+            ) from None
 
     @functools.cached_property
     def base(self) -> "Source | None":
         """An adapter's base model. None for anything else."""
-        if not self._is_adapter():
+        if not (self._with_adapter and self.own_file(ADAPTER_CONFIG)):
             return None
         adapters.check_settings(settings := self.adapter_settings(), self.name)
-        name = settings["base_model_name_or_path"]
-        beside = Path(self.name).resolve().with_name(Path(name).name)  # in a work directory that has moved
-        has_moved = not self.on_hub and Path(name).is_absolute() and not Path(name).exists() and beside.is_dir()
-        base = (
-            Source(beside) if has_moved else Source(name, settings.get("revision") if could_be_on_hub(name) else None)
-        )
-        if base._is_adapter() or base.own_file(CONFIG) is None:
+        if not self.on_hub and self.own_file(CONFIG) and any(map(self.own_file, _WEIGHT_FILES)):
+            return Source(self.name, with_adapter=False)  # as in transformers
+        if not (isinstance(name := settings.get("base_model_name_or_path"), str) and name):
+            raise UsageError(f"{self.name} names no base model. Set base_model_name_or_path in its {ADAPTER_CONFIG}.")
+        base = Source(self._beside(name) or name, settings.get("revision") if could_be_on_hub(name) else None)
+        if base.own_file(ADAPTER_CONFIG) or base.own_file(CONFIG) is None:
             raise UsageError(
                 f"{self.name} is an adapter for {name}, which is not a whole model's folder. "
                 f"Correct base_model_name_or_path in its {ADAPTER_CONFIG}."
+            )
+        # A user who names another base vouches for its settings. `merged` checks its weights.
+        if (record := self._base_record()).get("base_name") == name and record["base_files"] != files_digest(base):
+            raise UsageError(
+                f"{base.name} is not the base that {self.name} was trained on, or has changed since. "
+                "Put that run's base folder beside the adapter."
             )
         return base
 
     def adapter_settings(self) -> JsonDict:
         return read_json(self.own_file(ADAPTER_CONFIG) or Path(self.name, ADAPTER_CONFIG))
 
-    def _is_adapter(self) -> bool:
-        if not self.on_hub:
-            return self.own_file(ADAPTER_CONFIG) is not None and self.own_file(CONFIG) is None
-        try:
-            return self.own_file(CONFIG) is None
-        except UsageError:
-            with contextlib.suppress(UsageError):
-                if self.own_file(ADAPTER_CONFIG):
-                    return True
-            raise
+    def _base_record(self) -> dict[str, str]:
+        """What an adapter of ours says of its base. PEFT would warn of such keys in the config."""
+        if (path := self.own_file(ADAPTER_WEIGHTS)) is None:
+            return {}
+        with _naming_damage(_checked(path)), safe_open(path, "numpy") as file:
+            return file.metadata() or {}
 
-    def own_file(self, name: str) -> Path | None:
-        if not self.on_hub:
-            return path if (path := Path(self.name, name)).is_file() else None
+    def _beside(self, name: str) -> Path | None:
+        """After a work directory has moved, the base's old place is empty, or another run's."""
+        beside = Path(self.name).resolve().with_name(Path(name).name or "base")
+        if self.on_hub or not Path(name).is_absolute() or not beside.is_dir():
+            return None
+        is_in_a_run = beside.name == "base" and beside.with_name("metrics.jsonl").exists()
+        return (
+            beside if is_in_a_run or self._base_record().get("base_name") == name or not Path(name).exists() else None
+        )
 
-        from huggingface_hub import errors, hf_hub_download, is_offline_mode, try_to_load_from_cache
 
-        try:
-            return Path(hf_hub_download(self.name, name, revision=self.revision))
-        except (OSError, ValueError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
-            if name != CONFIG:
-                # Offline, a file that is not in the cache counts as absent, so that a cached .bin is still found.
-                was_absent = is_offline_mode() or try_to_load_from_cache(self.name, name, revision=self.revision)
-                responses = (getattr(x, "response", None) for x in (error, error.__cause__))
-                if was_absent or any(getattr(response, "status_code", None) == 404 for response in responses):
-                    return None
-                raise UsageError(
-                    f"The Hugging Face hub did not say whether {self.name} has a {name} "
-                    f"({first_line(error.__cause__ or error)}). Try again, or set HF_HUB_OFFLINE=1 to use the cache."
-                ) from None
-            raise UsageError(
-                f"{self.name} is not a model folder here, and the Hugging Face hub did not give its {name} "
-                f"({first_line(error)}). Check the name and the connection; a private model needs HF_TOKEN."
-            ) from None
+def files_digest(source: Source) -> str:
+    """Of those that make one run's base differ from another's."""
+    hashed = hashlib.sha256()
+    for path in filter(None, map(source.own_file, (CONFIG, TASK_SETTINGS, WEIGHTS))):
+        with path.open("rb") as file:
+            hashed.update(hashlib.file_digest(file, "sha256").digest())
+    return hashed.hexdigest()
 
 
 def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> None:
@@ -108,16 +124,17 @@ def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> N
     write_json(folder / CONFIG, config)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any]) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, Any], **metadata: str) -> None:
     with replacing(path) as temporary:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
-        temporary.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
+        temporary.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt", **metadata}))
 
 
 def read_config(source: Source, newest_version: int) -> JsonDict:
     path = source.file(CONFIG)
     if path is None:
-        raise UsageError(f"{source.name} is not a model folder: it has no {CONFIG}. Check the path.")
+        cure = "Check the name, and the revision if you gave one." if source.on_hub else "Check the path."
+        raise UsageError(f"{source.name} is not a model folder: it has no {CONFIG}. {cure}")
     config = read_json(path)
     if "data_fingerprint" in config:
         raise UsageError(f"{source.name} is a work directory. Its model is in {Path(source.name, 'model')}.")
@@ -125,12 +142,14 @@ def read_config(source: Source, newest_version: int) -> JsonDict:
         raise UsageError(f'{path} has no model_type. Add it, as in "model_type": "roberta".')
     if "format_version" in config:
         check_format_version(path, config, newest_version)
-    return config if source.base is None else adapters.adapted_config(config, *_read_adapter(source))
+    if source.base is None:
+        return config
+    return adapters.adapted_config(config, *_read_adapter(source), names_its_labels=bool(source.own_file(CONFIG)))
 
 
 def read_arrays(source: Source, inside: str = "") -> Arrays:
     if source.base is not None and not inside:
-        return adapters.merged(read_arrays(source.base), *_read_adapter(source), source.name)
+        return adapters.merged(read_arrays(source.base), *_read_adapter(source), source.name, source._base_record())
     readers: dict[str, Callable[[Path], Arrays]] = {
         inside + WEIGHTS: _read_safetensors,
         inside + "pytorch_model.bin": read_torch_file,
@@ -170,7 +189,13 @@ def _checked(path: Path) -> Path:
 
 
 def _read_safetensors(path: Path) -> Arrays:
-    try:
+    with _naming_damage(path):
         return safetensors.numpy.load_file(path, backend="pread")  # a mapped file would count twice in memory
+
+
+@contextlib.contextmanager
+def _naming_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
     except SafetensorError as error:
         raise UsageError(f"{path} is cut short or damaged ({error}). Copy or save the model again.") from None

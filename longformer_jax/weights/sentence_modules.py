@@ -1,7 +1,8 @@
-"""What a sentence-transformers folder adds to its encoder: pooling, dense layers, normalisation and prompts."""
+"""What a sentence-transformers folder adds to its model: an embedder's modules, or a cross-encoder's settings."""
 
 import dataclasses
 import json
+import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -34,6 +35,16 @@ _ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 _PROMPT_NAMES = {"query": ("query",), "document": ("document", "passage", "corpus")}
 _VECTOR = "sentence_embedding"
+_OLDER_TYPES = ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+# The settings of its Transformer module that we follow, or that change no result. Any other must be empty.
+_UNDERSTOOD = {
+    "max_seq_length",
+    "do_lower_case",
+    "unpad_inputs",
+    "transformer_task",
+    "modality_config",
+    "module_output_name",
+}
 
 
 class UnknownModuleError(UsageError):
@@ -56,6 +67,30 @@ def normalize(vector: np.ndarray) -> np.ndarray:
 
 
 @dataclasses.dataclass(frozen=True)
+class CrossEncoder:
+    """The defaults are for a folder that declares nothing."""
+
+    activation: str = "Identity"
+    prompt: str = ""  # before a pair's first text
+    lowers_case: bool = False
+    max_length: int | None = None
+    files: Mapping[str, Path] = dataclasses.field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return f"the activation {self.activation}{' and a prompt' * bool(self.prompt)}"
+
+    def activated(self, logits: np.ndarray) -> np.ndarray:
+        return _ACTIVATIONS[self.activation](logits)
+
+    def write(self, folder: Path, max_length: int) -> None:
+        """Into a model's folder."""
+        if self.files:
+            _copy(self.files, folder, max_length)
+        declared = {"sentence_transformers": {"activation_fn": f"torch.nn.{self.activation}"}}
+        write_json(folder / CONFIG, read_json(folder / CONFIG) | declared)
+
+
+@dataclasses.dataclass(frozen=True)
 class SentenceModules:
     """The defaults are for a folder that has none."""
 
@@ -67,6 +102,7 @@ class SentenceModules:
     prompts: Mapping[str, str] = dataclasses.field(default_factory=dict)
     default_prompt_name: str | None = None
     similarity: str = "cosine"
+    max_length: int | None = None
     files: Mapping[str, Path] = dataclasses.field(default_factory=dict)
 
     def __call__(self, pooled: np.ndarray) -> np.ndarray:
@@ -104,31 +140,76 @@ class SentenceModules:
         write_json(folder / SETTINGS, general | {"prompts": dict(self.prompts), "similarity_fn_name": self.similarity})
 
     def write(self, folder: Path, max_length: int) -> None:
-        for name, path in self.files.items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, folder / name)
-        settings = read_json(folder / ENCODER_SETTINGS) if ENCODER_SETTINGS in self.files else {}
-        write_json(folder / ENCODER_SETTINGS, settings | {"max_seq_length": max_length})
+        _copy(self.files, folder, max_length)
+
+
+def _copy(files: Mapping[str, Path], folder: Path, max_length: int) -> None:
+    for name, path in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, folder / name)
+    settings = read_json(folder / ENCODER_SETTINGS) if ENCODER_SETTINGS in files else {}
+    write_json(folder / ENCODER_SETTINGS, settings | {"max_seq_length": max_length})
+
+
+class _Folder:
+    """Notes which files were read, so that they can be copied."""
+
+    def __init__(self, source: Source) -> None:
+        self.source, self.files, self.modules = source, dict[str, Path](), list[tuple[str, str]]()
+        if (path := source.file(MODULES)) is not None:
+            self.files[MODULES] = path
+            try:
+                listed = [(entry["type"], entry["path"]) for entry in json.loads(path.read_bytes())]
+            except (ValueError, TypeError, KeyError) as error:
+                raise UsageError(f"{path} is no list of modules ({first_line(error)}). Copy the model again.") from None
+            self.modules = [(re.sub(r"^sentence_transformers\.(.*\.)?", "", kind), x) for kind, x in listed]
+
+    def settings(self, name: str, *older_names: str) -> JsonDict:
+        if (path := next(filter(None, map(self.source.file, (name, *older_names))), None)) is None:
+            return {}
+        self.files[name] = path
+        return read_json(path)
+
+    def transformer(self, task: str) -> JsonDict:
+        own = self.settings(ENCODER_SETTINGS, *(f"sentence_{name}_config.json" for name in _OLDER_TYPES))
+        unknown = [key for key, value in own.items() if value and key not in _UNDERSTOOD]
+        unknown += ["transformer_task"] * (own.get("transformer_task", task) != task)
+        text = {"method": "forward", "method_output_name": "last_hidden_state" if "feature" in task else "logits"}
+        unknown += ["modality_config"] * (own.get("modality_config", {"text": text}) != {"text": text})
+        for key in unknown:
+            raise UnknownModuleError(self.source.name, f"the setting {key}={own[key]!r:.80}")
+        return own
+
+
+def read_cross_encoder(source: Source) -> CrossEncoder | None:
+    """For a sequence classifier. None if it is not one of sentence-transformers."""
+    folder, config = _Folder(source), read_json(source.file(CONFIG) or Path(source.name, CONFIG))
+    general = folder.settings(SETTINGS) if folder.modules else {}
+    is_its_own = general.get("model_type") == "CrossEncoder"  # otherwise it reads none of these files
+    declared = (
+        is_its_own and general.get("activation_fn"),
+        (config.get("sentence_transformers") or {}).get("activation_fn"),
+        config.get("sbert_ce_default_activation_function"),
+    )
+    if not (is_its_own or any(declared)):
+        return None
+    usual = "torch.nn.Sigmoid" if len(config.get("id2label") or "01") == 1 else "torch.nn.Identity"
+    path = str(next(filter(None, declared), usual))
+    if not path.startswith("torch.") or (activation := path.rpartition(".")[2]) not in _ACTIVATIONS:
+        raise UnknownModuleError(source.name, f"the activation {path}")
+    if not is_its_own:
+        return CrossEncoder(activation)
+    for kind, _ in folder.modules[1:]:
+        raise UnknownModuleError(source.name, f"the module {kind}")
+    own = folder.transformer("sequence-classification")
+    prompt = (general.get("prompts") or {}).get(general.get("default_prompt_name")) or ""
+    return CrossEncoder(activation, prompt, own.get("do_lower_case", False), own.get("max_seq_length"), folder.files)
 
 
 def read_sentence_modules(source: Source) -> SentenceModules | None:
-    files: dict[str, Path] = {}
-
-    def settings(name: str) -> JsonDict:
-        if (path := source.file(name)) is None:
-            return {}
-        files[name] = path
-        return read_json(path)
-
-    if (path := source.file(MODULES)) is None:
-        return None
-    files[MODULES] = path
-    try:
-        listed = [(entry["type"], entry["path"]) for entry in json.loads(path.read_bytes())]
-    except (ValueError, TypeError, KeyError) as error:
-        raise UsageError(f"{path} is no list of modules ({first_line(error)}). Copy the model again.") from None
-    kinds = [kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind for kind, _ in listed]
-    if kinds == ["Transformer"]:  # a reranker
+    read = _Folder(source)
+    files, settings, listed, kinds = read.files, read.settings, read.modules, [kind for kind, _ in read.modules]
+    if kinds in ([], ["Transformer"]):
         return None
     for number, (kind, (_, folder)) in enumerate(zip(kinds, listed, strict=True)):
         is_usual = kind in (("Transformer",), ("Pooling",), ("Dense", "Normalize"))[min(number, 2)]
@@ -156,13 +237,14 @@ def read_sentence_modules(source: Source) -> SentenceModules | None:
             steps.append(Dense(arrays["linear.weight"], arrays.get("linear.bias", 0), activation))
         else:
             steps.append(normalize)
-    general = settings(SETTINGS)
+    general, encoder = settings(SETTINGS), read.transformer("feature-extraction")
     return SentenceModules(
         poolings=tuple(_POOLINGS[mode][0] for mode in modes),
         pools_prompt=pooling.get("include_prompt", True),
         steps=tuple(steps),
         most_features=general.get("truncate_dim"),
-        lowers_case=settings(ENCODER_SETTINGS).get("do_lower_case", False),
+        lowers_case=encoder.get("do_lower_case", False),
+        max_length=encoder.get("max_seq_length"),
         prompts=general.get("prompts") or {},
         default_prompt_name=general.get("default_prompt_name"),
         similarity=general.get("similarity_fn_name") or "cosine",

@@ -33,8 +33,6 @@ def open_tokenizer(source: Source, cure: str = _SAVE_IT) -> Tokenizer:
         raise UsageError(f"{source.name} is not a folder, so it has no tokenizer. Check the path.")
     from transformers import AutoTokenizer
 
-    for name in _SETTINGS_FILES if source.on_hub else ():
-        source.own_file(name)  # transformers would take a failed request for a file that is absent
     library_log = logging.getLogger("transformers.configuration_utils")
     library_log.addFilter(_is_not_about_the_model_type)
     try:

@@ -104,7 +104,7 @@ def test_generate_writes_the_prompt_and_its_continuation(capsysbinary):
             "evaluate --model runs/mine-a/model --data text --length 8",
             "--length must be a whole number of at least 512",
         ),
-        ("evaluate --model runs/mine-a/model --data text --output text", "is the data file"),
+        ("evaluate --model runs/mine-a/model --data text --output text", "is the data in"),
         ("evaluate --model runs/mine-a/model --data text --output absent/out", "a folder that exists"),
         ("evaluate --model runs/mine-a --data text --output runs/mine-a/config.json", "a part of the model"),
         ("generate --model runs/mine-a/model --temperature -1", "--temperature must be"),

@@ -161,13 +161,16 @@ def test_the_check_at_length_sees_a_model_that_has_fallen_apart(head, tmp_path, 
 
 
 @pytest.mark.parametrize("architectures", [["BertCRF"], ["MeanPooledBertForSequenceClassification"], None])
-def test_a_head_that_we_cannot_express_is_named(architectures, tmp_path, capsys, monkeypatch):
+def test_a_head_that_we_cannot_express_is_refused(architectures, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
     source = write_bert(tmp_path / "source", architectures=architectures)
     edit_tensors(source, lambda arrays: arrays | {"crf.transitions": np.zeros((3, 3), np.float32)})
     name = architectures[0] if architectures else "a class that config.json does not name"
-    report = lf.convert(source, tmp_path / "long", max_length=30)
-    assert f"Not kept: classifier.bias, classifier.weight, crf.transitions (the head of {name}," in report
+    with pytest.raises(ValueError, match=f"has the head of {name}, .*--encoder_only"):
+        lf.convert(source, tmp_path / "long", max_length=30)
+    assert not (tmp_path / "long").exists()
+    report = lf.convert(source, tmp_path / "long", max_length=30, encoder_only=True)
+    assert "Not kept: classifier.bias, classifier.weight, crf.transitions (the encoder alone" in report
     assert "a LongformerModel" in report
     assert main(["predict", "--model", str(source), "--data", __file__]) == 2
     assert f"has the head of {name}, which Longformer cannot express" in capsys.readouterr().err

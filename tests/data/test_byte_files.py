@@ -31,7 +31,6 @@ GOOD = {
     "plain name.txt": CONTENTS,
     "a.gz": gzip.compress(CONTENTS),
     "two members.GZ": gzip.compress(CONTENTS[:99]) + gzip.compress(CONTENTS[99:]),
-    "gzip without its suffix": gzip.compress(CONTENTS),
     "a.bz2": bz2.compress(CONTENTS),
     "a.xz": lzma.compress(CONTENTS),
     "a.zip": zipped({"a": CONTENTS}),
@@ -45,11 +44,11 @@ BAD = {
     "cut.zip": (zipped({"a": CONTENTS})[:-30], "cannot be read"),
     "cut.bz2": (bz2.compress(CONTENTS)[:-20], "cannot be read"),
     "cut.xz": (lzma.compress(CONTENTS)[:-20], "cannot be read"),
-    "error page.zip": (b"<html>Not found</html>", "is not a .zip file"),
+    "error page.zip": (b"<html>Not found</html>", "cannot be read"),
     "several.zip": (zipped({"a": b"1", "b": b"2"}), r"holds 2 files \(a, b\)"),
-    "a.tar.gz": (tarred(), "tar archive"),
-    "twice.gz": (gzip.compress(gzip.compress(CONTENTS)), "gz archive"),
-    "a.zst": (b"\x28\xb5\x2f\xfd....", "zst archive"),
+    "a.tar.gz": (tarred(), "is an archive"),
+    "twice.gz.gz": (gzip.compress(gzip.compress(CONTENTS)), "is an archive"),
+    "a.zst": (b"\x28\xb5\x2f\xfd....", "is an archive"),
 }
 
 

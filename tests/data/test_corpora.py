@@ -44,16 +44,16 @@ def server(monkeypatch):
 def test_downloads_once(cache, server):
     assert [corpora.load_corpus("enwik8").tobytes() for _ in range(2)] == [CONTENTS] * 2
     assert server.requests == ["/dc/enwik8.zip"]
-    assert [path.name for path in cache.iterdir() if path.suffix != ".lock"] == ["enwik8"]
+    assert [path.name for path in cache.iterdir() if path.suffix != ".lock"] == ["enwik8.zip"]
 
 
 @pytest.mark.parametrize(
     ("status", "body", "message"),
     [
-        (404, b"", "no such file"),
+        (404, b"", "404"),
         (503, b"", "503"),
-        (200, b"<html>Log in to use this network</html>", "not a whole zip"),
-        (200, zipped({"enwik8": CONTENTS})[:200], "not a whole zip"),
+        (200, b"<html>Log in to use this network</html>", "not a zip file"),
+        (200, zipped({"enwik8": CONTENTS})[:200], "not a zip file"),
         (200, zipped({"enwik8": b"other text"}), "unpacks to MD5"),
     ],
     ids=["missing", "busy", "login page", "cut short", "other data"],
@@ -65,12 +65,12 @@ def test_a_bad_download_is_refused_and_not_kept(cache, server, status, body, mes
     assert all(path.suffix == ".lock" for path in cache.iterdir())
 
 
-@pytest.mark.parametrize("left", [CONTENTS[:-1], b""], ids=["cut short", "empty"])
-def test_a_damaged_copy_is_downloaded_again(left, cache, server, caplog):
+def test_a_damaged_copy_is_not_kept(cache, server):
     cache.mkdir()
-    (cache / "enwik8").write_bytes(left)
+    (cache / "enwik8.zip").write_bytes(zipped({"enwik8": CONTENTS[:-1]}))
+    with pytest.raises(ValueError, match="unpacks to MD5"):
+        corpora.load_corpus("enwik8")
     assert corpora.load_corpus("enwik8").tobytes() == CONTENTS
-    assert "cut short or damaged" in caplog.text
 
 
 def test_a_refused_connection_names_the_ways_out(cache):
@@ -82,7 +82,7 @@ def test_a_server_that_never_answers_is_given_up_on(cache, monkeypatch):
     monkeypatch.setattr(corpora, "_STALL_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setenv("LONGFORMER_JAX_MIRROR", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        with pytest.raises(ValueError, match=f"Timeout.*{WAYS_OUT}"):
+        with pytest.raises(ValueError, match=f"timed out.*{WAYS_OUT}"):
             corpora.load_corpus("enwik8")
 
 

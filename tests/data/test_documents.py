@@ -121,7 +121,7 @@ def test_the_cache_serves_only_the_same_text_and_tokenizer(tokenizer, tmp_path, 
     ("name", "contents", "message"),
     [
         ("a.txt", b" \n", "holds no text"),
-        ("a.txt", "naïve\n".encode() + "naïve".encode("cp1252"), "not utf-8 text at line 2.*data.encoding"),
+        ("a.txt", "naïve\n".encode() + b"\x81", "not utf-8 text at line 2.*data.encoding"),
         ("a.txt", "text".encode("utf-16-le"), "NUL bytes"),
         ("a.txt.gz", gzip.compress(b"text" * 99)[:-9], "cannot be read"),
         ("a.docx", b"PK", "is a .docx file"),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from longformer_jax.data import ranking
-from longformer_jax.data.examples import Tally
+from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.passages import passage_starts
 from longformer_jax.data.readers.judgements import read_collection, read_queries
 from longformer_jax.data.readers.locations import Dataset
@@ -61,7 +61,8 @@ def test_dev_stands_for_validation(tmp_path):
         ({"qrels": QRELS + "q2\t1\tyes\n"}, r"Line 5 of .*train.tsv has the score 'yes'"),
         ({"qrels": QRELS + "q2\t1\tnan\n"}, r"Line 5 of .*train.tsv has the score 'nan'"),
         ({"qrels": QRELS + "q2\t\t1\n"}, r"Line 5 of .*train.tsv has no document id"),
-        ({"qrels": QRELS + "q2\tc\t1\n"}, r"Line 5 of .*train.tsv names the document 'c', which .*corpus.jsonl lacks"),
+        ({"qrels": "q2 c 1\n"}, r"Line 1 of .*train.tsv names the document 'c', which .*corpus.jsonl lacks. So it"),
+        ({"qrels": "query-id;corpus-id;score\nq2;b;1,200\n"}, "has the score '1,200'"),
         ({"qrels": QRELS + "q9\tb\t1\n"}, r"Line 5 of .*train.tsv names the query 'q9', which .*queries.jsonl lacks"),
         ({"qrels": QRELS + "q2\tb\t0\n"}, r"Line 5 of .*train.tsv gives 'b' another score"),
         ({"qrels": "query-id,corpus-id\nq1,b\n"}, "no column 'score' .* Give that name to the relevance score"),
@@ -104,38 +105,53 @@ def test_ranking_in_blocks_equals_one_sort(monkeypatch, seed):
     starts = np.cumsum([0, *random.integers(1, 10 if seed % 2 else 2, 30)])
     queries, vectors = (random.integers(-2, 3, (rows, 4)).astype(np.float32) for rows in (8, starts[-1]))  # with ties
     counts, top = random.choice([1, 2, 4], 8), (1, 5, 40)[seed % 3]
-    best = ranking.rank(queries, vectors, top, starts, counts)
+    best = ranking.rank(queries, vectors, list(map(str, range(30))), top, starts, counts)
     for query, count, documents, scores in zip(queries, counts, *best, strict=True):
         own = [np.mean(sorted(vectors[a:b] @ query)[-count:]) for a, b in itertools.pairwise(starts)]
-        assert documents.tolist() == sorted(range(30), key=lambda number: -own[number])[:top]
+        assert documents.tolist() == sorted(range(30), key=lambda n: (own[n], str(n)), reverse=True)[:top]
         np.testing.assert_allclose(scores, np.array(own)[documents], rtol=1e-6)
 
 
 def test_metrics_by_hand():
-    scores = ranking.metrics([["x", "a", "b"]], [{"a": 1, "b": 2, "c": 1, "x": 0}], (2,))
+    scores = ranking.metrics([["x", "a", "b"]], [Example("", "q", "", {"a": 1, "b": 2, "c": 1, "x": 0})], True, (2,))
     wanted = (1 / np.log2(3) + 2 / 2) / (2 + 1 / np.log2(3) + 1 / 2)
     assert scores == pytest.approx({"ndcg_at_10": wanted, "mrr_at_10": 1 / 2, "recall_at_2": 1 / 3, "examples": 1})
 
 
+@pytest.mark.parametrize(("shares_ids", "relevant", "wanted"), [(True, "a", 1), (False, "a", 0.5), (True, "q", 1)])
+def test_a_querys_own_copy_is_left_out_unless_it_is_relevant(shares_ids, relevant, wanted):
+    assert ranking.metrics([["q", "a"]], [Example("", "q", "", {relevant: 1})], shares_ids)["mrr_at_10"] == wanted
+
+
+def test_a_missing_document_is_counted_and_a_decimal_comma_read(tmp_path, caplog):
+    qrels = "query-id;corpus-id;score\nq1;1;0,5\nq1;gone;1\nq2;lost;1\n"
+    collection = read_collection(Dataset(str(write_beir(tmp_path, qrels=qrels))), {}, Tally())
+    assert [x.id for x in collection.documents()] == ["1", "b"]
+    assert [x.answer for x in collection.queries] == [{"1": 0.5, "gone": 1}, {"lost": 1}]
+    assert "Such documents count as missed: 2." in caplog.text
+
+
 @needs("compare")
-def test_metrics_equal_trec_evals():
+def test_metrics_equal_trec_evals_with_ties_missing_documents_and_own_copies():
     import pytrec_eval
 
     random, ids = np.random.default_rng(0), [f"d{number}" for number in range(150)]
-    ranked = [random.permutation(ids)[: random.integers(3, 150)].tolist() for _ in range(200)]
-    judged = [
-        {id: int(random.integers(-1, 4)) for id in random.permutation(ids)[: random.integers(1, 40)].tolist()}
-        for _ in ranked
-    ]
-
-    def theirs(measure, depth=None):
-        run = {str(n): {id: -float(place) for place, id in enumerate(own[:depth])} for n, own in enumerate(ranked)}
-        results = pytrec_eval.RelevanceEvaluator(dict(zip(run, judged, strict=True)), {measure}).evaluate(run)
-        return np.mean([own[measure.replace(".", "_")] for own in results.values()])
-
-    wanted = {"ndcg_at_10": theirs("ndcg_cut.10"), "mrr_at_10": theirs("recip_rank", 10), "examples": 200}
-    wanted |= {f"recall_at_{k}": theirs(f"recall.{k}") for k in (1, 10, 100)}
-    assert ranking.metrics(ranked, judged) == pytest.approx(wanted)
+    queries, vectors = (random.integers(-1, 2, (rows, 3)).astype(np.float32) for rows in (150, 140))
+    judged = {
+        own: {id: int(random.integers(-1, 4)) for id in random.permutation(ids)[:30].tolist() if id != own} for own in ids
+    }
+    # BEIR takes a query's own id out of the run, and gives that to trec_eval.
+    run = {
+        own: {id: float(score) for id, score in zip(ids, vectors @ query, strict=False) if id != own}
+        for own, query in zip(ids, queries, strict=True)
+    }
+    results = pytrec_eval.RelevanceEvaluator(judged, {"ndcg_cut.10", "recip_rank", "recall.1,10,100"}).evaluate(run)
+    names = {"ndcg_at_10": "ndcg_cut_10"} | {f"recall_at_{k}": f"recall_{k}" for k in (1, 10, 100)}
+    wanted = {ours: np.mean([own[theirs] for own in results.values()]) for ours, theirs in names.items()}
+    wanted["mrr_at_10"] = np.mean([own["recip_rank"] * (own["recip_rank"] >= 0.1) for own in results.values()])
+    ranked = [[ids[n] for n in row] for row in ranking.rank(queries, vectors, ids[:140], 101).documents]
+    scores = ranking.metrics(ranked, [Example("", id, "", own) for id, own in judged.items()], shares_ids=True)
+    assert scores == pytest.approx(wanted | {"examples": 150})
 
 
 @pytest.mark.parametrize("most", [8, 9, 48])

@@ -87,11 +87,10 @@ def test_a_missing_value_is_no_class_beside_numbers(mark, others):
         labels.check_for_missing(examples([*others, mark]))
 
 
-def test_beside_words_it_may_be_a_class(caplog):
+def test_beside_words_it_may_be_a_class_so_the_user_is_asked():
     labels.check_for_missing(examples(["EU", "None", "other"]))
-    assert "missing" not in caplog.text
-    labels.check_for_missing(examples(["EU", "NA"]))
-    assert "'NA', which may mark a missing value" in caplog.text
+    with pytest.raises(ValueError, match=r"'NA', which may mark a missing value.*data\.labels"):
+        labels.check_for_missing(examples(["EU", "NA"]))
 
 
 @pytest.mark.parametrize(

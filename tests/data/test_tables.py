@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.readers import files as text_files
+from longformer_jax.data.readers.columns import Preferring
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import read_rows
 from tests.data.reading import write
@@ -66,13 +67,18 @@ def test_compression_and_a_named_encoding(tmp_path):
 
 
 @settings(max_examples=150)
-@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")), st.integers(1, 9))
-def test_valid_unicode_is_read_as_such_wherever_the_sample_ends(tmp_path_factory, text, words):
+@given(st.text(st.characters(exclude_categories=["Cs"], exclude_characters="\0\r\ufeff")))
+def test_valid_unicode_is_read_as_such(tmp_path_factory, text):
     path, text = tmp_path_factory.mktemp("unicode") / "a.txt", f"ab{text}"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(text_files, "_SAMPLE_BYTES", 8 * words)
-        for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
-            assert "".join(text_files.read_text(write(path, text.encode(encoding)), None)) == text
+    for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
+        assert "".join(text_files.read_text(write(path, text.encode(encoding)), None)) == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("start", range(2**20 - 3, 2**20 + 2))
+def test_the_first_letter_that_is_not_ascii_may_come_anywhere(start, encoding, tmp_path):
+    text = ("a" * 63 + "\n") * (start // 64) + "a" * (start % 64) + "東京\nnaïve"
+    assert "".join(text_files.read_text(write(tmp_path / "a.txt", text.encode(encoding)), None)) == text
 
 
 @pytest.mark.parametrize(
@@ -115,9 +121,38 @@ def test_one_line_says_what_was_read(tmp_path, caplog):
     ]
 
 
-def test_two_usual_names_for_one_role_are_pointed_out(tmp_path, caplog):
-    assert read(tmp_path, "document,text\na.pdf,words\n", columns={"text": ("document", "text")}) == [["a.pdf"]]
-    assert "has the columns ['document', 'text']. The first is the text; data.text_column" in caplog.text
+def test_two_usual_names_for_one_role_are_both_named(tmp_path):
+    contents, usual = "document,text\na.pdf,words\n", ("document", "text")
+    with pytest.raises(ValueError, match=r"the columns 'document' and 'text' for the text. Set data\.text_column"):
+        read(tmp_path, contents, columns={"text": usual})
+    assert read(tmp_path, contents, columns={"text": Preferring(("text",), usual)}) == [["words"]]
+    assert read(tmp_path, contents, columns={"text": usual}, is_verified=True) == [["a.pdf"]]
+
+
+BY_NUMBER = {"text": "2", "label": "1"}
+
+
+@pytest.mark.parametrize(
+    ("contents", "options"),
+    [
+        ("1\tgood, very\n0\tbad\n", {}),
+        ("\n1;good, very\n\n0;bad\n", {}),
+        ('1,"good, very"\n0,bad\n', {"header_line": 0}),
+        ("Label\tText\n1\tgood, very\n0\tbad\n", {}),
+        ("Export\nmood\tbody\n1\tgood, very\n0\tbad\n", {"header_line": 2}),
+        ("0\t1\t2\nx\t1\tgood, very\ny\t0\tbad\n", {}),  # as pandas names them
+    ],
+)
+def test_columns_by_number_need_no_header(contents, options, tmp_path):
+    assert read(tmp_path, contents, "a.tsv", BY_NUMBER, **options) == [["good, very", "1"], ["bad", "0"]]
+
+
+def test_a_first_row_that_has_those_numbers_may_be_a_header(tmp_path):
+    with pytest.raises(ValueError, match=r"may be a header with the column '2'.*or to 0"):
+        read(tmp_path, "2\tgood\n3\tbad\n", columns={"text": "2"})
+    assert read(tmp_path, "1\t2\n2\t1\n", columns=BY_NUMBER, header_line=0) == [["2", "1"], ["1", "2"]]
+    with pytest.raises(ValueError, match=r"no header, so set data\.text_column and data\.label_column"):
+        read(tmp_path, "1\tgood\n", header_line=0)
 
 
 def test_tabs_that_fit_with_and_without_quoting_must_be_settled(tmp_path):
@@ -151,7 +186,7 @@ def test_a_guessed_encoding_is_said_once_and_can_be_overridden(tmp_path, caplog)
     assert read(tmp_path, saved().encode("cp1252"), "western.csv") == ROWS
     contents = "text,label\nčaj,1\n".encode("cp1250")
     assert read(tmp_path, contents) == [["èaj", "1"]]
-    assert caplog.text.count("read as Windows-1252. If 'èaj,1' is wrong") == 1
+    assert caplog.text.count("a.csv is not UTF-8, so it is read as Windows-1252") == 1
     assert read(tmp_path, contents, encoding="cp1250") == [["čaj", "1"]]
 
 
@@ -205,9 +240,7 @@ def test_a_5_mb_cell_leaves_the_csv_modules_limit_as_it_was(tmp_path):
         ('text,label\na,1\n"open,2\nb,3\n', "Line 3 .* not closed"),
         ('text,label\n"a "b" c",1\n', "Line 2 .* not closed"),
         ('text\tlabel\n"a" b\t1\nc\n', "Line 2 .* not closed"),
-        (("text,label\n" + "Длинный документ,1\n" * 9).encode("cp1251"), "not utf-8 text at line 2.*data.encoding"),
-        ("text,label\ndéjà,1\n".encode() + "déjà,2\n".encode("cp1252"), "not utf-8 text at line 3"),
-        ("text,label\ndéjà,1\n".encode("cp1252") + "déjà,2\n".encode(), "not utf-8 text at line 2"),
+        ("text,label\na,1\nこれは報告です,2\n".encode("cp932"), "not utf-8 text at line 3.*data.encoding"),
     ],
 )
 def test_an_ambiguous_table_gets_its_cause_and_line(contents, message, tmp_path):

@@ -192,7 +192,7 @@ def test_a_reranker_orders_the_best_by_its_own_scores(model, corpus, tmp_path):
         (["--query", "a", "--passage_tokens", "9"], "does nothing without --passages"),
         (["--query", "a", "--passages", "--pooling", "first"], "Set --pooling to mean"),
         (["--query", "a", "--passages", "--passage_tokens", "99"], "Lower --passage_tokens"),
-        (["--query", "a", "--output", "CORPUS/run.trec"], "would join the corpus"),
+        (["--query", "a", "--output", "CORPUS/run.trec"], "would become a part of it"),
     ],
 )
 def test_mistakes(model, corpus, capsys, flags, message):

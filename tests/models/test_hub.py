@@ -21,10 +21,10 @@ def hub(monkeypatch, tmp_path):
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_HEAD(self):
             name = self.path.rpartition("/")[2]
-            status = server.answers.pop(0) if server.answers and name != "config.json" else 200
+            status = server.answers.pop(0) if server.answers and name == "generation_config.json" else 200
             if status == "silence":
                 return self.rfile.read(1)  # until the client is gone
-            body = json.dumps(FILES[name]).encode()
+            status, body = status if name in FILES else 404, json.dumps(FILES.get(name)).encode()
             self.send_response(status)
             headers = {"X-Repo-Commit": "a" * 40, "ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body)}
             for key, value in headers.items():
@@ -64,6 +64,6 @@ def test_no_answer_is_not_taken_for_no_file(hub, answer, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
     monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.05)
     hub.answers = [answer] * 99
-    with pytest.raises(ValueError, match=r"did not say whether someone/led has a generation_config\.json"):
+    with pytest.raises(ValueError, match="hub did not give it.*HF_HUB_OFFLINE"):
         LEDConfig.read(Source("someone/led"))
     assert len(hub.answers) < 98

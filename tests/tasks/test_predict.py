@@ -58,7 +58,7 @@ def test_an_embedding_ignores_padding(home, capsys, pooling):
         (["--model=start"], "no task's head"),
         (["--data=body.csv"], "only ['body']. Set --text_column"),
         (["--data=broken.csv"], "Line 3 of broken.csv"),
-        (["--output=test.csv", "--data=test.csv"], "is the data file"),
+        (["--output=test.csv", "--data=test.csv"], "is the data in"),
         (["--output=out.parquet"], "does not write .parquet"),
         (["--output=run/model/task.json"], "a part of the model"),
         (["--question_column=q"], "not for this model"),

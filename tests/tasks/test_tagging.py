@@ -222,7 +222,7 @@ def test_marked_documents_join_their_sentences_but_no_entities(tmp_path):
         ("a.conll", "a X B-NP O\nb X O O\nNew York X B-NP B-LOC\n", "Line 3 of .* has 5 columns"),
         ("a.conll", "1\ta\tDET\t_\n2\tb\tNOUN\t_\n", "none holds entity tags"),
         ("a.jsonl", '{"tokens": "a b", "tags": ["O"]}', "no list as its tokens"),
-        ("a.conll", "Ann\tB-PER\n", "line 1 of .*train.conll has the label 'B-LOC', which training has not seen"),
+        ("a.conll", "Ann\tB-PER\n", "line 1 of .*train.conll has the label 'LOC', which training has not seen"),
     ],
 )
 def test_a_bad_file_gets_its_line(home, tmp_path, name, contents, message):

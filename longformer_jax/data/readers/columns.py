@@ -3,14 +3,27 @@
 import re
 import string
 from collections.abc import Mapping, Sequence
+from typing import Self
 
-from longformer_jax.errors import UsageError, option
+from longformer_jax.data.readers.files import NoDocumentError
+from longformer_jax.errors import option
 
-Names = str | tuple[str, ...]  # a column's name, or its usual names in order of preference
+Names = str | tuple[str, ...]  # a column's name, or its usual names
 Columns = Mapping[str, Names]  # by role, such as "text". A role of several words has no option.
 
 _MOST_LISTED = 20
 _OPTION = re.compile(r"((?:ending|option|choice|candidate|answer|sol|op)[ _.-]?)(\d\d?|[a-z])|()([a-z])")
+
+
+class Preferring(tuple[str, ...]):
+    """Names of which the others count only in a table that has none of the `first`."""
+
+    first: tuple[str, ...]
+
+    def __new__(cls, first: tuple[str, ...], others: tuple[str, ...] = ()) -> Self:
+        names = super().__new__(cls, dict.fromkeys((*first, *others)))
+        names.first = getattr(first, "first", first)
+        return names
 
 
 def plain(name: str) -> str:
@@ -20,6 +33,8 @@ def plain(name: str) -> str:
 
 def find_columns(role: str, names: Names, found: Sequence[str]) -> list[int]:
     """Those that may hold this role, the likeliest first."""
+    if isinstance(names, Preferring) and (first := find_columns(role, names.first, found)):
+        return first
     places = []
     for name in (names,) if isinstance(names, str) else names:
         exact = [number for number, column in enumerate(found) if column == name]
@@ -55,4 +70,4 @@ def require_columns(required: Columns, found: Sequence[str], origin: str, other_
             listed = ", ".join(repr(column[:40]) for column in found[:_MOST_LISTED])
             more = ", ..." if len(found) > _MOST_LISTED else ""
             cure = f"Set {option(role + '_column')}" if role.isidentifier() else f"Give that name to the {role}"
-            raise UsageError(f"{origin} has no column {wanted}, only [{listed}{more}]. {cure}{other_cure}.")
+            raise NoDocumentError(f"{origin} has no column {wanted}, only [{listed}{more}]. {cure}{other_cure}.")

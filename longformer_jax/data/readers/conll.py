@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from longformer_jax.data.entities import marks_entities, usual_spellings
+from longformer_jax.data.entities import check_one_tag, marks_entities, usual_spellings
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.readers import files as text_files
 from longformer_jax.data.readers.columns import Names, find_columns, plain
@@ -126,6 +126,8 @@ def _check(line: Line, form: Format, path: Path) -> None:
                 f"Line {line.number} of {path} has no {what} in column {column}. "
                 f"Complete it, or set {option(role + '_column')}."
             )
+    if form.tags:
+        check_one_tag(line.cells[form.tags - 1], f"Line {line.number} of {path}")
     if not line.tabbed and len(line.cells) != form.width:
         raise UsageError(
             f"Line {line.number} of {path} has {len(line.cells)} columns, and most have {form.width}. "

@@ -2,28 +2,26 @@
 
 import csv
 import itertools
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from longformer_jax.data.readers import files as text_files
-from longformer_jax.data.readers.columns import Columns, find_columns, has_columns, require_columns
+from longformer_jax.data.readers.columns import Columns, find_columns, has_columns, plain, require_columns
 from longformer_jax.data.readers.files import BOM, read_lines
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, first_line, option
-
-logger = logging.getLogger(__name__)
-
 
 Records = Iterator[tuple[str, Sequence[str], Sequence[Any]]]  # each with its place, its columns' names and its values
 
 SEMICOLONS = "CSV with semicolons"
 _ONE_COLUMN = "\x1f"  # a delimiter that no text has
 _FORMATS = {",": "CSV", ";": SEMICOLONS, "\t": "TSV", "|": "CSV with |", _ONE_COLUMN: "one column"}
+_BY_RARITY = f"\t;|,{_ONE_COLUMN}"  # inside a text
 _LINES_SEARCHED = 50
 _LONGEST_HEADER = 100_000
 _COMMON_NAMES = {"other": ("id", "_id", "label", "title")}
+_HEADER_WORDS = {"id", "label", "title", "text", "sentence", "question", "query", "context", "document", "summary"}
 
 
 class _MalformedError(UsageError):
@@ -33,7 +31,7 @@ class _MalformedError(UsageError):
 class _Line(NamedTuple):
     """One way to read a line near the top, which may be the header."""
 
-    number: int
+    number: int  # 0 stands for a header that is not there
     cells: list[str]  # up to the last that is filled
     delimiter: str = _ONE_COLUMN
     spaced: bool = False  # a space follows each delimiter, as in a sentence or a file that was typed
@@ -54,10 +52,10 @@ def read_delimited(path: Path, data: Dataset, required: Columns) -> tuple[str, R
         quoting = quoted is not None or unquoted is None
         if None not in (quoted, unquoted) and quoted != unquoted:
             doubt = f"{path} has {quoted} rows if a cell may be in quotation marks, and {unquoted} if those are text."
-            if header.delimiter == "\t":
+            if not data.is_verified:
                 raise UsageError(f"{doubt} Set {option('quoting')} to true or false.")
-            logger.warning("%s The first is taken; %s changes that.", doubt, option("quoting"))
     name = f"{_FORMATS[header.delimiter]}{' without quoting' * (quoting is False)}"
+    name += " with no header" * (not header.number)
     return name + f" under line {header.number}" * (header.number > 1), records(quoting is not False)
 
 
@@ -65,7 +63,7 @@ def read_spreadsheet(path: Path, data: Dataset, required: Columns) -> tuple[str,
     import python_calamine as calamine
 
     try:
-        with calamine.load_workbook(path) as book:
+        with path.open("rb") as file, calamine.load_workbook(file) as book:
             shown = [x.name for x in book.sheets_metadata if x.visible == calamine.SheetVisibleEnum.Visible]
             names = [x for x in book.sheet_names if x == data.subset] or shown
             sheets = {x: book.get_sheet_by_name(x).to_python(skip_empty_area=False) for x in names}
@@ -79,7 +77,7 @@ def read_spreadsheet(path: Path, data: Dataset, required: Columns) -> tuple[str,
     top = [_Line(number, _filled(cells)) for number, cells in rows[: (data.header_line or 0) + _LINES_SEARCHED]]
     if (header := _find_header(top, path, data, required)) is None:
         return "an empty file", iter(())
-    titles = [line.cells for line in top[: header.number - 1]]
+    titles = [line.cells for line in top[: max(0, header.number - 1)]]
     below = ((number, cells if any(cells) else []) for number, cells in rows[header.number :])
     return f"the sheet {fitting[0]!r}", _under(
         header, (x for x in below if _filled(x[1]) not in titles), "Row", str(path)
@@ -116,6 +114,8 @@ def _top_lines(path: Path, data: Dataset) -> list[_Line]:
 
 def _find_header(lines: list[_Line], path: Path, data: Dataset, required: Columns) -> _Line | None:
     """The line that names the required columns, which also shows the delimiter. What is above it must be a title."""
+    if by_number := _numbered_header(lines, path, data, required):
+        return by_number
     blank = {line.number for line in lines} - {line.number for line in lines if line.cells}
     candidates = [line for line in lines if line.cells and data.header_line in (None, line.number)]
 
@@ -152,6 +152,37 @@ def _find_header(lines: list[_Line], path: Path, data: Dataset, required: Column
     return best
 
 
+def _numbered_header(lines: list[_Line], path: Path, data: Dataset, required: Columns) -> _Line | None:
+    """Where columns are given by their numbers from 1, those numbers as a header."""
+    given = [names for names in required.values() if isinstance(names, str) and names.isdecimal()]
+    if not (filled := [line for line in lines if line.cells]) or not (given or data.header_line == 0):
+        return None
+    top = [line for line in filled if line.number == (data.header_line or filled[0].number)]
+    named = next((line for line in top if given and {*given} <= {*line.cells}), None)
+    if named and data.header_line != 0:  # pandas calls its columns 0, 1 and so on
+        counts = [list(map(str, range(first, first + len(named.cells) - (not named.cells[0])))) for first in (0, 1)]
+        if (
+            data.header_line
+            or [*filter(None, named.cells)] in counts
+            or not all(0 < int(x) <= len(named.cells) for x in given)
+        ):
+            return None
+        raise UsageError(
+            f"Line {named.number} of {path} may be a header with the column {given[0]!r}. "
+            f"Set {option('header_line')} to {named.number}, or to 0 for no header."
+        )
+    wide = [line for line in top if len(line.cells) >= max(map(int, given), default=1)]
+    if len(given) < len(required) or not wide or "0" in given:
+        if data.header_line != 0:
+            return None
+        options = " and ".join(option(f"{role}_column") for role in required)
+        raise UsageError(f"{path} has no header, so set {options} to the number of one of its columns, from 1.")
+    first = min(wide, key=lambda line: _BY_RARITY.index(line.delimiter))
+    looks_so = _HEADER_WORDS & set(map(plain, first.cells)) and not any(map(str.isdecimal, first.cells))
+    is_header = data.header_line or (data.header_line is None and looks_so)
+    return _Line(first.number if is_header else 0, [str(n + 1) for n in range(len(first.cells))], first.delimiter)
+
+
 def _known(line: _Line, required: Columns) -> int:
     return len({at for role, x in {**_COMMON_NAMES, **required}.items() for at in find_columns(role, x, line.cells)})
 
@@ -161,7 +192,8 @@ def _under(header: _Line, rows: Iterable[tuple[int, list[str]]], unit: str, orig
     names, width, folded = header.cells, len(header.cells), sorted(map(str.casefold, header.cells))
     for number, cells in rows:
         filled = _filled(cells)
-        if width > 1 and filled[:1] and filled[-1].casefold() in folded and sorted(map(str.casefold, filled)) == folded:
+        may_repeat = width > 1 and header.number and filled and filled[-1].casefold() in folded
+        if may_repeat and sorted(map(str.casefold, filled)) == folded:
             names = filled
         elif filled or (width == 1 and cells == [""]):  # an empty text is written as "", and a blank line has no cell
             if not len(filled) <= width <= len(cells):

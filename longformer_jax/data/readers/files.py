@@ -5,7 +5,6 @@ import functools
 import io
 import logging
 import lzma
-import math
 import re
 import zipfile
 import zlib
@@ -13,8 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-import charset_normalizer
-import filetype
+import chardet
 import fsspec
 import numpy as np
 
@@ -23,31 +21,33 @@ from longformer_jax.errors import UsageError, option
 logger = logging.getLogger(__name__)
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
-_ARCHIVES = (*COMPRESSIONS, ".tar", ".7z", ".rar", ".zst")
-_ADDED_BY_MACOS = re.compile(r"^__MACOSX/|(^|/)\.DS_Store$")
-
-
+ARCHIVES = (".tar", ".tgz", ".7z", ".rar", ".zst")
 BOM = "\N{BYTE ORDER MARK}"
 LONGEST_RECORD = 50_000_000  # characters in a row of a table; a long novel has 3 million
+
+_ADDED_BY_MACOS = re.compile(r"^__MACOSX/|(^|/)\.DS_Store$")
+# With more code pages to choose from, a short Western file is often taken for another's.
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252")
 _BLOCK = 2**20
 _SAMPLE_BYTES = 2**20
-_MOST_CHAOS = 0.2  # charset_normalizer's own limit for text that makes sense
+
+
+class NoDocumentError(UsageError):
+    """A file holds something else than what is asked of it. In a folder of documents, it is skipped."""
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    packing = _packing(path)
-    if packing is None and path.suffix.lower() in COMPRESSIONS and path.stat().st_size:
-        raise UsageError(f"{path} is not a {path.suffix} file. Fetch it again, or rename it if it is plain text.")
+    packing = COMPRESSIONS.get(path.suffix.lower())
     try:
-        if packing == ".zip":
+        if packing == "zip":
             archive = fsspec.filesystem("zip", fo=str(path), skip_instance_cache=True)
             names = [name for name in archive.find("") if not _ADDED_BY_MACOS.search(name)]
             if len(names) != 1:
                 raise UsageError(f"{path} holds {len(names)} files ({', '.join(names[:3])}). Give one file.")
             opened = archive.open(names[0])
         else:
-            opened = fsspec.filesystem("file").open(str(path), compression=COMPRESSIONS.get(packing or ""))
+            opened = fsspec.filesystem("file").open(str(path), compression=packing)
         with opened as file:
             yield file
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
@@ -59,19 +59,15 @@ def read_bytes(path: Path) -> np.ndarray:
     if not path.is_file():
         problem = "is a folder" if path.is_dir() else "is not a regular file" if path.exists() else "does not exist"
         raise UsageError(f"{path} {problem}. Give the path of one file: plain, .gz or .zip.")
+    *inner, last = ["", "", *map(str.lower, path.suffixes)]
+    if last in ARCHIVES or (last in COMPRESSIONS and inner[-1] in (*ARCHIVES, *COMPRESSIONS)):
+        raise UsageError(f"{path} is an archive, whose bytes are not its text's. Unpack it and give the file inside.")
     with open_bytes(path) as file:
-        is_mapped = path.stat().st_size and _packing(path) not in COMPRESSIONS
+        is_mapped = path.stat().st_size and last not in COMPRESSIONS
         contents = np.memmap(path, np.uint8, mode="r") if is_mapped else np.frombuffer(file.read(), np.uint8)
     if not len(contents):
         raise UsageError(f"{path} is empty. Give a file with text in it.")
-    if packing := _packing(contents[:512].tobytes()):  # modelling its bytes would give a figure that means nothing
-        raise UsageError(f"{path} holds a {packing} archive. Unpack it and give the file inside.")
     return contents
-
-
-def _packing(file: Path | bytes) -> str | None:
-    kind = filetype.archive_match(file)
-    return f".{kind.extension}" if kind and f".{kind.extension}" in _ARCHIVES else None
 
 
 def read_text(path: Path, encoding: str | None, newline: str | None = None, most: int = 0) -> Iterator[str]:
@@ -79,20 +75,24 @@ def read_text(path: Path, encoding: str | None, newline: str | None = None, most
     line = 1
     with open_bytes(path) as file:
         if encoding is None:
-            encoding = _encoding_of(path, file.read(_SAMPLE_BYTES))
+            encoding = _encoding_of(path, file.read(_SAMPLE_BYTES) + file.readline(_SAMPLE_BYTES))  # whole characters
             file.seek(0)
         try:
             text = io.TextIOWrapper(file, encoding, newline=newline)
             for number, block in enumerate(iter(lambda: text.readline(most or _BLOCK), "")):
                 if "\0" in block:
-                    raise UsageError(
-                        f"{path} has NUL bytes, so it is not text. If it is UTF-16, set {option('encoding')}."
-                    )
+                    raise _not_text(path)
                 yield block if number else block.removeprefix(BOM)
                 line += block.endswith("\n")
         except (LookupError, TypeError):
             raise UsageError(f"{encoding!r} is not an encoding. Use a name such as utf-8 or cp1252.") from None
         except UnicodeError as error:
+            if (
+                isinstance(error, UnicodeDecodeError)
+                and not error.encoding.startswith("utf-16")
+                and b"\0" in error.object
+            ):
+                raise _not_text(path) from None
             line += error.object[: error.start].count(b"\n") if isinstance(error, UnicodeDecodeError) else 0
             raise UsageError(
                 f"{path} is not {encoding} text at line {line}. Set {option('encoding')}, for example to cp1252."
@@ -112,18 +112,13 @@ def too_long(place: str) -> str:
 
 @functools.lru_cache(maxsize=1)  # a file is read several times in a row
 def _encoding_of(path: Path, sample: bytes) -> str:
-    """Valid Unicode is taken however odd its text, so the library's limit applies to Windows-1252 alone."""
-    if len(sample) == _SAMPLE_BYTES:  # it must not end inside a character
-        sample = sample[: next((end for end in range(len(sample), 0, -4) if sample[end - 2 : end].isascii()), 0)]
-    readings = charset_normalizer.from_bytes(
-        sample, cp_isolation=["utf_8", "utf_16", "utf_32", "cp1252"], threshold=math.inf, preemptive_behaviour=False
-    )
-    best = min(readings, key=lambda reading: reading.encoding == "cp1252", default=None)
-    if best is None:
+    found = chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS, no_match_encoding=None)
+    if (encoding := found["encoding"]) in (None, "ascii"):
         return "utf-8"  # whose error gives the line
-    if best.encoding == "cp1252":
-        if best.chaos >= _MOST_CHAOS or not sample.decode(errors="ignore").isascii():  # or it is damaged UTF-8
-            return "utf-8"
-        word = next((word[:40] for word in str(best).split() if not word.isascii()), "")
-        logger.warning("%s is not UTF-8, so it is read as Windows-1252. If %r is wrong, name its encoding.", path, word)
-    return best.encoding.replace("_", "-")
+    if not encoding.lower().startswith("utf"):
+        logger.warning("%s is not UTF-8, so it is read as %s. If it is another, name its encoding.", path, encoding)
+    return encoding
+
+
+def _not_text(path: Path) -> NoDocumentError:
+    return NoDocumentError(f"{path} has NUL bytes, so it is not text. If it is UTF-16, set {option('encoding')}.")

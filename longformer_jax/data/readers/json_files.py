@@ -178,7 +178,7 @@ def _flattened(record: Any, place: str, required: Columns, inherited: JsonDict) 
         (names,) = required.values()
         record = {names if isinstance(names, str) else names[0]: record}
     if not isinstance(record, dict):
-        raise UsageError(f"{place} is not a JSON object. Give each record named fields.")
+        raise text_files.NoDocumentError(f"{place} is not a JSON object. Give each record named fields.")
     record = inherited | record | ({"answers": []} if record.get("is_impossible") is True else {})
     if (key := _nested_key(record, required)) is None:
         if _has_iterator(record):

@@ -2,13 +2,13 @@
 
 import dataclasses
 import itertools
-import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
+from longformer_jax.data.labels import decimal_in
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.files import read_lines
 from longformer_jax.data.readers.locations import Dataset, table_kind
@@ -30,7 +30,7 @@ _QRELS_COLUMNS = {
     "relevance score": TABLE_COLUMNS["score"],
 }
 _VALIDATION = ("validation", "dev", "valid", "val")
-_NO_HEADER = re.compile(r"(\S+)\s+(?:(?:0|Q0)\s+)?(\S+)\s+(-?\d+(?:\.\d*)?)")  # TREC's qrels, or BEIR's columns alone
+_NO_HEADER = re.compile(r"(\S+)\s+(?:(?:0|Q0)\s+)?(\S+)\s+(-?\d+(?:[.,]\d*)?)")  # TREC's qrels, or BEIR's columns alone
 
 
 class Collection(NamedTuple):
@@ -39,6 +39,7 @@ class Collection(NamedTuple):
     documents: Callable[[], Iterator[Example]]  # streamed, as a corpus may not fit in memory
     queries: list[Example]  # each has its grades, by document id, as its answer
     origin: str  # of the documents
+    shares_ids: bool = False  # whether a document with a query's id is that query's own copy
 
 
 def read_collection(data: Dataset, settings: Settings, tally: Tally) -> Collection:
@@ -93,10 +94,10 @@ def _part(data: Dataset, name: str) -> Dataset:
 
 
 def _columns(usual: Columns, required: tuple[str, ...], settings: Settings) -> tuple[Columns, Columns]:
-    """A column that the user has named must be there."""
+    """A column that the user has named must be there. An empty name leaves an optional one out."""
     named = {role: str(name) for role in usual if (name := settings.get(f"{role}_column")) is not None}
-    needed = {role: usual[role] for role in required} | named
-    return needed, {role: names for role, names in usual.items() if role not in needed}
+    needed = {role: usual[role] for role in required} | {role: name for role, name in named.items() if name}
+    return needed, {role: names for role, names in usual.items() if role not in needed | named}
 
 
 def _with_ids(data: Dataset, names: tuple[str, ...], settings: Settings, tally: Tally, what: str) -> Iterator[Example]:
@@ -116,17 +117,15 @@ def _with_ids(data: Dataset, names: tuple[str, ...], settings: Settings, tally: 
 
 
 def _id(value: Any, place: str, role: str) -> str:
+    value = value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
     if not (text := text_in(value, place, role).strip()):
         raise UsageError(f"{place} has no {role}. Give it one, or take the row out.")
     return text
 
 
 def _grade(value: Any, place: str) -> float:
-    try:
-        grade = float({"true": 1, "false": 0}.get(text := str(value).strip().lower(), text))
-    except ValueError:
-        grade = math.nan
-    if not math.isfinite(grade):
+    text = str(value).strip().lower()
+    if (grade := decimal_in({"true": "1", "false": "0"}.get(text, text))) is None:
         raise UsageError(f"{place} has the score {value!r:.40}. Give a number: above 0 if the document is relevant.")
     return grade
 
@@ -144,18 +143,22 @@ def _read_beir(data: Dataset, settings: Settings, tally: Tally) -> Collection:
         if grades.setdefault(query, {}).setdefault(document, grade) != grade:
             raise UsageError(f"{place} gives {document!r} another score than an earlier line does. Keep one.")
         places.setdefault(document, place)
-    origin = _part(data, "corpus").path
+    origin, before = _part(data, "corpus").path, tally.counts.copy()
 
     def documents() -> Iterator[Example]:
-        unseen = dict(places)
-        for document in read_corpus(data, settings, own := Tally(quiet=True)):
+        unseen, tally.counts = dict(places), before.copy()  # it may be read several times
+        for document in read_corpus(data, settings, tally):
             unseen.pop(document.id, None)
             yield document
-        tally.counts |= own.counts
-        for id, place in unseen.items():
-            raise UsageError(f"{place} names the document {id!r}, which {origin} lacks. Add it, or take the line out.")
+        if unseen:
+            id, place = next(iter(unseen.items()))
+            first = f"{place} names the document {id!r}, which {origin} lacks."
+            if len(unseen) == len(places):
+                raise UsageError(f"{first} So it does all the others: check that the ids are the corpus's.")
+            tally.say(f"{first} Such documents count as missed: {len(unseen):,}.")
 
-    return Collection(documents, [dataclasses.replace(queries[id], answer=x) for id, x in grades.items()], origin)
+    judged = [dataclasses.replace(queries[id], answer=own) for id, own in grades.items()]
+    return Collection(documents, judged, origin, shares_ids=True)
 
 
 def _judgements(path: Path, encoding: str | None, tally: Tally) -> Iterator[tuple[str, str, str, float]]:
@@ -166,7 +169,7 @@ def _judgements(path: Path, encoding: str | None, tally: Tally) -> Iterator[tupl
             for number, line in itertools.chain(top, lines):
                 if not (match := _NO_HEADER.fullmatch(line)):
                     raise UsageError(f"Line {number} of {path} is not a query's id, a document's and a score. Mend it.")
-                yield f"Line {number} of {path}", match[1], match[2], float(match[3])
+                yield f"Line {number} of {path}", match[1], match[2], _grade(match[3], f"Line {number} of {path}")
             return
     for row in read_rows(Dataset(str(path), encoding, format="table"), _QRELS_COLUMNS, {}, tally):
         query, document = (_id(row.values[role], row.place, role) for role in ("query id", "document id"))

@@ -1,12 +1,14 @@
 """What a data path names: a file, a folder of files, or a dataset on the hub."""
 
 import dataclasses
+import mimetypes
+import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from longformer_jax.data.readers.files import COMPRESSIONS
+from longformer_jax.data.readers.files import ARCHIVES, COMPRESSIONS
 from longformer_jax.errors import UsageError, one_of, option, whole_number
 from longformer_jax.files import could_be_on_hub
 
@@ -18,12 +20,16 @@ TABLE_KINDS = {
 }
 FORMATS = ("table", "text", "conll")
 # Read as text, these would train on their markup or their packing.
-_REFUSED = (".arrow", ".pdf", ".docx", ".zip", ".tar", ".tgz", ".zst", ".7z")
+_REFUSED = (".arrow", ".pdf", ".doc", ".docx", ".pptx", ".odt", ".epub", ".zip", *ARCHIVES)
 
 
 @dataclasses.dataclass(frozen=True)
 class Dataset:
-    """Where data is, and the options that settle how to read it."""
+    """Where data is, and the options that settle how to read it.
+
+    What `is_verified` belongs to a resumed run, whose fingerprint tells whether it is read as before. A doubt about it
+    is therefore settled by the first reading.
+    """
 
     path: str
     encoding: str | None = None
@@ -32,32 +38,41 @@ class Dataset:
     format: str | None = None
     header_line: int | None = None
     quoting: bool | None = None
+    is_verified: bool = False
 
     def __post_init__(self) -> None:
         for name, value in dataclasses.asdict(self).items():
-            if name not in ("header_line", "quoting") and value is not None and not (isinstance(value, str) and value):
+            is_text = name not in ("header_line", "quoting", "is_verified", "split_special_tokens")
+            if is_text and value is not None and not (isinstance(value, str) and value):
                 raise UsageError(f"{option(name)} must be a piece of text, not {value!r}.")
         one_of(option("format"), self.format, (None, *FORMATS))
         one_of(option("quoting"), self.quoting, (None, True, False))
         if self.header_line is not None:
-            whole_number(option("header_line"), self.header_line, 1)
+            whole_number(option("header_line"), self.header_line, 0)
 
     @classmethod
-    def with_options(cls, options: Mapping[str, Any], path: str, split: str) -> Self:
+    def with_options(cls, options: Mapping[str, Any], path: str, split: str, is_verified: bool = False) -> Self:
         """`options` may hold other things too, and None keeps a default."""
         given: dict[str, Any] = {
             x.name: options[x.name] for x in dataclasses.fields(cls) if options.get(x.name) is not None
         }
-        given |= {"path": path, "split": split}
+        given |= {"path": path, "split": split, "is_verified": is_verified}
         return cls(**given)
 
     def files(self) -> list[Path]:
         """Empty for a hub dataset."""
         return find_files(self.path)
 
-    def name_of(self, file: Path) -> str:
+    def left_out(self) -> list[Path]:
+        """What a folder holds besides, such as images."""
         root = Path(self.path).expanduser()
-        return file.name if file == root else file.relative_to(root).as_posix()
+        return [file for file in _visible_files(root, set()) if not _may_be_data(file)] if root.is_dir() else []
+
+    def name_of(self, file: Path) -> str:
+        """A byte that is not UTF-8 is written as its code."""
+        root = Path(self.path).expanduser()
+        name = file.name if file == root else file.relative_to(root).as_posix()
+        return os.fsencode(name).decode(errors="backslashreplace")
 
 
 READING_OPTIONS = ("encoding", "subset", "format", "header_line", "quoting")
@@ -68,9 +83,11 @@ def find_files(name: str) -> list[Path]:
     if path.is_file():
         return [path]
     if path.is_dir():
-        if files := list(_visible_files(path, set())):
+        held = list(_visible_files(path, set()))
+        if files := list(filter(_may_be_data, held)):
             return files
-        raise UsageError(f"{path} holds no files. Give a folder with text, CSV, JSON Lines or Parquet files.")
+        what = f"only files like {held[0].name}" if held else "no files"
+        raise UsageError(f"{path} holds {what}. Give a folder with text, CSV, JSON Lines or Parquet files.")
     if could_be_on_hub(name) and path.suffix.lower() not in (*TABLE_KINDS, *_REFUSED, *COMPRESSIONS, ".txt", ".conll"):
         return []
     problem = "is not a regular file" if path.exists() else "does not exist"
@@ -78,12 +95,22 @@ def find_files(name: str) -> list[Path]:
 
 
 def table_kind(path: Path) -> str | None:
-    """By the suffix that names the format, past a compression's suffix or a shard's number. None for other text."""
-    suffixes = (suffix.lower() for suffix in reversed(path.suffixes))
-    suffix = next((x for x in suffixes if x not in COMPRESSIONS and not x[1:].isdigit()), path.suffix.lower())
-    if suffix in _REFUSED:
+    """None for other text."""
+    if (suffix := _format_suffix(path)) in _REFUSED:
         raise UsageError(f"{path} is a {suffix} file. Give the documents as text, CSV, JSON Lines or Parquet.")
     return TABLE_KINDS.get(suffix)
+
+
+def _format_suffix(path: Path) -> str:
+    """Past a compression's suffix or a shard's number."""
+    suffixes = (suffix.lower() for suffix in reversed(path.suffixes))
+    return next((x for x in suffixes if x not in COMPRESSIONS and not x[1:].isdigit()), path.suffix.lower())
+
+
+def _may_be_data(path: Path) -> bool:
+    suffix = _format_suffix(path)
+    is_media = mimetypes.types_map.get(suffix, "").startswith(("image/", "audio/"))
+    return path.is_file() and not (is_media or suffix in _REFUSED)
 
 
 def check_apart(path: str, split: str, eval_path: str | None, eval_split: str) -> None:
@@ -113,8 +140,8 @@ def _visible_files(folder: Path, visited: set[Path]) -> Iterator[Path]:
     visited.add(folder.resolve())
     for path in sorted(x for x in folder.iterdir() if not re.match(r"\.|~\$|Thumbs\.db$|desktop\.ini$", x.name)):
         if not path.is_dir():
-            if not path.is_file():
-                raise UsageError(f"{path} is a broken link or not a regular file. Take it out of the folder.")
+            if not path.exists() and _format_suffix(path) in TABLE_KINDS:  # a shard that was not fetched
+                raise UsageError(f"{path} is a broken link. Mend it, or take it out of the folder.")
             yield path
         elif path.resolve() not in visited:
             yield from _visible_files(path, visited)

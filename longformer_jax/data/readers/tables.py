@@ -1,23 +1,30 @@
 """Streams the rows of a table, or of a folder of documents, and says what was read."""
 
+import contextlib
 import functools
-import glob
+import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.readers import files as text_files
 from longformer_jax.data.readers.columns import Columns, find_columns, option_columns, plain, require_columns
 from longformer_jax.data.readers.delimited import Records, is_table, read_delimited, read_spreadsheet
+from longformer_jax.data.readers.files import NoDocumentError
 from longformer_jax.data.readers.json_files import read_json_file
 from longformer_jax.data.readers.locations import Dataset, table_kind
 from longformer_jax.errors import UsageError, first_line, option
 from longformer_jax.files import JsonDict
 
+Item = TypeVar("Item")
+
 ID_NAMES = ("id", "_id")
 _EXACT = ("", "JSON", "Parquet", "a hub dataset")  # where a line break does not depend on who saved the file
+_ABOUT_A_FOLDER = re.compile("readme|licen[cs]e|copying|notice", re.IGNORECASE)
+_MOST_NAMED = 5
+_PARQUET_ROWS = 256  # at a time
 _LIKE_AN_ID = re.compile(r"(.*[ _-]|doc|document|q|p|g?u{0,2})id", re.IGNORECASE)
 
 
@@ -34,10 +41,9 @@ def read_rows(data: Dataset, required: Columns, optional: Columns, tally: Tally,
     formats: dict[str, None] = {}
     first, count = None, 0
     try:
-        for origin, (form, records) in _parts(data, required, tally):
-            for row in select(records, required, optional, origin, tally, form, gaps):
-                first, formats[form], count = first or row, None, count + 1
-                yield row
+        for row in _rows(data, required, optional, tally, gaps):
+            first, formats[row.format], count = first or row, None, count + 1
+            yield row
     except Exception:
         first = None
         raise
@@ -56,6 +62,7 @@ def select(
     tally: Tally,
     form: str = "",
     gaps: bool = False,
+    takes_first: bool = False,
 ) -> Iterator[Row]:
     @functools.lru_cache(maxsize=16)
     def find(names: tuple[str, ...]) -> tuple[dict[str, list[int]], dict[str, str]]:
@@ -65,10 +72,11 @@ def select(
             if len(own) > 1 and not (role == "choices" and own == option_columns(names)):
                 if plain(found[0]) == plain(found[1]):
                     raise UsageError(f"{origin} has 2 columns named {plain(found[0])!r}. Rename all but one.")
-                tally.say(
-                    f"{origin} has the columns {found}. The first is the {role}; "
-                    f"{option(role + '_column')} changes that."
-                )
+                if not takes_first:
+                    cure = f"Set {option(role + '_column')} to one" if role.isidentifier() else "Rename all but one"
+                    raise UsageError(
+                        f"{origin} has the columns {' and '.join(map(repr, found))} for the {role}. {cure}."
+                    )
                 del own[1:]
         if places.get("id") == [] and (alike := next(filter(_LIKE_AN_ID.fullmatch, names), None)):
             tally.say(
@@ -100,31 +108,65 @@ def has_label_folders(data: Dataset, required: Columns) -> bool:
     """Whether it is a folder with a subfolder of documents for each label."""
     if required.keys() != {"text", "label"}:
         return False
-    inside = next((file for file in data.files() if "/" in data.name_of(file)), None)
-    return inside is not None and _is_document(inside, data, required)
+    for file in (file for file in data.files() if "/" in data.name_of(file)):
+        with contextlib.suppress(NoDocumentError):
+            return _is_document(file, data, required)
+    return False
 
 
-def _parts(data: Dataset, required: Columns, tally: Tally) -> Iterator[tuple[str, tuple[str, Records]]]:
-    files, labelled = data.files(), has_label_folders(data, required)
-    if not files:
-        yield data.path, ("a hub dataset", numbered(_hub_rows(data), "Row", f" of {data.path}"))
-    for file in files:
-        kind, name = table_kind(file), data.name_of(file)
-        if labelled and (name.startswith("unsup/") or "/" not in name):  # IMDB's reviews that have no label
-            tally.add("files that are in no label's folder, and are left out")
-        elif (labelled or len(required) == 1) and _is_document(file, data, required):
-            yield str(file), ("text", _document(file, data, required))
-        elif kind == "parquet":
-            yield str(file), ("Parquet", numbered(_parquet_rows(file), "Row", f" of {file}"))
+def _rows(data: Dataset, required: Columns, optional: Columns, tally: Tally, gaps: bool) -> Iterator[Row]:
+    def selected(origin: str, form: str, records: Records) -> Iterator[Row]:
+        return select(records, required, optional, origin, tally, form, gaps, data.is_verified)
+
+    def rows_in(file: Path) -> Iterator[Row]:
+        if may_be_documents and _is_document(file, data, required):
+            yield from selected(str(file), "text", _document(file, data, required))
+        elif (kind := table_kind(file)) == "parquet":
+            yield from selected(str(file), "Parquet", numbered(_parquet_rows(file), "Row", f" of {file}"))
         else:
             read = {"json": read_json_file, "spreadsheet": read_spreadsheet}.get(kind or "", read_delimited)
-            yield str(file), read(file, data, required)
+            yield from selected(str(file), *read(file, data, required))
+
+    files, labelled = data.files(), has_label_folders(data, required)
+    if not files:
+        yield from selected(data.path, "a hub dataset", numbered(_hub_rows(data), "Row", f" of {data.path}"))
+    if labelled:  # IMDB has reviews with no label
+        kept = [file for file in files if "/" in (name := data.name_of(file)) and not name.startswith("unsup/")]
+        tally.add("files that are in no label's folder, and are left out", len(files) - len(kept))
+        files = kept
+    may_be_documents = labelled or len(required) == 1
+    yield from from_each(data, files, rows_in, tally, may_be_documents and is_mostly_prose(files, data))
+
+
+def is_mostly_prose(files: Sequence[Path], data: Dataset) -> bool:
+    kinds = [table_kind(file) for file in files if not _ABOUT_A_FOLDER.match(file.name)]
+    return data.format != "table" and 2 * kinds.count(None) >= len(kinds)
+
+
+def from_each(
+    data: Dataset, files: Sequence[Path], read: Callable[[Path], Iterator[Item]], tally: Tally, may_skip: bool
+) -> Iterator[Item]:
+    """Says which of a folder's files are left out. A table without the columns is, only if it `may_skip`."""
+    skipped, errors = data.left_out(), []
+    for file in files:
+        try:
+            start = list(itertools.islice(items := read(file), 1))
+        except NoDocumentError as error:
+            errors.append(error)
+            if len(errors) == len(files) or (table_kind(file) and not may_skip):
+                raise errors[0] if len(errors) == len(files) else error from None
+            skipped.append(file)
+        else:
+            yield from itertools.chain(start, items)
+    if names := sorted(map(data.name_of, skipped)):
+        listed = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        tally.say(f"{data.path}: files that hold no document, and are skipped: {len(names):,} ({listed}).")
 
 
 def _is_document(file: Path, data: Dataset, required: Columns) -> bool:
     if data.format is not None:
         return data.format == "text"
-    names_a_column = data.header_line or any(isinstance(names, str) for names in required.values())
+    names_a_column = data.header_line is not None or any(isinstance(names, str) for names in required.values())
     return not (table_kind(file) or names_a_column or is_table(file, data, required))
 
 
@@ -141,20 +183,25 @@ def _document(file: Path, data: Dataset, required: Columns) -> Records:
 
 def _parquet_rows(path: Path) -> Iterator[JsonDict]:
     import datasets
+    from pyarrow import ArrowException, parquet
 
-    try:
-        if path.stat().st_size:
-            # Unlike load_dataset, this sends no download count over the network.
-            yield from _with_names(datasets.Dataset.from_parquet(glob.escape(str(path.absolute())), streaming=True))
-    except Exception as error:  # datasets passes on the errors of many libraries
-        raise UsageError(f"{path} cannot be read ({first_line(error)}). Fetch it again.") from None
+    with path.open("rb") as file:
+        try:
+            if path.stat().st_size:
+                table = parquet.ParquetFile(file)
+                rows = (row for batch in table.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
+                is_of_datasets = b"huggingface" in (table.schema_arrow.metadata or {})
+                yield from _with_names(rows, is_of_datasets and datasets.Features.from_arrow_schema(table.schema_arrow))
+        except (ArrowException, OSError) as error:
+            raise UsageError(f"{path} cannot be read ({first_line(error)}). Fetch it again.") from None
 
 
 def _hub_rows(data: Dataset) -> Iterator[JsonDict]:
     import datasets
 
     try:
-        yield from _with_names(datasets.load_dataset(data.path, data.subset, split=data.split, streaming=True))
+        dataset = datasets.load_dataset(data.path, data.subset, split=data.split, streaming=True)
+        yield from _with_names(dataset, dataset.features)
     except Exception as error:
         raise UsageError(
             f"{data.path} is not a file or folder here, and the Hugging Face hub did not give it as a dataset "
@@ -162,11 +209,11 @@ def _hub_rows(data: Dataset) -> Iterator[JsonDict]:
         ) from None
 
 
-def _with_names(dataset: Any) -> Iterator[JsonDict]:
+def _with_names(records: Iterable[JsonDict], features: Any) -> Iterator[JsonDict]:
     """A dataset stores a class as a number, and -1 where it is unknown."""
-    features = {column: getattr(kind, "feature", kind) for column, kind in (dataset.features or {}).items()}
+    features = {column: getattr(kind, "feature", kind) for column, kind in (features or {}).items()}
     classes = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "names")}
-    for record in dataset:
+    for record in records:
         for column, names in classes.items():
             value = record[column]
             record[column] = list(map(names.get, value)) if isinstance(value, list) else names.get(value)

@@ -1,8 +1,7 @@
 """LED's config and its generation settings, and how they read and write transformers' files."""
 
 import dataclasses
-import logging
-import re
+import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
@@ -12,23 +11,17 @@ from longformer_jax.layers.config import FORMAT_VERSION, ModelConfig, from_field
 from longformer_jax.models.longformer.config import POOLING_FIELDS, LongformerConfig, PoolingFields
 from longformer_jax.weights.folder import Json
 
-logger = logging.getLogger(__name__)
-
-
 _USUAL_LENGTH = 21
 # Settings of transformers that would change its output, with the values at which they do nothing.
-_UNSUPPORTED = {
-    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "min_p", "top_h")),
-    **dict.fromkeys(("exponential_decay_length_penalty", "force_words_ids", "penalty_alpha", "stop_strings")),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "diversity_penalty", "epsilon_cutoff", "eta_cutoff"), 0),
-    **dict.fromkeys(("encoder_repetition_penalty", "num_beam_groups", "typical_p", "guidance_scale"), 1),
-    **dict.fromkeys(("renormalize_logits", "remove_invalid_values", "token_healing"), False),
-    **{"num_return_sequences": 1, "forced_decoder_ids": None, "max_time": None},
+_ONLY_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
+_NOT_FOLLOWED = {
+    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "force_words_ids", "constraints")),
+    **dict.fromkeys(("stop_strings", "forced_decoder_ids", "max_time", "watermarking_config", "dola_layers")),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
+    **dict.fromkeys(("encoder_repetition_penalty", "num_beam_groups", "guidance_scale"), 1),
+    **dict.fromkeys(("renormalize_logits", "token_healing"), False),
+    **_ONLY_IN_SAMPLING,
 }
-# Those of a generation_config.json that are kept elsewhere, or that change no token.
-_HARMLESS = re.compile(
-    r"(pad|bos|eos|decoder_start)_token_id|_.*|transformers_version|(output|return|cache|use)_.*|.*compile.*|low_memory"
-)
 
 
 # What a key that a config.json leaves out means to transformers, where that is not our default.
@@ -42,7 +35,7 @@ _TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_tok
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
-    """The lengths count the start token."""
+    """The lengths count the start token. `kept` has a checkpoint's other settings, each as JSON."""
 
     max_length: int | None = None
     min_length: int = 0
@@ -57,6 +50,10 @@ class GenerationSettings:
     temperature: float = 1.0
     top_k: int = 50
     top_p: float = 1.0
+    bad_words_ids: tuple[tuple[int, ...], ...] = ()
+    suppress_tokens: tuple[int, ...] = ()
+    begin_suppress_tokens: tuple[int, ...] = ()
+    kept: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
         least = {"max_length": 2, "min_length": 0, "num_beams": 1, "no_repeat_ngram_size": 0, "top_k": 0}
@@ -72,6 +69,24 @@ class GenerationSettings:
             object.__setattr__(self, name, real_number(name, getattr(self, name), lowest))
         one_of("early_stopping", self.early_stopping, (True, False, "never"))
         one_of("do_sample", self.do_sample, (True, False))
+        for name in ("suppress_tokens", "begin_suppress_tokens"):
+            object.__setattr__(self, name, _ids(name, getattr(self, name)))
+        words = self.bad_words_ids or ()
+        words = tuple(_ids("Each of bad_words_ids", x) for x in (words if isinstance(words, list | tuple) else [words]))
+        object.__setattr__(self, "bad_words_ids", tuple(filter(None, words)))
+
+    @property
+    def others(self) -> JsonDict:
+        return {name: json.loads(value) for name, value in self.kept}
+
+    def not_followed(self) -> list[str]:
+        """Those of the others that would change transformers' output, and our own whose values we cannot use."""
+        return [
+            name
+            for name, value in self.others.items()
+            if name in GENERATION_KEYS or value != _NOT_FOLLOWED.get(name, value)
+            if self.do_sample or name not in (*_ONLY_IN_SAMPLING, "temperature", "top_k", "top_p")
+        ]
 
     @property
     def length(self) -> int:
@@ -80,10 +95,11 @@ class GenerationSettings:
     @classmethod
     def from_dict(cls, stored: Json) -> Self:
         """From generation_config.json, or from an older config.json. It opens whatever transformers opens."""
-        given = {name: x for name, x in stored.items() if x not in (None, [], _UNSUPPORTED.get(name))}
-        is_config = "model_type" in stored
-        dropped = [
-            x for x in given if x in _UNSUPPORTED or not (is_config or x in GENERATION_KEYS or _HARMLESS.fullmatch(x))
+        given = {name: x for name, x in stored.items() if x not in (None, [], _NOT_FOLLOWED.get(name))}
+        kept = [
+            name
+            for name in given.keys() - {*GENERATION_KEYS, *_TOKEN_IDS, "transformers_version", "_from_model_config"}
+            if "model_type" not in stored or name in (*_NOT_FOLLOWED, "num_return_sequences", "diversity_penalty")
         ]
         settings = cls()
         for name in (name for name in GENERATION_KEYS if name in given):
@@ -98,31 +114,38 @@ class GenerationSettings:
             try:
                 settings = settings.changed(change)
             except (UsageError, TypeError):
-                dropped.append(name)
-        if dropped:
-            logger.warning(
-                "The model's generation settings have %s, which decoding ignores and saving drops.",
-                " and ".join(dropped),
-            )
-        return settings
+                kept.append(name)
+        return dataclasses.replace(settings, kept=tuple((name, json.dumps(given[name])) for name in sorted(kept)))
 
     def to_dict(self) -> JsonDict:
         """What differs from the defaults: transformers warns of a setting that the others make idle."""
-        return {name: x for name, x in dataclasses.asdict(self).items() if x != getattr(type(self), name)}
+        own = {name: x for name, x in dataclasses.asdict(self).items() if x != getattr(type(self), name)}
+        return json.loads(json.dumps({name: x for name, x in own.items() if name != "kept"})) | self.others
 
     def changed(self, changes: Mapping[str, Any], prefix: int = 1) -> Self:
         """New tokens are counted after a `prefix` of that length."""
-        changes = dict(changes)
+        kept = tuple(pair for pair in self.kept if pair[0] not in changes)
+        changes = {
+            name: x
+            for name, x in changes.items()
+            if x is not None or name in GENERATION_KEYS or name not in self.others
+        }
         for name in changes.keys() - GENERATION_KEYS:
             raise UsageError(f"There is no generation setting {name}. {suggestion(name, GENERATION_KEYS)}")
         for end in ("min", "max"):
             if (count := changes.pop(f"{end}_new_tokens", None)) is not None:
                 changes[f"{end}_length"] = whole_number(f"{end}_new_tokens", count, int(end == "max")) + prefix
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes, kept=kept)
+
+
+def _ids(name: str, given: Any) -> tuple[int, ...]:
+    if not isinstance(given, list | tuple | None):
+        raise UsageError(f"{name} must be a list of token ids, not {given!r}.")
+    return tuple(whole_number(name, id, 0) for id in given or ())
 
 
 GENERATION_KEYS = (
-    *(field.name for field in dataclasses.fields(GenerationSettings)),
+    *(field.name for field in dataclasses.fields(GenerationSettings) if field.name != "kept"),
     "min_new_tokens",
     "max_new_tokens",
 )

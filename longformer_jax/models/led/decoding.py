@@ -67,7 +67,7 @@ def _one_at_a_time(
     def advance(state: Any) -> Any:
         size, ended, sound, tokens, cache = state
         logits, cache = step(cache, tokens[:, size - 1], size - 1)
-        scores = _constrained(logits, tokens, size, special, settings)
+        scores = _constrained(logits, tokens, size, given, special, settings)
         if keys is not None and settings.do_sample:
             now = jax.vmap(jax.random.fold_in, (0, None))(keys, size)
             chosen = jax.vmap(jax.random.categorical)(now, _likeliest(scores / settings.temperature, settings))
@@ -90,7 +90,9 @@ def _beam_search(
         size, closed, sound, live, done, cache = state
         rows = live.tokens.reshape(batch * width, length)
         logits, cache = step(cache, rows[:, size - 1], size - 1)
-        scores = _constrained(jax.nn.log_softmax(logits), rows, size, special, settings) + live.scores.reshape(-1, 1)
+        scores = _constrained(jax.nn.log_softmax(logits), rows, size, given, special, settings) + live.scores.reshape(
+            -1, 1
+        )
 
         # Each beam has one way to end, so twice the width always leaves enough that go on.
         scores, places = lax.top_k(scores.reshape(batch, -1), 2 * width)
@@ -120,7 +122,7 @@ def _is_open(settings: GenerationSettings) -> Callable[[Any], Array]:
 
 
 def _constrained(
-    scores: Array, tokens: Array, size: Array, special: SpecialTokens, settings: GenerationSettings
+    scores: Array, tokens: Array, size: Array, given: int, special: SpecialTokens, settings: GenerationSettings
 ) -> Array:
     """The scores of the token that follows each row's first `size`."""
     (rows, length), vocabulary = tokens.shape, jnp.arange(scores.shape[1])
@@ -137,10 +139,18 @@ def _constrained(
         recent = tokens[:, size - span + 1 + jnp.arange(span - 1)]
         would_repeat = (grams[..., :-1] == recent[:, None]).all(axis=2) & (jnp.arange(grams.shape[1]) + span <= size)
         scores = jnp.where(among(grams[..., -1], would_repeat), -jnp.inf, scores)
+    # transformers lets the end token pass.
+    for *start, last in (word for word in settings.bad_words_ids if word != (special.end,)):
+        follows = (tokens[:, size - len(start) + jnp.arange(len(start))] == jnp.array(start, int)).all(axis=1)
+        scores = jnp.where((follows & (size > len(start)))[:, None] & (vocabulary == last), -jnp.inf, scores)
     scores = jnp.where((size < settings.min_length) & (vocabulary == special.end), -jnp.inf, scores)
     for token, place in ((settings.forced_bos_token_id, 1), (settings.forced_eos_token_id, length - 1)):
         if token is not None:
             scores = jnp.where(size == place, jnp.where(vocabulary == token, 0.0, -jnp.inf), scores)
+    begins = size == given + (given == 1 and settings.forced_bos_token_id is not None)
+    for ids, applies in ((settings.suppress_tokens, True), (settings.begin_suppress_tokens, begins)):
+        if ids:
+            scores = jnp.where(applies & jnp.isin(vocabulary, jnp.array(ids)), -jnp.inf, scores)
     return scores
 
 

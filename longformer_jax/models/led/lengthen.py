@@ -56,7 +56,7 @@ class BartLengthener(TableLengthener):
     def read(self) -> tuple[Arrays, np.ndarray]:
         arrays = NAMES.canonical(read_arrays(self.source), tied=True)
         self.leave_out(dropped := list(filter(NAMES.is_head, arrays)), "an LED has no place for them")
-        if dropped:
+        if dropped and not self.encoder_only:
             self.lost_head = " or ".join(self.stored.get("architectures") or ["another task"])
         self._arrays = {name: as_float32(x) for name, x in arrays.items() if name not in dropped}
         sizes = {POSITIONS: self.config.max_length, DECODER_POSITIONS: self.config.max_decoder_position_embeddings}

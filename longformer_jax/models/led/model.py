@@ -16,7 +16,7 @@ from longformer_jax.attention import checks
 from longformer_jax.attention.checks import PerToken
 from longformer_jax.attention.dropout import row_keys
 from longformer_jax.devices import cards
-from longformer_jax.devices.sharding import gathered
+from longformer_jax.devices.sharding import gathered, running_count
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, layer_norm, look_up_tokens, named_dtype, new_table, vocabulary_logits
@@ -49,9 +49,11 @@ class Stack(nnx.Module):
         self.position, self.norm = new_table(config.encoder, positions, rngs), layer_norm(config.encoder, rngs)
         self.layers: Any = nnx.List(layers)
 
-    def embed(self, words: Array, dropout: DropoutKeys) -> Array:
-        """Unlike Longformer's, LED's positions count padding too."""
-        return dropout.at(0).drop(self.norm(words + gathered(self.position[...])[dropout.positions]), self.dropout_rate)
+    def embed(self, words: Array, dropout: DropoutKeys, mask: Array | None = None) -> Array:
+        """Positions count from the first token that the `mask` has."""
+        positions = dropout.positions if mask is None else jnp.maximum(0, running_count(inputs.has_begun(mask)) - 1)
+        rows = gathered(self.position[...])[positions]
+        return dropout.at(0).drop(self.norm(words + rows), self.dropout_rate)
 
 
 class LEDForConditionalGeneration(Pretrained):
@@ -153,7 +155,7 @@ class LEDForConditionalGeneration(Pretrained):
         global_indices: PerToken | None = None,
         max_global_tokens: int | None = None,
         decoder_input_ids: PerToken | None = None,
-        num_return_sequences: int = 1,
+        num_return_sequences: int | None = None,
         key: Array | None = None,
         **settings: Any,
     ) -> Array:
@@ -170,7 +172,8 @@ class LEDForConditionalGeneration(Pretrained):
             **settings: In place of `config.generation`, by transformers' names: `max_length` or `max_new_tokens`,
                 `min_length` or `min_new_tokens`, `num_beams`, `length_penalty`, `early_stopping`,
                 `no_repeat_ngram_size`, `repetition_penalty`, `forced_bos_token_id`, `forced_eos_token_id`,
-                `do_sample`, `temperature`, `top_k` and `top_p`.
+                `do_sample`, `temperature`, `top_k`, `top_p`, `bad_words_ids`, `suppress_tokens` and
+                `begin_suppress_tokens`. None turns off any other that the model has.
         """
         masks = (attention_mask, global_attention_mask, global_indices, max_global_tokens)
         words, context = self._read(input_ids, inputs_embeds, *masks)
@@ -179,7 +182,8 @@ class LEDForConditionalGeneration(Pretrained):
         check_generation(self.config, chosen)
         if prefix.shape[1] >= chosen.length:
             raise UsageError(f"The prefix has {prefix.shape[1]} tokens, and max_length is {chosen.length}. Raise it.")
-        count = whole_number("num_return_sequences", num_return_sequences, 1)
+        usual = chosen.others.get("num_return_sequences", 1)
+        count = whole_number("num_return_sequences", usual if num_return_sequences is None else num_return_sequences, 1)
         if count > chosen.num_beams and not chosen.do_sample:
             raise UsageError(f"num_return_sequences is {count}. Raise num_beams to that, or pass do_sample=True.")
         if chosen.do_sample and key is None:
@@ -245,7 +249,7 @@ class LEDForConditionalGeneration(Pretrained):
         if words.ndim == 2:
             words = look_up_tokens(self.shared[...], words, self.config.pad_token_id)
         hidden, heads = (
-            self.encoder.embed(words, dropout).astype(self.residual_dtype),
+            self.encoder.embed(words, dropout, context.attention_mask).astype(self.residual_dtype),
             self.config.encoder_attention_heads,
         )
         return run_layers(list(self.encoder.layers), hidden, context, dropout, head_count=heads, remat=self.remat)[-1]
@@ -302,6 +306,11 @@ def check_target_length(config: LEDConfig, name: str, length: int) -> None:
 
 def check_generation(config: LEDConfig, settings: GenerationSettings) -> None:
     check_target_length(config, "max_length", settings.length)
+    for name in settings.not_followed():
+        raise UsageError(
+            f"The model's generation settings have {name}={settings.others[name]!r:.60}, which decoding cannot follow. "
+            "Take it out of generation_config.json."
+        )
     if settings.min_length >= settings.length:
         message = "min_length is %d and max_length is %d, so every output will be cut off. Lower min_length."
         logger.warning(message, settings.min_length, settings.length)

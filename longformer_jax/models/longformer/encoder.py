@@ -77,12 +77,16 @@ def _position_ids(
     """Those of a call that gives none."""
     length = len(context.positions)
     real = None if input_ids is None else jnp.asarray(input_ids) != config.pad_token_id
+    mask = context.attention_mask
     if documents is not None:
         offsets = documents.offsets(length)
     else:
         inputs.check_length(length, config.max_length)
-        # As in transformers, these follow the token ids and not the mask.
-        offsets = context.positions[None] if real is None else running_count(real) - 1
+        # As in transformers, these follow the token ids. The mask only tells where the text starts.
+        counted = None if mask is None else inputs.has_begun(mask)
+        if real is not None:
+            counted = real if counted is None else real & counted
+        offsets = context.positions[None] if counted is None else jnp.maximum(0, running_count(counted) - 1)
     is_dense = bool(context.reach.dense) if context.is_dense is None else context.is_dense
     positions = config.input_plan.position_ids(offsets, is_dense)
     return positions if real is None else jnp.where(real, positions, config.pad_token_id)

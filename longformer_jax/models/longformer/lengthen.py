@@ -17,12 +17,14 @@ from longformer_jax.models.longformer.config import SHORT_MODEL_TYPES, Longforme
 from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS, WORDS
 from longformer_jax.models.pretrained import Checkpoint, assemble
 from longformer_jax.weights.folder import Arrays, Json, Source, read_arrays
+from longformer_jax.weights.sentence_modules import MODULES
 from longformer_jax.weights.tokenizer import Tokenizer
 
 _PRETRAINING_HEADS = ("lm_head", "cls", "discriminator_predictions")
 _POOLING_HEADS = ("ForSequenceClassification", "ForMultipleChoice")
 # Such heads are fine-tuned on short text, and the position rows past it do them harm. docs/converting.md has figures.
 _WINDOWS = {"ForTokenClassification": 256, "ForQuestionAnswering": 384}
+_EMBEDDERS_WINDOW = 128  # a wider one blurs the passages, and finds less with one vector too
 _FEWEST_REPEATED_ROWS = 256
 _TAGGERS_FIRST_ROW = 8  # of those that are repeated. The other heads leave room for a question.
 
@@ -43,6 +45,7 @@ class EncoderLengthener(TableLengthener):
             )
         self._length: int = self.config.max_length
         self._kind = sources.SOURCE_TYPES[stored["model_type"]] if self.is_short else sources.LONG
+        self._is_embedder = source.file(MODULES) is not None and not sources.head_named(self._kind, stored)
         self._reserved = 0 if self._kind.counts_from_zero else self.config.first_position
 
     @classmethod
@@ -61,10 +64,11 @@ class EncoderLengthener(TableLengthener):
                 dense_length = original.source_max_length
         if self.is_short:
             fields["global_tokens"] = "special"
-            names = " ".join(self.stored.get("architectures") or ())
-            for head, window in _WINDOWS.items():
-                if head in names and self.positions in (None, "inner") and window < self._length < length:
-                    fields["attention_window"] = window
+            window = (
+                _EMBEDDERS_WINDOW if self._is_embedder else _WINDOWS.get(sources.head_named(self._kind, self.stored))
+            )
+            if window and self.positions in (None, "inner") and window < self._length < length:
+                fields["attention_window"] = window
         config = dataclasses.replace(original, **fields | dict(changes))
         if is_interpolated or config.attention_dilation != 1 or config.pooling_layers:
             dense_length = None
@@ -83,15 +87,17 @@ class EncoderLengthener(TableLengthener):
 
     def _with_one_head(self, arrays: Arrays) -> Arrays:
         """A task's head where there is one that we can express, and otherwise the MLM head."""
-        self._head, head = sources.task_head(self._kind, self.stored, arrays) or ("", {})
+        self._head, head = (not self.encoder_only and sources.task_head(self._kind, self.stored, arrays)) or ("", {})
         parts = {name: NAMES.part_of(name) for name in arrays if NAMES.is_head(name)}
         # BERT's and DistilBERT's MLM heads use the layers' activation, and Longformer's always uses GELU.
         is_gelu = self.config.hidden_act == "gelu" or not self._kind.pools
-        if not self._head and is_gelu and "lm_head.bias" in arrays:
+        if not (self._head or self.encoder_only) and is_gelu and "lm_head.bias" in arrays:
             self._head, parts = "ForMaskedLM", {name: part for name, part in parts.items() if part != "lm_head"}
         others = [name for name, part in parts.items() if part not in _PRETRAINING_HEADS]
         self.leave_out(parts.keys() - others, "only pretraining uses them")
-        if others and not head:
+        if self.encoder_only:
+            self.leave_out(others, "the encoder alone was asked for")
+        elif others and not head:
             self.lost_head = (
                 " or ".join(self.stored.get("architectures") or ()) or "a class that config.json does not name"
             )
@@ -105,7 +111,7 @@ class EncoderLengthener(TableLengthener):
     def new_positions(
         self, config: LongformerConfig, rows: np.ndarray, method: str | None, seed: int
     ) -> tuple[LongformerConfig, np.ndarray]:
-        method = method or ("inner" if self.is_short and self._head != "ForMaskedLM" else "copy")
+        method = method or ("inner" if self.is_short and (self._is_embedder or self._head != "ForMaskedLM") else "copy")
         # With fewer rows than the window has tokens, a token would see another at its own position.
         used = max(_FEWEST_REPEATED_ROWS, *config.per_layer("attention_window"))
         length = config.max_position_embeddings - config.first_position

@@ -145,14 +145,19 @@ def canonical_arrays(kind: SourceType, config: LongformerConfig, stored: Arrays)
     return arrays
 
 
-def task_head(kind: SourceType, stored: Json, arrays: Arrays) -> tuple[str, Arrays] | None:
-    """The end of the name of the model's class, and its head's tensors as a Longformer's. None if we have no such head.
+def head_named(kind: SourceType, stored: Json) -> str:
+    """The end of the name of the model's class, if we have that head.
 
     Only transformers' own classes count. Another may compute anything from tensors of the same names.
     """
     named = (re.fullmatch(rf"(?:TF|Flax)?{kind.classes}(For\w+)", x) for x in stored.get("architectures") or ())
     head = next((match[match.lastindex or 0] for match in named if match), "")
-    if head not in HEAD_LAYERS:
+    return head if head in HEAD_LAYERS else ""
+
+
+def task_head(kind: SourceType, stored: Json, arrays: Arrays) -> tuple[str, Arrays] | None:
+    """That name, and the head's tensors as a Longformer's."""
+    if not (head := head_named(kind, stored)):
         return None
     if head == "ForMultipleChoice" and kind.classes == "Electra":
         summary = (stored.get("summary_type", "first"), stored.get("summary_activation", "gelu"))

@@ -27,10 +27,11 @@ class ModernBertLengthener(Lengthener[ModernBertConfig]):
             raise UsageError("ModernBERT has rotary positions, and so no table to extend. Leave out the positions.")
         fields = {"max_position_embeddings": length or self.config.max_length, **changes}
         config, arrays, named = read_checkpoint(encoder.ModernBertModel, self.source, fields)
-        if not any(hasattr(encoder, name) for name in named):
-            self.lost_head = " or ".join(named) or "a class that config.json does not name"
+        if self.encoder_only or not any(hasattr(encoder, name) for name in named):
             dropped = list(filter(NAMES.is_head, arrays))
-            self.leave_out(dropped, f"the head of {self.lost_head}, which we cannot express")
+            head = " or ".join(named) or "a class that config.json does not name"
+            self.lost_head = head if dropped and not self.encoder_only else None
+            self.leave_out(dropped, f"the head of {head}")
             arrays, named = {name: x for name, x in arrays.items() if name not in dropped}, ("ModernBertModel",)
         self._arrays = {name: as_float32(x) for name, x in arrays.items()}
         return Checkpoint(config, self._arrays, named)

@@ -14,8 +14,8 @@ from longformer_jax.tasks.task import CHANGED_MODEL_TYPE
 from longformer_jax.training.lora import Adaptation
 from longformer_jax.training.run.checkpoints import checksum
 from longformer_jax.training.run.workdir import Workdir
-from longformer_jax.weights.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from longformer_jax.weights.folder import Arrays, Source, write_arrays, write_folder
+from longformer_jax.weights.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, adapted_checksum
+from longformer_jax.weights.folder import Arrays, Source, files_digest, read_arrays, write_arrays, write_folder
 
 
 def on_host(params: Params) -> Arrays:
@@ -50,9 +50,11 @@ def read_frozen(folder: Path, model: nnx.Module, record: JsonDict) -> Arrays:
 
 
 def write_adapter(workdir: Workdir, adaptation: Adaptation, params: Arrays) -> None:
-    settings, tensors = adaptation.as_peft(params, str(workdir.base.resolve()))
+    base = Source(workdir.base.resolve())
+    settings, tensors = adaptation.as_peft(params, base.name)
+    record = {"base_files": files_digest(base), "base_weights": adapted_checksum(read_arrays(base), tensors)}
     with replacing_folder(workdir.adapter) as draft:
-        write_arrays(draft / ADAPTER_WEIGHTS, tensors)
+        write_arrays(draft / ADAPTER_WEIGHTS, tensors, base_name=base.name, **record)
         write_json(draft / ADAPTER_CONFIG, settings)
 
 

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import sys
 import time
 from collections.abc import Mapping
@@ -12,6 +11,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from longformer_jax.errors import printable
 from longformer_jax.files import JsonDict
 from longformer_jax.training.config import Stage, last_step
 
@@ -145,12 +145,7 @@ def _parse(line: bytes) -> JsonDict | None:
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
-
-
-def printable(text: str) -> str:
-    """Replaces control characters, which a terminal would obey instead of showing."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\N{REPLACEMENT CHARACTER}", text)
+    tqdm.write(printable(message), file=sys.stderr)
 
 
 class Progress:

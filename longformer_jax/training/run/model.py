@@ -42,6 +42,9 @@ class BestCheckpoint:
     def exists(self) -> bool:
         return self._number > 0
 
+    def beats(self, value: float) -> bool:
+        return self._sign * (self.value - value) > 1e-9
+
     def offer(self, step: int, scores: Mapping[str, Any], params: Params, metadata: JsonDict) -> None:
         """Of equal scores, the later wins. Step 0 stands for one that is not known."""
         if f"eval/{self.metric}" not in scores:
