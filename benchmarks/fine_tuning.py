@@ -70,7 +70,7 @@ class Run(NamedTuple):
     scores_untrained: bool
 
 
-_LORA = {"lora.rank": 8, "stages.learning_rate": 3e-4}
+_LORA = {"lora.rank": 8}
 RUNS = {
     "hyperpartisan": Run(split_hyperpartisan, "classification:tiny", {}, False),
     "hyperpartisan-512": Run(split_hyperpartisan, "classification:tiny", {"stages.length": 512}, False),

@@ -24,7 +24,7 @@ from longformer_jax.data.passages import USUAL_TOKENS
 
 SOURCE = "sentence-transformers/all-MiniLM-L6-v2"
 KINDS = ("question", "answer")
-TARGETS = {"Ours, one vector": "Pieces of 256, averaged", "Ours, --passages": "Pieces of 256, the best"}
+TARGETS = {"Ours, one vector": "Pieces of 256, averaged", "Ours, by passages": "Pieces of 256, the best"}
 
 
 def train(folder: Path, workdir: Path, dtype: str) -> Path:
@@ -98,7 +98,7 @@ def main() -> int:
         (home / f"{name}.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
 
     def contenders() -> Iterator[tuple[str, np.ndarray]]:
-        for name, flags in zip(TARGETS, ((), ("--passages",)), strict=True):
+        for name, flags in zip(TARGETS, (("--no-passages",), ()), strict=True):
             yield name, ours(model, home, (len(queries), len(stories)), dtype, *flags)
         yield from peers(source, stories, queries, dtype)
 

@@ -17,16 +17,15 @@ _EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 class Job(NamedTuple):
     command: str
     source: str
-    window: int | None  # for the converter
     target: float  # times as fast as the source's own library
     first_target: float | None = None
 
 
 JOBS = {
-    "tagging": Job("predict", "dslim/bert-base-NER", None, 2, 1.5),
-    "documents": Job("embed", _EMBEDDER, 128, 2),
-    "reranking": Job("predict", "cross-encoder/ms-marco-MiniLM-L6-v2", None, 1.5),
-    "sentences": Job("embed", _EMBEDDER, 128, 2),
+    "tagging": Job("predict", "dslim/bert-base-NER", 2, 1.5),
+    "documents": Job("embed", _EMBEDDER, 2),
+    "reranking": Job("predict", "cross-encoder/ms-marco-MiniLM-L6-v2", 1.5),
+    "sentences": Job("embed", _EMBEDDER, 2),
 }
 
 
@@ -56,5 +55,5 @@ def prepare(name: str, data: Path, work: Path) -> tuple[Path, Path]:
     }[name]
     (path := work / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
     if not (model := work / job.source.replace("/", "--")).exists():
-        lf.convert(job.source, model, window=job.window)
+        lf.convert(job.source, model)
     return model, path

@@ -10,7 +10,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks.converted import retrieval, spans
+from benchmarks.converted import retrieval, spans, windows
 
 SECTIONS = {
     "tagging": spans.tagging,
@@ -18,6 +18,8 @@ SECTIONS = {
     "roberta": spans.roberta_recipes,
     "embedding": retrieval.embedding,
     "reranking": retrieval.reranking,
+    "embedder_windows": windows.embedders,
+    "reranker_windows": windows.rerankers,
     "short": retrieval.short_text,
 }
 

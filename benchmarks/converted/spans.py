@@ -114,7 +114,7 @@ def question_answering(data: Path, count: int = 60) -> Findings:
 
 
 def roberta_recipes(data: Path, count: int = 48) -> Findings:
-    """Whether the converter's choices, which were made on BERT's kin, suit a fine-tuned RoBERTa."""
+    """Whether the converter's choices, which were made on BERT's kin, suit a fine-tuned RoBERTa. Both must answer."""
     source = Source(ROBERTA_ANSWERER, "ForQuestionAnswering")
     questions = covid_questions(data, source, count)
     theirs = answer_f1([source_answer(source, x["question"], x["context"]) for x in questions], questions)
@@ -127,8 +127,8 @@ def roberta_recipes(data: Path, count: int = 48) -> Findings:
     }
     for name, options in recipes.items():
         with tempfile.TemporaryDirectory() as folder:
-            lf.convert(ROBERTA_ANSWERER, folder, **options)
-            f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions)], questions)
+            lf.convert(ROBERTA_ANSWERER, folder, for_training=bool(options), **options)
+            f1 = answer_f1([own["answer"] for own in lf.predict(folder, questions, may_abstain=False)], questions)
         error = standard_error(f1 - theirs)
         line = f"F1 {f1.mean():.3f} with {name}, and a standard error of {error:.3f} for the difference"
         yield (line, None) if options else (f"{line}, at least 0.9 of the source's", f1.mean() >= 0.9 * theirs.mean())

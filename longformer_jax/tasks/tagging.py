@@ -197,7 +197,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         return {"tokens": words, "tags": tags, "entities": entities}
 
     def target(self, example: Example) -> np.ndarray:
-        if example.words is not None:
+        if isinstance(example.answer, list):
             return np.array(self.scheme.numbers(example.answer, example.place), np.int32)
         spans, entities = self._tokens_of(example)[2], []
         for label, start, end in example.answer:
@@ -212,12 +212,15 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         for example, prediction in results:
             tags = as_bio([self.scheme.usual[number] for number in self.target(example)])
             predicted = as_bio([self.scheme.usual[self.labels.of(tag, "")] for tag in prediction["tags"]])
-            if example.words is None:
+            if isinstance(example.answer, tuple):
                 known = (self.scheme.known(entity, example.place) for entity in example.answer)
                 truth = {Entity(label, *example.as_written(start, end)[:2]) for label, start, end in known}
                 guess = {Entity(x["label"], x["start"], x["end"]) for x in prediction["entities"]}
             else:
-                truth, guess = set(self.scheme.entities_in(example.answer, example.place)), set(find_entities(predicted))
+                truth, guess = (
+                    set(self.scheme.entities_in(example.answer, example.place)),
+                    set(find_entities(predicted)),
+                )
             hits, guessed, wanted = hits + len(truth & guess), guessed + len(guess), wanted + len(truth)
             right += sum(map(str.__eq__, tags, predicted))
             words, examples = words + len(tags), examples + 1

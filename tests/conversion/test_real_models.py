@@ -17,7 +17,19 @@ def test_a_converted_tagger_works_at_length_and_only_with_its_global_tokens(tmp_
         return float(lf.convert("dslim/bert-base-NER", tmp_path / name, **options).split("an F1 of ")[1].split()[0])
 
     assert f1("special") > 0.7
-    assert f1("none", global_tokens="none") < 0.5
+    with pytest.raises(ValueError, match="stopped working on long text"):
+        f1("none", global_tokens="none")
+
+
+def test_a_squad_2_model_abstains_and_is_refused_with_copied_positions(tmp_path):
+    name = "deepset/tinyroberta-squad2"
+    questions = ["Who won the 1998 World Cup?", "Where is the Mariner spacecraft going?"]
+    assert [x["answer"] for x in lf.predict(name, [{"question": x, "context": SPEECH} for x in questions])] == [
+        "",
+        "Venus",
+    ]
+    with pytest.raises(ValueError, match="stopped working on long text"):
+        lf.convert(name, tmp_path / "long", positions="copy")
 
 
 @pytest.mark.parametrize("name", ["all-MiniLM-L6-v2", "all-mpnet-base-v2"])

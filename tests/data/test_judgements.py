@@ -138,7 +138,8 @@ def test_metrics_equal_trec_evals_with_ties_missing_documents_and_own_copies():
     random, ids = np.random.default_rng(0), [f"d{number}" for number in range(150)]
     queries, vectors = (random.integers(-1, 2, (rows, 3)).astype(np.float32) for rows in (150, 140))
     judged = {
-        own: {id: int(random.integers(-1, 4)) for id in random.permutation(ids)[:30].tolist() if id != own} for own in ids
+        own: {id: int(random.integers(-1, 4)) for id in random.permutation(ids)[:30].tolist() if id != own}
+        for own in ids
     }
     # BEIR takes a query's own id out of the run, and gives that to trec_eval.
     run = {

@@ -143,3 +143,13 @@ def test_a_split_keeps_copies_together_and_each_labels_share():
     training, validation = split_off(originals + copies, 0.1, 0, lambda example: example.answer)
     assert not {x.id for x in training} & {x.id for x in validation}
     assert (len(training), "".join(sorted(x.answer for x in validation))) == (180, "a" * 16 + "b" * 4)
+
+
+@pytest.mark.parametrize("value", [{"a": 1, "b": 0, "c": True}, '{"a": 1.0, "b": null, "c": 1}', "{'a': 1, 'c': True}"])
+def test_a_dict_of_0_and_1_names_several_labels(value):
+    assert labels.parse_label(value, "", None) == ("a", "c")
+
+
+def test_a_dict_of_other_numbers_is_refused():
+    with pytest.raises(ValueError, match=r"Line 2 has '0\.7' for the label 'a'"):
+        labels.parse_label({"a": 0.7}, "Line 2", None)

@@ -2,6 +2,7 @@
 
 import pytest
 
+from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.data.readers.locations import Dataset, check_one_split
 from longformer_jax.tasks.classification import Classifier
 from longformer_jax.tasks.summarization import Summarizer
@@ -50,3 +51,37 @@ def test_a_subfolder_for_each_label_as_imdb_has(tmp_path):
     write(tmp_path / "test" / "pos" / "a.txt", "a")
     with pytest.raises(ValueError, match="holds both train and test/pos"):
         check_one_split(Dataset(str(tmp_path)), has_label_folders=True)
+
+
+CLUTTER = {
+    "plot.png": b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR",
+    "budget.csv": "item,cost\npens,3\n",
+    "paper.pdf": b"%PDF-1.4",
+    "sub/weights.bin": bytes(range(256)),
+    "numbers.json": "[1, 2]",
+}
+
+
+@pytest.mark.parametrize("reader", ["rows", "tagger", "corpus"])
+def test_what_is_no_document_is_skipped_and_named(reader, tmp_path, caplog):
+    for name, contents in (CLUTTER | {"a.txt": PROSE[0], "b.md": PROSE[3]}).items():
+        write(tmp_path / name, contents)
+    if reader == "corpus":
+        assert "".join(filter(None, Corpus(str(tmp_path)).read())) == PROSE[0] + PROSE[3]
+    else:
+        assert [x.id for x in examples(Classifier if reader == "rows" else Tagger, tmp_path)] == ["a.txt", "b.md"]
+    assert "skipped: 5 (budget.csv, numbers.json, paper.pdf, plot.png, sub/weights.bin)" in caplog.text
+
+
+def test_among_tables_one_without_the_column_is_a_mistake(tmp_path):
+    for name, contents in {"README.md": "About it", "a.csv": "text\na\n", "b.csv": "body\nb\n"}.items():
+        write(tmp_path / name, contents)
+    with pytest.raises(ValueError, match=r"b\.csv has no column 'text'"):
+        examples(Classifier, tmp_path)
+
+
+@pytest.mark.parametrize(("name", "message"), [("plot.png", "only files like plot"), ("sub/weights.bin", "NUL bytes")])
+def test_a_folder_with_no_document_is_a_mistake(name, message, tmp_path):
+    write(tmp_path / name, CLUTTER[name])
+    with pytest.raises(ValueError, match=message):
+        examples(Classifier, tmp_path)

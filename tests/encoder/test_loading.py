@@ -123,7 +123,7 @@ def test_a_hub_model_opens_offline_from_the_cache(folder, tmp_path, monkeypatch)
     (repository / "refs" / "v2").write_text("a" * 40)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
     assert_opens_whole("someone/long", revision="v2")
-    with pytest.raises(ValueError, match="someone/long is not a model folder: it has no config.json"):
+    with pytest.raises(ValueError, match="someone/long is not a model folder: it has no config"):
         lf.LongformerModel.from_pretrained("someone/long")
 
 

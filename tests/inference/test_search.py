@@ -2,6 +2,8 @@
 
 import json
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -10,7 +12,9 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.cli import main
+from longformer_jax.data.labels import LabelNumbers
 from longformer_jax.errors import UsageError
+from longformer_jax.inference.search import _relevant_number
 from tests.conversion.samples import add_sentence_modules
 from tests.data.test_judgements import write_beir
 from tests.needs import needs
@@ -85,7 +89,7 @@ def test_embed_writes_offsets_into_the_users_own_text(model, tmp_path, capsys):
 
 
 def test_search_ranks_by_cosine_with_the_models_prompts(model, pipeline, corpus):
-    hits = search(model, corpus, "--query", "red", "--query", "Oslo was", "--top", "3")
+    hits = search(model, corpus, "--query", "red", "--query", "Oslo was", "--top", "3", "--no-passages")
     asked, read = pipeline.embed(["red", "Oslo was"], prompt="who "), pipeline.embed(TEXTS.values(), prompt="Lee ")
     assert hits == [
         {"query_id": str(n), "rank": rank, "id": [*TEXTS][at], "score": pytest.approx(row[at], abs=1e-5)}
@@ -188,8 +192,9 @@ def test_a_reranker_orders_the_best_by_its_own_scores(model, corpus, tmp_path):
         (["--query", " "], "Query 1 is empty"),
         (["--query", "a", "--top", "0"], "--top must be a whole number"),
         (["--query", "a", "--rerank_top", "5"], "Name one with --rerank"),
+        (["--query", "a", "--relevant_label", "a"], "--relevant_label does nothing"),
         (["--query", "a", "--rerank", "MODEL"], "--rerank needs a model that gives a pair"),
-        (["--query", "a", "--passage_tokens", "9"], "does nothing without --passages"),
+        (["--query", "a", "--no-passages", "--passage_tokens", "9"], "does nothing without --passages"),
         (["--query", "a", "--passages", "--pooling", "first"], "Set --pooling to mean"),
         (["--query", "a", "--passages", "--passage_tokens", "99"], "Lower --passage_tokens"),
         (["--query", "a", "--output", "CORPUS/run.trec"], "would become a part of it"),
@@ -205,3 +210,57 @@ def test_a_pipeline_refuses_passages_only_when_asked_for_them(model):
     pipeline = lf.Pipeline(model, pooling="first")
     with pytest.raises(UsageError, match="Set pooling to mean"):
         pipeline.embed_passages(["red"])
+
+
+def test_a_search_is_by_passages_unless_the_model_pools_otherwise(model, corpus):
+    assert search(model, corpus, "--query", "red") == search(model, corpus, "--query", "red", "--passages")
+    assert "passage" not in search(model, corpus, "--query", "red", "--pooling", "first")[0]
+
+
+def test_embed_reads_a_title_as_search_does(model, pipeline, tmp_path, capsys):
+    rows = [{"title": "Rome", "text": "was red"}]
+    np.testing.assert_allclose(pipeline.embed(rows), pipeline.embed(["Rome was red"]), atol=1e-5)
+    (line,) = command(capsys, "embed", model, write_lines(tmp_path / "a.jsonl", rows), "--title_column", "")
+    np.testing.assert_allclose([line["embedding"]], pipeline.embed(["was red"]), atol=1e-5)
+
+
+def test_calls_that_overlap_keep_their_own_prompts(pipeline):
+    both_have_begun, prompts = threading.Barrier(2, timeout=60), ("who ", "Lee ")
+
+    def texts():
+        both_have_begun.wait()
+        yield from TEXTS.values()
+
+    with ThreadPoolExecutor(2) as threads:
+        together = list(threads.map(lambda prompt: pipeline.embed(texts(), prompt=prompt), prompts))
+    for prompt, vectors in zip(prompts, together, strict=True):
+        np.testing.assert_allclose(vectors, pipeline.embed([prompt + x for x in TEXTS.values()]), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("names", "given", "wanted"),
+    [
+        (("relevant", "unrelated"), None, 0),
+        (("Not relevant", "Relevant"), None, 1),
+        (("0", "1"), None, 1),
+        (("1", "2"), None, "with data.relevant_label"),
+        (("good", "poor"), None, "with data.relevant_label"),
+        (("good", "poor"), "Good", 0),
+        (("contradiction", "entailment", "neutral"), "entailment", 1),
+        (("good", "poor"), "fine", "has no label 'fine'"),
+    ],
+)
+def test_the_relevant_label_is_known_by_its_name_or_asked_for(names, given, wanted):
+    if isinstance(wanted, int):
+        assert _relevant_number(LabelNumbers(names), given, "") == wanted
+    else:
+        with pytest.raises(UsageError, match=wanted):
+            _relevant_number(LabelNumbers(names), given, "")
+
+
+@needs("slow")
+def test_a_reranker_orders_by_its_relevant_label(model, corpus, tmp_path):
+    reranker = write_model(tmp_path / "rr", lf.LongformerForSequenceClassification, id2label=("relevant", "unrelated"))
+    hits = search(model, corpus, "--query", "red", "--rerank", reranker)
+    wanted = [x["probabilities"]["relevant"] for x in lf.predict(reranker, [("red", text) for text in TEXTS.values()])]
+    assert [hit["score"] for hit in hits] == pytest.approx(sorted(wanted, reverse=True), abs=1e-5)

@@ -1,3 +1,4 @@
+import json
 import re
 
 import jax
@@ -39,6 +40,8 @@ def varied_model(**fields):
         {"num_beams": 2, "early_stopping": "never", "forced_eos_token_id": None, "max_new_tokens": 7},
         {"num_beams": 3, "num_return_sequences": 2, "decoder_input_ids": [[0, 5]] * 24, "max_new_tokens": 8},
         {"num_beams": 1, "decoder_input_ids": [[2, 0, 7]] * 24, "min_new_tokens": 3},
+        {"num_beams": 1, "bad_words_ids": ((4,), (2,), (0, 6), (9, 9), (7, 5, 3)), "begin_suppress_tokens": (8, 10)},
+        {"num_beams": 2, "suppress_tokens": (5, 9), "begin_suppress_tokens": (3, 4, 6), "forced_bos_token_id": None},
     ],
 )
 def test_tokens_equal_those_of_transformers(tmp_path, changes):
@@ -49,7 +52,9 @@ def test_tokens_equal_those_of_transformers(tmp_path, changes):
     ours = np.asarray(LED.from_pretrained(tmp_path).generate(ids, attention_mask=mask, **changes))
     first = torch.zeros(ids.shape, dtype=int).index_fill(1, torch.tensor([0]), 1)
     peer = transformers.AutoModelForSeq2SeqLM.from_pretrained(tmp_path)
-    changes = {name: torch.tensor(x) if isinstance(x, list) else x for name, x in changes.items()}
+    changes = {
+        name: torch.tensor(x) if isinstance(x, list) else json.loads(json.dumps(x)) for name, x in changes.items()
+    }
     theirs = peer.generate(torch.tensor(ids), attention_mask=torch.tensor(mask), global_attention_mask=first, **changes)
     np.testing.assert_equal(ours, np.pad(theirs, ((0, 0), (0, ours.shape[1] - theirs.shape[1])), constant_values=1))
     assert len(np.unique(ours, axis=0)) > 5
@@ -133,24 +138,36 @@ def test_a_bad_setting_is_named(settings, message):
         varied_model(generation=AS_BART_LARGE_CNN).generate([[0, 2]], **settings)
 
 
-def test_a_stored_setting_that_is_ignored_is_said(caplog):
-    GenerationSettings.from_dict({"bad_words_ids": [[3]], "num_beam_groups": 1})
-    assert "have bad_words_ids, which decoding ignores" in caplog.text
-
-
 @pytest.mark.parametrize(
-    ("stored", "expected", "dropped"),
+    ("stored", "expected", "refused"),
     [
-        ({"temperature": 0, "top_k": -1, "forced_eos_token_id": [2]}, {"top_k": 0, "forced_eos_token_id": 2}, ""),
-        ({"do_sample": True, "temperature": 0.0, "num_beams": 4.0, "use_cache": True}, {"num_beams": 4}, ""),
-        ({"forced_eos_token_id": [2, 3], "num_beams": 2}, {"num_beams": 2}, "forced_eos_token_id"),
-        ({"dola_layers": "high", "transformers_version": "5"}, {}, "dola_layers"),
-        ({"remove_invalid_values": True, "typical_p": 1.0}, {}, "remove_invalid_values"),
+        ({"temperature": 0, "top_k": -1, "forced_eos_token_id": [2]}, {"top_k": 0, "forced_eos_token_id": 2}, []),
+        ({"do_sample": True, "temperature": 0.0, "num_beams": 4.0}, {"num_beams": 4}, []),
+        ({"use_cache": True, "mine": [1], "min_p": 0.1, "bad_words_ids": [[3, 4]]}, None, []),
+        ({"min_p": 0.1, "do_sample": True}, None, ["min_p"]),
+        ({"forced_eos_token_id": [2, 3], "num_beams": 2}, None, ["forced_eos_token_id"]),
+        (
+            {"dola_layers": "high", "num_beam_groups": 1, "transformers_version": "5"},
+            {"dola_layers": "high"},
+            ["dola_layers"],
+        ),
     ],
 )
-def test_stored_settings_open_and_what_is_dropped_is_said(stored, expected, dropped, caplog):
-    assert GenerationSettings.from_dict(stored).to_dict() == expected
-    assert re.findall("settings have (.*), which decoding ignores", caplog.text) == [dropped] * bool(dropped)
+def test_stored_settings_are_kept_and_those_that_would_change_the_output_are_known(stored, expected, refused):
+    settings = GenerationSettings.from_dict(stored)
+    assert (settings.to_dict(), settings.not_followed()) == (expected or stored, refused)
+
+
+def test_a_setting_that_decoding_cannot_follow_is_saved_and_refused_until_it_is_turned_off(tmp_path):
+    varied_model(generation=GenerationSettings.from_dict({"encoder_no_repeat_ngram_size": 2})).save_pretrained(tmp_path)
+    assert transformers.GenerationConfig.from_pretrained(tmp_path).encoder_no_repeat_ngram_size == 2
+    model = LED.from_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="encoder_no_repeat_ngram_size=2, which decoding cannot follow"):
+        model.generate([[0, 2]], max_length=3)
+    assert jax.eval_shape(lambda: model.generate([[0, 2]], max_length=3, encoder_no_repeat_ngram_size=None)).shape == (
+        1,
+        3,
+    )
 
 
 @needs("slow")

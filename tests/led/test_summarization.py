@@ -89,3 +89,19 @@ def test_limits_and_families_are_checked_before_training(home, tmp_path):
         started(config(home, init_from=str(home / "run" / "model"), **{"data.max_summary_tokens": 21}))
     with pytest.raises(ValueError, match="Give a BART or an LED"):
         started(config(home, init_from=str(write_source(tmp_path))))
+
+
+def test_the_sources_limits_on_the_length_take_in_the_training_summaries(tmp_path):
+    write_bart(tmp_path / "bart", min_length=12, max_length=13)
+    write_lines(tmp_path / "train.jsonl", rows(20))
+    task, _ = started(config(tmp_path))
+    sizes = [len(task.predictor.pieces(x, 24)[0].anchors) + 1 for x in task.training]  # with the start token
+    assert (task.predictor.generation.min_length, task.predictor.generation.length) == (min(sizes) - 1, max(13, *sizes))
+    assert started(config(tmp_path, **{"generation.min_length": 11}))[0].predictor.generation.min_length == 11
+
+
+@pytest.mark.parametrize(("truth", "guess"), [("Кошка спит дома", "кошка ест дома"), ("猫睡觉。", "猫吃觉")])
+def test_rouge_reads_any_script(truth, guess):
+    summarizer = Summarizer(led_config(generation={"max_length": 8}), small_tokenizer(), Summarizer.SETTINGS)
+    scores = summarizer.score([(Example("", 0, "", truth), {"summary": guess, "loss": 1, "scored": 1})])
+    assert (scores["rouge1"], scores["rouge2"]) == pytest.approx((2 / 3, 0))

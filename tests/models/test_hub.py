@@ -64,6 +64,6 @@ def test_no_answer_is_not_taken_for_no_file(hub, answer, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_ETAG_TIMEOUT", 0.2)
     monkeypatch.setattr("huggingface_hub.file_download._ETAG_RETRY_TIMEOUT", 0.05)
     hub.answers = [answer] * 99
-    with pytest.raises(ValueError, match="hub did not give it.*HF_HUB_OFFLINE"):
+    with pytest.raises(ValueError, match=r"hub did not give it.*HF_HUB_OFFLINE"):
         LEDConfig.read(Source("someone/led"))
     assert len(hub.answers) < 98

@@ -356,3 +356,14 @@ def test_a_shipped_task_can_be_subclassed(home, tmp_path):
     last = read_metrics(tmp_path)[-1]
     assert last["plain_loss"] < 0.15 < 0.29 < last["loss"]  # the smoothed targets' entropy
     assert lf.predict(tmp_path, ["the red"])[0]["label"] == "Red"
+
+
+def test_a_run_that_predicts_the_majority_is_scored_so_and_says_that_it_learnt_nothing(home, tmp_path, capsys):
+    data = write_csv(tmp_path / "a.csv", [("the " * (n % 20) + "of " * (n // 20), "ab"[n % 8 == 0]) for n in range(80)])
+    lf.train(task_config("classification", home / "start", data, max_steps=6), tmp_path / "run")
+    said = capsys.readouterr().err
+    assert "eval/accuracy 0.8750" in said
+    assert f"The best f1 was {14 / 15 / 2:.4f}" in said
+    assert "has learnt nothing: always answering 'a' scores 0.4667" in said
+    assert main(classification_arguments(home, home / "run")) == 0
+    assert "learnt nothing" not in capsys.readouterr().err

@@ -136,15 +136,15 @@ def test_each_layout_gives_the_same_questions(name, tmp_path):
     ]
 
 
-def test_labels_that_do_not_show_where_they_start(tmp_path, caplog):
+def test_labels_that_do_not_show_where_they_start(tmp_path):
     def answers(*labels, **settings):
         path = reading.write(tmp_path / "a.json", [QUESTION | {"choices": list("xyz"), "label": n} for n in labels])
         return [x.answer for x in reading.examples(MultipleChoicePredictor, path, True, settings)]
 
     assert answers(1, 2, first_label=1) == answers(1, 2, label_kind="number") == [0, 1]
-    assert "may count" not in caplog.text
-    assert answers(1, 2) == [1, 2]
-    assert "may count its labels from 0 or 1" in caplog.text
+    assert answers(1, 2, label_kind="index") == [1, 2]
+    with pytest.raises(ValueError, match=r"may count its labels from 0 or from 1. Set data\.label_kind"):
+        answers(1, 2)
     with pytest.raises(ValueError, match=r"Record 2 .* none of its 3 choices"):
         answers(3, 0)
 

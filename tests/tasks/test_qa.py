@@ -26,6 +26,7 @@ from tests.tasks.samples import (
     task_config,
     text_with,
     tiny_config,
+    word_tokenizer,
     write_lines,
     write_model,
 )
@@ -76,6 +77,7 @@ def test_it_finds_answers_in_any_window_and_knows_when_there_is_none(home, capsy
     assert max(filter(None, starts)) > 4 * LENGTH  # characters, and so past the first window
     assert command(capsys, "evaluate", home / "run", tmp_path / "test.json") == {
         "exact_match": 1,
+        "balanced_f1": 1,
         "f1": 1,
         "examples": 60,
     }
@@ -311,3 +313,26 @@ def test_covid_qas_shifted_answers_are_repaired_and_counted():
     assert len(examples) == 1235
     assert list((+tally.counts).values()) == [190]
     assert all(x.document[slice(*x.answer.spans[0])] == x.answer.texts[0] for x in examples)
+
+
+def test_a_model_from_elsewhere_abstains_and_gives_the_score_of_no_answer():
+    predictor = QuestionAnsweringPredictor(tiny_config(), word_tokenizer(), QuestionAnsweringPredictor.SETTINGS)
+    example = Example("", 0, "in Rome", question="where")
+    pieces = predictor.pieces(example, 16)  # [CLS] where [SEP] in Rome [SEP]
+
+    def predict(no_answer, rome):
+        return predictor.decide(example, pieces, [np.log([[no_answer, 9, 9, 0.1, rome, 9]] * 2).T])
+
+    assert predict(0.6, 0.3) == pytest.approx(
+        {"answer": "", "start": None, "end": None, "probability": 0.36, "no_answer_probability": 0.36}
+    )
+    assert predict(0.2, 0.7) == pytest.approx(
+        {"answer": "Rome", "start": 3, "end": 7, "probability": 0.49, "no_answer_probability": 0.04}
+    )
+
+
+def test_never_answering_does_not_win_where_most_questions_have_no_answer(tmp_path):
+    rows = [{"question": "where", "context": "in Rome" + " the" * n, "answers": ["Rome"] * (n == 0)} for n in range(10)]
+    files = [write_lines(tmp_path / name, rows) for name in ("a.jsonl", "b.jsonl")]
+    task, _ = started(task_config("qa", write_model(tmp_path / "start"), files[0], **{"data.eval_path": str(files[1])}))
+    assert (task.deciding_metric().name, task.baseline()) == ("balanced_f1", ("never answering", 0.5))

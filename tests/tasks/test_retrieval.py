@@ -9,6 +9,9 @@ import pytest
 from scipy import special
 
 import longformer_jax as lf
+from longformer_jax.data.contrastive import TrainingPairs
+from longformer_jax.data.examples import Example
+from longformer_jax.data.sequences import Piece
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError
 from longformer_jax.models.pretrained import with_arrays
@@ -201,3 +204,13 @@ def test_validation_is_split_off_by_document_and_searches_them_all(tmp_path):
 def test_mistakes(tmp_path, changes, message):
     with pytest.raises(UsageError, match=message):
         started(triples(tmp_path, **changes))
+
+
+def test_the_rows_of_one_query_share_its_negatives_and_skip_a_missing_document():
+    documents = [Example("", str(n), str(n)) for n in range(4000)]
+    queries = [Example("", "q", "q", {str(n): n % 2 for n in range(4002)})]
+    piece, settings = Piece(np.ones(3, np.int32)), lf.load_config("retrieval").data
+    pairs = TrainingPairs(queries, documents, [piece], [piece] * 4000, {"query": piece}, 14, 16, settings, 0)
+    assert [row.document for row in pairs.rows] == list(range(1, 4000, 2))
+    assert pairs.rows[0].negatives == list(range(0, 4000, 2))
+    assert all(row.negatives is pairs.rows[0].negatives for row in pairs.rows)  # or the start is quadratic

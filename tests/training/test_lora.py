@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -13,16 +14,18 @@ from flax import nnx
 import longformer_jax as lf
 from benchmarks.cards import card_mesh
 from benchmarks.steps import shipped_step
+from longformer_jax.cli.overrides import with_overrides
 from longformer_jax.errors import UsageError
 from longformer_jax.models.pretrained import named_arrays, with_arrays, with_copies
-from longformer_jax.training.config import resolve, split_stages
+from longformer_jax.training.config import UsualRate, resolve, split_stages
 from longformer_jax.training.lora import Adaptation, merged
 from longformer_jax.training.run import checkpoints
 from longformer_jax.training.run.model import model_folder
+from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.training.step import StageProgram
-from tests.encoder.samples import TEXT, randomized, write_source
+from tests.encoder.samples import TEXT, edit_config, edit_tensors, randomized, write_source
 from tests.led.samples import write_bart
-from tests.needs import needs
+from tests.needs import ROOT, needs
 from tests.tasks.samples import COLOURS, started, task_config, text_with, tiny_config, write_lines, write_model
 from tests.training.runs import one_device, regression_config, results
 
@@ -316,3 +319,66 @@ def test_a_short_model_is_made_long_and_adapted(tmp_path, name):
     before, after = named_arrays(lf.load_model(tmp_path / "run" / "base")), named_arrays(model)
     changed = {key for key in after if not np.array_equal(before[key], after[key])}
     assert changed == {key for key in after if key.endswith(".kernel") and "layers." in key}
+
+
+def test_the_usual_learning_rate_suits_lora_and_the_users_own_stays():
+    def rate(name, *flags):
+        return resolve(with_overrides(lf.load_config(name), ["--config.lora.rank=8", *flags])).stages.learning_rate
+
+    assert lf.load_config("qa").stages.learning_rate == 3e-5
+    assert [rate(name) for name in ("qa", "retrieval", "tagging:tiny")] == [3e-4, 2e-4, 3e-4]
+    assert rate("qa", "--config.stages.learning_rate=3e-5") == 3e-5
+    config = lf.load_config("qa")
+    config.lora.rank = 8
+    assert resolve(resolve(config)).stages.learning_rate == 3e-4
+    config.stages.learning_rate = 3e-5
+    assert resolve(config).stages.learning_rate == 3e-5
+
+
+@pytest.fixture
+def stored_run(tmp_path, monkeypatch):
+    """The last release's, with LoRA, and its config."""
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "formats" / "2", tmp_path / "copy"))
+    return json.loads(Path("expected.json").read_text())["runs"]["lora"]["config"] | {"dtype": "float32"}
+
+
+def test_a_stored_run_keeps_its_learning_rate_and_its_metric(stored_run):
+    config = resolve(stored_run | {"stages": stored_run["stages"] | {"learning_rate": UsualRate(3e-5)}})
+    Workdir(Path("lora")).keep_own_values(config, lf.ClassificationTask)
+    assert config.stages.learning_rate == stored_run["stages"]["learning_rate"]
+    (task := lf.ClassificationTask(config)).resume(Path("lora/assets"))
+    assert task.deciding_metric().name == "accuracy"
+
+
+def test_a_run_goes_on_without_its_best_and_its_adapter_knows_its_base(stored_run, tmp_path):
+    best = lf.load_model("lora/model")
+    shutil.rmtree("lora/best")
+    assert_same_weights(lf.train(stored_run | {"max_steps": 2}, "lora"), best)
+    with model_folder("lora") as folder:
+        assert_same_weights(lf.load_model(folder), best)
+
+    shutil.copytree("lora/adapter", tmp_path / "alone")
+    shutil.copytree(Path("lora").rename("moved") / "base", "lora/base")  # as another run would leave it
+    edit_config(Path("lora/base"), id2label={str(n): f"other {n}" for n in range(best.config.num_labels)})
+    assert lf.load_model("moved/adapter").config.label_names == best.config.label_names
+    with pytest.raises(UsageError, match=r"lora/base is not the base that .*alone was trained on"):
+        lf.load_model(tmp_path / "alone")
+
+    settings = json.loads((tmp_path / "alone" / "adapter_config.json").read_text())
+    (tmp_path / "alone" / "adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": "moved/base"})
+    )
+    assert_same_weights(lf.load_model(tmp_path / "alone"), best)
+    edit_tensors(Path("moved/base"), lambda arrays: {name: 2 * x for name, x in arrays.items()})
+    with pytest.raises(UsageError, match="trained on other weights"):
+        lf.load_model(tmp_path / "alone")
+
+
+def test_the_factors_come_back_from_merged_weights():
+    adapted = adaptation(
+        randomized(*MODELS["tagger"]()), lora={"rank": 30, "targets": "intermediate"}
+    )  # more than its narrow side
+    params, base = trained_at_random(adapted), jax.device_get(named_arrays(adapted.model))
+    whole = jax.device_get(merged(params, adapted.scale))
+    again = merged(base | adapted.unmerged(whole, base), adapted.scale)
+    assert all(np.allclose(again[name], array, atol=1e-4) for name, array in whole.items())

@@ -4,6 +4,7 @@ import shutil
 import numpy as np
 import pytest
 import transformers
+from flax import nnx
 from scipy import special
 
 import longformer_jax as lf
@@ -158,3 +159,28 @@ def test_the_config_has_the_papers_recipe():
     assert (stages.steps, stages.batch_size * stages.length) == (65_000, 2**18)
     assert (stages.learning_rate, stages.warmup_steps, optimizer.decay_power) == (3e-5, 500, 3)
     assert (optimizer.b2, optimizer.eps, optimizer.weight_decay, optimizer.clip_norm) == (0.98, 1e-6, 0.01, None)
+
+
+@needs("slow")
+@pytest.mark.parametrize("is_first_release", [False, True])
+def test_a_run_with_an_added_special_token_resumes_exactly(is_first_release, tmp_path):
+    """The first release read such a token as text, and recorded neither that nor an eval_fingerprint."""
+    model = lf.load_model(write_source(tmp_path / "short"))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "short")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<doc-sep>"]})
+    model.resize_token_embeddings(len(tokenizer), rngs=nnx.Rngs(0))
+    model.save_pretrained(tmp_path / "long")
+    tokenizer.save_pretrained(tmp_path / "long")
+    for name, text in (("train", TEXT[1500:]), ("dev", TEXT[:1500])):
+        (tmp_path / f"{name}.txt").write_text(text.replace(". ", " <doc-sep> "), encoding="utf-8")
+    own = {"data.split_special_tokens": is_first_release or None}
+    lf.train(mlm_config(tmp_path, **own), tmp_path / "whole")
+    lf.train(mlm_config(tmp_path, max_steps=4, **own), tmp_path / "run")
+    stored = json.loads((tmp_path / "run" / "config.json").read_text())
+    del stored["data"]["split_special_tokens"]
+    if is_first_release:
+        del stored["eval_fingerprint"]
+    (tmp_path / "run" / "config.json").write_text(json.dumps(stored))
+    for _ in range(2):  # the first rewrites config.json
+        lf.train(mlm_config(tmp_path), tmp_path / "run")
+    assert results(tmp_path / "run") == results(tmp_path / "whole")

@@ -172,6 +172,11 @@ def _numbered_header(lines: list[_Line], path: Path, data: Dataset, required: Co
             f"Set {option('header_line')} to {named.number}, or to 0 for no header."
         )
     wide = [line for line in top if len(line.cells) >= max(map(int, given), default=1)]
+    if top and not wide and len(given) == len(required) and not data.header_line and len(filled) > len(top):
+        raise UsageError(
+            f"Line {top[0].number} of {path} has no column {max(given, key=int)}. If it is a title, take it out. "
+            f"If a header follows, set {option('header_line')}."
+        )
     if len(given) < len(required) or not wide or "0" in given:
         if data.header_line != 0:
             return None

@@ -50,9 +50,9 @@ class GenerationSettings:
     temperature: float = 1.0
     top_k: int = 50
     top_p: float = 1.0
-    bad_words_ids: tuple[tuple[int, ...], ...] = ()
-    suppress_tokens: tuple[int, ...] = ()
-    begin_suppress_tokens: tuple[int, ...] = ()
+    bad_words_ids: Any = ()
+    suppress_tokens: Any = ()
+    begin_suppress_tokens: Any = ()
     kept: tuple[tuple[str, str], ...] = ()
 
     def __post_init__(self) -> None:
