@@ -9,6 +9,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -59,6 +60,8 @@ def write_stand_ins(monkeypatch):
     write_bart(Path("facebook/bart-large-cnn"), max_length=12)
     for name in ("book.txt", "held_out.txt", "enwik8"):
         Path(name).write_text(TEXT[:3000], encoding="utf-8")
+    with zipfile.ZipFile("enwik8.zip", "w") as archive:
+        archive.write("enwik8")
     monkeypatch.setenv("LONGFORMER_JAX_CACHE", str(Path.cwd()))
     monkeypatch.setitem(corpora.MD5, "enwik8", hashlib.md5(Path("enwik8").read_bytes()).hexdigest())
 
