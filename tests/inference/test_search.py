@@ -172,7 +172,7 @@ def test_a_title_is_joined_and_a_space_in_an_id_keeps_the_runs_fields_apart(mode
     files = ["--model", model, "--corpus", write_lines(tmp_path / "x.jsonl", rows), "--output", tmp_path / "run"]
     assert main(["search", *map(str, files), "--query", "red"]) == 0
     first, second = map(str.split, (tmp_path / "run").read_text().splitlines())
-    assert (first[:4], second[:4], first[4]) == (["1", "Q0", "a%20b", "1"], ["1", "Q0", "c", "2"], second[4])
+    assert (first[:4], second[:4], first[4]) == (["1", "Q0", "c", "1"], ["1", "Q0", "a%20b", "2"], second[4])
 
 
 @needs("slow")

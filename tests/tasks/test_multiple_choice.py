@@ -88,7 +88,7 @@ def test_transformers_gives_the_same_probabilities_and_loss(tmp_path):
     )
     np.testing.assert_allclose(lf.predict(folder, [row])[0]["probabilities"], theirs.logits.softmax(1)[0], atol=1e-5)
 
-    rows = [row, row | {"context": "other", "choices": list("abc")}]  # the first then has an empty place
+    rows = [row, row | {"context": "other", "choices": list("abc"), "label": 0}]  # the first then has an empty place
     task, _ = started(task_config("multiple_choice", folder, write_lines(tmp_path / "a.jsonl", rows)))
     example = next(x for x in (*task.training, *task.validation) if len(x.choices) == 2)
     batch = task.collate(task.training_rows(example, 64, None), 64, 16, np.random.default_rng(0))

@@ -134,7 +134,7 @@ def test_the_loss_is_over_the_vectors_that_embed_gives(tmp_path, full_precision)
     add_sentence_modules(tmp_path / "start", pooling, "Dense", prompts=PROMPTS)
     lf.train(triples(tmp_path, max_steps=1, **{"data.negatives": 0}), tmp_path / "run")
     rows = [json.loads(line) for line in (tmp_path / "train.jsonl").read_text().splitlines()]
-    pipeline = lf.Pipeline(tmp_path / "start")
+    pipeline = lf.Pipeline(tmp_path / "start", length=32)
     asked, read = (
         pipeline.embed([x[key] for x in rows], prompt_name=side) for key, side in zip(rows[0], PROMPTS, strict=False)
     )
