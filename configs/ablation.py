@@ -7,7 +7,7 @@
     python train.py --config configs/ablation.py:rising-tiny   each also has a toy size, for 2 cores
 
 The paper's row without dilation is `rising`. Each run is the small model's first stage, cut to 150,000 steps. None of
-the paper's figures was reproduced; docs/paper.md has the toy runs.
+the paper's figures was reproduced; docs/results.md has the toy runs.
 """
 
 from ml_collections import ConfigDict

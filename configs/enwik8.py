@@ -5,7 +5,7 @@
     python train.py --config configs/enwik8.py:tiny     the same five stages in under 20 minutes on 2 cores
 
 Neither of the paper's results was reproduced: they took 16 days on 4 GPUs and 13 days on 8.
-Comments that start with "Ours" mark where the paper is silent or garbled. docs/char-lm.md lists such choices
+Comments that start with "Ours" mark where the paper is silent or garbled. docs/models.md lists such choices
 inside the model.
 """
 

@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import platformdirs
 from longformer_jax.errors import UsageError
 
 JsonDict = dict[str, Any]  # a stored config, a row of a file, or a line of metrics
+Json = Mapping[str, Any]  # one that is only read
 
 MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|task)\.json|"

@@ -1,13 +1,11 @@
 import gc
 import logging
 import os
-import re
 import socket
 from pathlib import Path
 from typing import Self
 
 import jax
-import numpy as np
 import pytest
 from beartype import BeartypeConf, beartype
 from hypothesis import HealthCheck, Phase, settings
@@ -55,8 +53,7 @@ def pytest_collection_modifyitems(items):
 
     for item in items:
         for mark in item.iter_markers("needs"):
-            is_exempt = mark.kwargs["but"] and re.search(mark.kwargs["but"], item.callspec.id)
-            if not is_exempt and (reason := why_skipped(mark.kwargs["what"])):
+            if reason := why_skipped(mark.kwargs["what"]):
                 item.add_marker(pytest.mark.skip(reason=reason))
 
 
@@ -92,13 +89,11 @@ def no_compilation_cache_here():
         yield
 
 
-@pytest.fixture(autouse=True, scope="session")
-def no_check_at_length():
-    """It compiles two more programs for each of the many tiny conversions. Its own tests turn it on again."""
-    with pytest.MonkeyPatch.context() as patch:
-        if "download" not in os.environ.get("REQUIRE", "").split():
-            patch.setattr("longformer_jax.conversion.convert.agreement_at_length", lambda *_: [])
-        yield
+@pytest.fixture
+def unchecked_conversion(monkeypatch):
+    """For a test of something else that converts many models, as the checks compile three programs for each."""
+    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+    monkeypatch.setattr("longformer_jax.conversion.convert.agreement_at_length", lambda *_: None)
 
 
 @pytest.fixture(autouse=True)
@@ -107,18 +102,6 @@ def log_as_a_library(monkeypatch):
     logger = logging.getLogger("longformer_jax")
     monkeypatch.setattr(logger, "handlers", [])
     monkeypatch.setattr(logger, "propagate", True)
-
-
-@pytest.fixture(autouse=True)
-def quicker_mosaic_interpreter(request, monkeypatch):
-    """It makes thousands of callbacks, and JAX would spend most of the time putting their scalars on a device."""
-
-    def call(*arrays, callback, **_):
-        results = callback(*(int(x) if x.shape == () and x.dtype == np.int32 else np.array(x) for x in arrays))
-        return [np.int32(x) if isinstance(x, int) else np.asarray(x) for x in results]
-
-    if "mosaic" in request.node.nodeid and "unaided" not in request.node.name:
-        monkeypatch.setattr("jax._src.callback.io_callback_impl", call)
 
 
 @pytest.fixture(autouse=True)

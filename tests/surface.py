@@ -1,4 +1,4 @@
-"""Lists what a user's program may rely on. After adding to it: python -m tests.surface > tests/surface.txt"""
+"""Lists what a user's program may rely on. After changing that: python -m tests.surface > tests/surface.txt"""
 
 import argparse
 import dataclasses
@@ -10,11 +10,11 @@ from longformer_jax.cli import _COMMANDS
 from longformer_jax.files import shipped_configs
 from longformer_jax.models import heads
 from longformer_jax.models.char_lm.model import CharLMOutput
-from longformer_jax.models.led.config import GENERATION_KEYS
 from longformer_jax.models.led.model import LEDOutput
 from longformer_jax.models.longformer.config import POOLING_FIELDS
 from longformer_jax.tasks.registry import shipped_tasks
-from longformer_jax.training.config import KEYS, flatten
+from longformer_jax.training.config import KEYS
+from longformer_jax.weights.generation import GENERATION_CHANGES
 
 # A class's other attributes are the package's own, with or without an underscore.
 MEMBERS = (
@@ -51,16 +51,18 @@ def keywords(function):
 def passed_on(name):
     """The keywords that a function takes through `**`."""
     predictors = [task.PREDICTOR for task in TASKS.values() if hasattr(task, "PREDICTOR")]
-    settings = {key for x in predictors for key in (*x.SETTINGS, "id_column", *(f"{y}_column" for y in x.COLUMNS))}
+    settings = {
+        key for x in predictors for key in (*x.SETTINGS.flags(), "id_column", *(f"{y}_column" for y in x.COLUMNS))
+    }
     if name.startswith(("LongformerFor", "ModernBertFor")) and name.endswith(".__call__"):
         return keywords(lf.LongformerModel.__call__)
     return {
         "LongformerSelfAttention.attention_weights": keywords(lf.LongformerSelfAttention.__call__),
-        "LEDForConditionalGeneration.generate": GENERATION_KEYS,
+        "LEDForConditionalGeneration.generate": GENERATION_CHANGES,
         "attention_fn": [x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window"))],
         "convert": POOLING_FIELDS,
         "load_model": ("revision", "dtype", "implementation", *keywords(lf.LongformerModel.from_pretrained)),
-        **dict.fromkeys(("predict", "Pipeline"), sorted(settings - {"indicator_lists"})),
+        **dict.fromkeys(("predict", "Pipeline"), sorted(settings)),
     }.get(name, ())
 
 
@@ -74,7 +76,7 @@ def described(name, member):
         x for x in parameters if x.name not in PRIVATE_ARGUMENTS and x.kind not in (x.VAR_KEYWORD, x.VAR_POSITIONAL)
     ]
     own = [x.name if x.kind == x.KEYWORD_ONLY else f"{n}={x.name}" for n, x in enumerate(named)]
-    return f"{name}: {' '.join([*own, *passed_on(name)])}"
+    return " ".join([f"{name}:", *own, *passed_on(name)])
 
 
 def surface():
@@ -89,12 +91,12 @@ def surface():
         fields = output._fields if issubclass(output, tuple) else [x.name for x in dataclasses.fields(output)]
         yield f"output {output.__name__}: {' '.join([*fields, *(x for x in vars(output) if x.startswith('to_'))])}"
     for name, parser in parsers().items():
-        yield f"command {name}: {' '.join(flag for action in parser._actions for flag in action.option_strings)}"
+        yield f"command {name}: {' '.join(sorted(x for action in parser._actions for x in action.option_strings))}"
     yield f"configs: {' '.join(sorted(shipped_configs()))}"
     yield f"keys: {' '.join(KEYS)}"
     for name, task in TASKS.items():
-        yield f"keys of {name}: {' '.join(flatten(task.defaults))}"
+        yield f"keys of {name}: {' '.join(sorted(task.KEYS))}"
 
 
 if __name__ == "__main__":
-    print("\n".join(line.rstrip() for line in surface()))
+    print("\n".join(surface()))

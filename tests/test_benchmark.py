@@ -1,4 +1,4 @@
-"""The attention benchmark's own arithmetic and guards. Nothing here asserts a time."""
+"""The benchmarks' own arithmetic and guards. Nothing here asserts a time."""
 
 import json
 import sys
@@ -7,18 +7,36 @@ import time
 import numpy as np
 import pytest
 
-from benchmarks.attention import contenders, sections
-from benchmarks.attention.__main__ import main
-from benchmarks.attention.targets import crossover_length, targets
-from benchmarks.attention.timing import Entry, Result, Timer
-from benchmarks.attention.workload import Workload
-from benchmarks.gpu import jobs
-from benchmarks.gpu.__main__ import main as gpu_main
-from benchmarks.gpu.targets import targets as gpu_targets
+from benchmarks.__main__ import BENCHMARKS, main
+from benchmarks.speed.attention import contenders, sections
+from benchmarks.speed.attention.targets import crossover_length, targets
+from benchmarks.speed.attention.timing import Entry, Result, Timer
+from benchmarks.speed.attention.workload import Workload
+from benchmarks.speed.gpu import jobs
+from benchmarks.speed.gpu.targets import targets as gpu_targets
+from benchmarks.target import Target
 from tests.attention.cases import Case
-from tests.needs import needs
+from tests.needs import ROOT, needs
 
 SMALL = Workload(batch=2, length=128, heads=2, dtype="float32", window=32, head_dim=16)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(x, marks=[needs("compare")] * (x in ("quality.converted", "quality.search"))) for x in BENCHMARKS],
+)
+def test_each_benchmark_has_its_help_and_its_method(name, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([name, "--help"])
+    assert f"python -m benchmarks {name}" in capsys.readouterr().out
+    assert f"`{name}" in (ROOT / "benchmarks" / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("measured", "status"), [(2, 0), (1.9, 1), (None, 1), (np.nan, 1)])
+def test_a_target_that_is_missed_or_not_measured_fails_the_run(measured, status, monkeypatch, capsys):
+    monkeypatch.setattr("benchmarks.speed.pooling.run", lambda _: ["A line", Target("ratio", measured, "at least", 2)])
+    assert main(["speed.pooling"]) == status
+    assert capsys.readouterr().out.endswith("at least 2: MISSED\n" if status else "at least 2: met\n")
 
 
 def timer(deadline=float("inf")):
@@ -93,7 +111,7 @@ def test_transformers_is_given_the_same_problem():
 @needs("slow")
 def test_the_benchmark_writes_every_section(tmp_path):
     sizes = sections.Sizes(SMALL, 1, (64, 128), (64,))
-    main(["--output", str(tmp_path), "--rounds", "1", "--sections", *sections.SECTIONS], sizes)
+    main(["speed.attention", "--output", str(tmp_path), "--rounds", "1", "--sections", *sections.SECTIONS], sizes=sizes)
     results = json.loads((tmp_path / "results.json").read_text())["results"]
     assert not [result for result in results if result["wrong"]]
     assert all(result["milliseconds"] or result["skipped"] for result in results)
@@ -133,7 +151,7 @@ def test_the_gpu_benchmark_runs_its_workers_and_the_real_command(tmp_path):
         steps={"enwik8 stage 1": {"name": "enwik8:tiny", "rows": 1}, "broken": {"name": "none such"}},
         commands=("quickstart",),
     )
-    assert gpu_main(["--output", str(tmp_path), "--minutes", "30"], plan) == 1
+    assert main(["speed.gpu", "--output", str(tmp_path), "--minutes", "30"], plan=plan) == 1
     figures = json.loads((tmp_path / "results.json").read_text())["figures"]
     assert figures["plain"]["both passes"]["chunked"]["milliseconds"] > 0
     assert figures["enwik8 stage 1"]["hours"] > 0

@@ -14,10 +14,13 @@ from pathlib import Path
 
 import pytest
 
+import longformer_jax as lf
 from longformer_jax.cli import _COMMANDS, main
 from longformer_jax.data.readers import corpora
+from longformer_jax.files import shipped_configs
+from longformer_jax.training.config import flatten
 from tests.conversion.samples import write_bert
-from tests.data.test_judgements import write_beir
+from tests.data.reading import write_beir
 from tests.encoder.samples import TEXT, write_source
 from tests.led.samples import write_bart
 from tests.needs import ROOT, needs
@@ -80,23 +83,29 @@ def write_stand_ins(monkeypatch):
         write_lines(Path(name), [{"question": "Which?", "context": x["text"], "answers": [x["summary"]]} for x in rows])
 
 
-@needs("slow")
-def test_the_examples_run(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("pages", "others"),
+    [
+        pytest.param([ROOT / "docs" / "tutorial.md"], {"embed", "generate"}, marks=needs("gate"), id="tutorial"),
+        pytest.param(PAGES, set(), marks=needs("slow"), id="all"),
+    ],
+)
+def test_the_examples_run(pages, others, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_stand_ins(monkeypatch)
     ran = set()
-    for page in PAGES:
+    for page in pages:
         for arguments in (arguments for block in blocks(page, "sh") for arguments in commands(block)):
             if tuple(arguments) not in ran and arguments != ["doctor"]:  # that has its own test
                 assert main(shortened(arguments)) == 0, f"{page.name}: {arguments}"
                 ran.add(tuple(arguments))
-    assert {arguments[0] for arguments in ran} == _COMMANDS.keys() - {"compare", "doctor"}
-    for page in PAGES:
+    assert {arguments[0] for arguments in ran} == _COMMANDS.keys() - {"compare", "doctor", *others}
+    for page in pages:
         for example in blocks(page, "python"):
             exec(compile(example, page.name, "exec"), {"__name__": "example"})
 
 
-@needs("slow")
+@needs("gate")
 def test_a_new_task_and_a_new_family_need_no_other_edit_than_the_table(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "longformer_jax", "longformer_jax")
@@ -123,7 +132,7 @@ assert lf.embed("runs/rating", ["red"]).shape == (1, 24)
 import numpy as np, transformers
 from longformer_jax.data.examples import Example
 from longformer_jax.tasks.marking import Marker
-marker = Marker(try_toy.config, transformers.AutoTokenizer.from_pretrained("runs/long"), {})
+marker = Marker(try_toy.config, transformers.AutoTokenizer.from_pretrained("runs/long"), Marker.SETTINGS())
 pieces = marker.pieces(example := Example("Here", 0, "the red of blue", question="red"), 16)
 is_red = marker.inputs(pieces, 16, 8)["input_ids"][0] == pieces[0].first[0]
 assert marker.decide(example, pieces, [np.eye(2)[is_red.astype(int)]]) == {"marked": ["red"]}
@@ -135,10 +144,11 @@ assert not main(["evaluate", "--model=runs/rating", "--data=a.jsonl", "--highest
     assert json.loads(done.stdout)["mae"] == pytest.approx(2 / 3, abs=0.15)  # each 4 is held to 2
 
 
-def test_every_config_key_is_explained():
-    assert "| `data.mask_rate` | `0.15` | In training." in "\n".join(
-        runpy.run_path(ROOT / "docs/reference/generate.py")["keys"]()
-    )
+def test_the_reference_is_current():
+    pages = runpy.run_path(ROOT / "docs/reference/generate.py")["pages"]()
+    assert {path: path.read_text(encoding="utf-8") for path in pages} == pages, "Run docs/reference/generate.py."
+    keys = (ROOT / "docs/reference/keys.md").read_text(encoding="utf-8")
+    assert all(f"| `{key}`" in keys for name in shipped_configs() for key in flatten(lf.load_config(name)))
 
 
 def test_the_cluster_recipes_have_valid_flags(capsys):
@@ -146,11 +156,13 @@ def test_the_cluster_recipes_have_valid_flags(capsys):
     assert [main([*arguments, "--show_config"]) for arguments in recipes] == [0, 0]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "benchmarks" / "README.md"], ids=lambda page: page.name
+)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         path = page.parent / target if target else page
         assert path.exists(), target
-        if anchor and "<!-- generated" not in path.read_text(encoding="utf-8"):  # `make docs` checks those
+        if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], anchor

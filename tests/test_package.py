@@ -1,4 +1,5 @@
 import doctest
+import re
 import subprocess
 import sys
 
@@ -6,7 +7,7 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.errors import printable
-from tests.needs import ROOT, needs
+from tests.needs import ROOT, slow
 from tests.surface import surface
 
 
@@ -14,27 +15,27 @@ def test_importing_everything_changes_no_jax_setting_and_loads_no_peer():
     script = """
 import importlib, sys, jax, longformer_jax
 before = dict(jax.config.values)
-for module in sorted(set(longformer_jax._MODULES.values())):  # a cycle shows only if one of its members comes first
-    importlib.import_module(f"longformer_jax.{module}")
+for module in sys.argv[1:]:  # a cycle shows only if one of its members comes first
+    importlib.import_module(module)
     for name in [name for name in sys.modules if name.startswith("longformer_jax.")]:
         del sys.modules[name]
 from longformer_jax import *
 assert {name: jax.config.values[name] for name in before} == before
 assert not {"torch", "transformers", "datasets"} & set(sys.modules)
 """
-    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == 0
+    modules = sorted({getattr(lf, name).__module__ for name in lf.__all__})
+    assert subprocess.run([sys.executable, "-c", script, *modules], cwd=ROOT).returncode == 0
 
 
-@needs("slow", but="attention|load_config")
 @pytest.mark.parametrize(
     "name",
     [
         "attention_fn",
         "banded_attention",
-        "CharLM",
-        "LEDForConditionalGeneration",
-        "LongformerModel",
-        "LongformerSelfAttention",
+        slow("CharLM"),
+        slow("LEDForConditionalGeneration"),
+        slow("LongformerModel"),
+        slow("LongformerSelfAttention"),
         "load_config",
     ],
 )
@@ -49,12 +50,12 @@ def test_a_sample_cannot_control_the_terminal():
     assert printable("a\tb\n\x1b[2J\x9b\ré") == "a\tb\n\ufffd[2J\ufffd\ufffdé"
 
 
-def test_the_public_surface_only_grows_and_only_on_purpose():
-    def parts(lines):
-        return {(what, part) for what, _, own in (x.partition(":") for x in lines) for part in ("", *own.split())}
-
-    now, recorded = parts(surface()), parts((ROOT / "tests" / "surface.txt").read_text().splitlines())
-    assert not recorded - now, "Users' programs rely on these. Put them back."
-    assert not {x for x in now - recorded if x[0] != "configs"}, (
-        "These would be public for good. If that is meant, see tests/surface.py."
+def test_the_public_surface_changes_only_on_purpose():
+    assert list(surface()) == (ROOT / "tests" / "surface.txt").read_text().splitlines(), (
+        "What is added becomes public, and what goes needs an upgrade step in CHANGELOG.md. See tests/surface.py."
     )
+
+
+def test_no_test_imports_another_tests_module():
+    for path in (ROOT / "tests").rglob("*.py"):
+        assert not re.search(r"^ *from tests\S*\.test_", path.read_text(encoding="utf-8"), re.MULTILINE), path

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from longformer_jax.attention.band import Band
@@ -51,12 +52,12 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
         dropout_rate: float = 0.0,
         broadcast_dropout: bool = True,
         deterministic: bool = False,
-        dtype: Any = None,
+        dtype: DTypeLike | None = None,
         precision: Any = None,
         is_causal: bool = False,
-        qk_attn_weights_einsum: Any = None,
-        attn_weights_value_einsum: Any = None,
-        **others: Any,
+        qk_attn_weights_einsum: object = None,
+        attn_weights_value_einsum: object = None,
+        **others: object,
     ) -> Array:
         others |= {
             "qk_attn_weights_einsum": qk_attn_weights_einsum,
@@ -81,7 +82,7 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
     return attend
 
 
-def _rows(array: Any, shape: tuple[int, ...]) -> Array | None:
+def _rows(array: object, shape: tuple[int, ...]) -> Array | None:
     """As [batch, heads or 1, queries or 1, keys]."""
     if array is None:
         return None

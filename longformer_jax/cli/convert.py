@@ -3,7 +3,6 @@
 import argparse
 import ast
 from pathlib import Path
-from typing import Any
 
 from longformer_jax.files import check_output
 
@@ -69,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(convert(model, arguments.output, **options))
 
 
-def _numbers(text: str) -> Any:
+def _numbers(text: str) -> object:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):

@@ -3,26 +3,27 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from longformer_jax.cli import options
 from longformer_jax.cli.options import add_model_options, load_options
+from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import JsonDict, write_json
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from longformer_jax.inference.trained import TrainedModel
+
 _ROLES = (*options.INPUT_ROLES, *options.ANSWER_ROLES)
 _SEARCH_ROLES = ("query", "positive", "negative", "score", "title")
-_SEARCH = (*options.SEARCH, "recall_at")
+_EMBEDDING = options.flags_of("evaluate", options.EMBEDDING)
+_SEARCH = (*_EMBEDDING, "recall_at")
 _FLAGS = {
     "character LM": ("protocol", "stride"),
     "masked LM": ("text_column", "document_separator", *options.READING, "within_documents"),
-    "fine-tuned model": (
-        "batch_size",
-        *options.READING,
-        *(f"{role}_column" for role in _ROLES),
-        *options.TASK_SETTINGS,
-        *options.ANSWER_SETTINGS,
-    ),
+    "fine-tuned model": ("batch_size", *options.READING, *(f"{x}_column" for x in _ROLES), *options.TASK_SETTINGS),
     "model for search": ("batch_size", *options.READING, *(f"{x}_column" for x in ("text", *_SEARCH_ROLES)), *_SEARCH),
 }
 
@@ -34,8 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     length = "as in fine-tuning, an embedder's or masked LM's limit, or 32256 characters"
     options.add_data_options(parser, (*_ROLES, *_SEARCH_ROLES), split, length)
-    options.add_task_settings(parser, with_answers=True)
-    options.add_embedding_options(parser, _SEARCH)
+    options.add_task_settings(parser, "evaluate")
+    embedder = options.add_settings(parser, "for an embedder", _EMBEDDING)
+    embedder.add_argument("--recall_at", type=int, nargs="+", metavar="K", help="(default: 1 10 100)")
 
     characters = parser.add_argument_group("character LM", "--max_examples counts bytes; --data may be enwik8 or text8")
     characters.add_argument(
@@ -51,7 +53,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from longformer_jax.data.readers.locations import Dataset
     from longformer_jax.inference.trained import TrainedModel
     from longformer_jax.training.run.model import model_folder
 
@@ -81,7 +82,7 @@ def run(arguments: argparse.Namespace) -> None:
         write_json(arguments.output.resolve(), results)
 
 
-def _kind(trained: Any, arguments: argparse.Namespace) -> str:
+def _kind(trained: "TrainedModel", arguments: argparse.Namespace) -> str:
     from longformer_jax.data.readers.judgements import is_beir
     from longformer_jax.weights.sentence_modules import MODULES
 
@@ -95,11 +96,10 @@ def _kind(trained: Any, arguments: argparse.Namespace) -> str:
     return "model for search" if is_embedder or is_asked or is_beir(arguments.data) else "masked LM"
 
 
-def _score_search(trained: Any, arguments: argparse.Namespace) -> JsonDict:
+def _score_search(trained: "TrainedModel", arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.data.examples import Tally
     from longformer_jax.data.ranking import RECALL_AT
     from longformer_jax.data.readers.judgements import is_beir, qrels_file, read_collection
-    from longformer_jax.data.readers.locations import Dataset
     from longformer_jax.inference.search import Searcher
 
     if not is_beir(arguments.data):
@@ -135,19 +135,15 @@ def _score_characters(folder: str, arguments: argparse.Namespace) -> JsonDict:
     return results
 
 
-def _score_masked(trained: Any, arguments: argparse.Namespace) -> JsonDict:
+def _score_masked(trained: "TrainedModel", arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.data.readers.documents import Corpus
 
     corpus = Corpus.with_options(vars(arguments), arguments.data, options.split_from(arguments, "validation"))
-    return trained.score_masked(
-        corpus,
-        length=None if arguments.length is None else whole_number("--length", arguments.length, 3),
-        sequences=arguments.max_examples,
-        attend_across_documents=not arguments.within_documents,
-    )
+    length = None if arguments.length is None else whole_number("--length", arguments.length, 3)
+    return trained.score_masked(corpus, length, arguments.max_examples, not arguments.within_documents)
 
 
-def _read_bytes(data: str, split: str) -> Any:
+def _read_bytes(data: str, split: str) -> "np.ndarray":
     from longformer_jax.data.readers import corpora
     from longformer_jax.data.readers.files import read_bytes
 

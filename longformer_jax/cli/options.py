@@ -1,12 +1,42 @@
 """The options of the commands that run a trained model on a user's data."""
 
 import argparse
-from collections.abc import Iterable
+import ast
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
+from longformer_jax.data.readers.locations import Dataset, find_files
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.files import check_output
+from longformer_jax.files import JsonDict, check_output
+from longformer_jax.settings import Setting
+from longformer_jax.tasks.settings import FINE_TUNED, EmbedderSettings
+
+INPUT_ROLES = ("text", "text_pair", "question", "context", "choices", "tokens")
+ANSWER_ROLES = ("label", "answers", "tags", "summary")
+READING = Dataset.settable()
+TASK_SETTINGS = {name: own for kind in FINE_TUNED for name, own in kind.flags().items()}
+EMBEDDING = EmbedderSettings.flags()
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
+_WORDS = {"true": True, "false": False, "none": None}
+
+
+def add_settings(
+    parser: argparse.ArgumentParser, title: str, settings: Mapping[str, Setting]
+) -> argparse._ArgumentGroup:
+    group = parser.add_argument_group(title)
+    for name, own in settings.items():
+        how: JsonDict = {"type": own.type, "metavar": {int: "N", float: "X", str: "TEXT"}.get(own.type)}  # type: ignore[call-overload]
+        if own.type is bool:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif how["metavar"] is None:
+            how = {"type": parse_value, "metavar": "|".join(str(x).lower() for x in own.choices) or "IDS"}
+        group.add_argument(f"--{name}", help=own.help, **how)
+    return group
+
+
+def flags_of(command: str, settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    return {name: own for name, own in settings.items() if command in own.commands}
 
 
 def add_model_options(parser: argparse.ArgumentParser) -> None:
@@ -16,78 +46,10 @@ def add_model_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--implementation", metavar="NAME", help="the attention back end (default: the device's best)")
 
 
-def load_options(arguments: argparse.Namespace) -> dict[str, Any]:
+def load_options(arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.devices.cards import target_device
 
     return {"dtype": arguments.dtype or target_device().usual_dtype, "implementation": arguments.implementation}
-
-
-def _boolean(text: str) -> bool | str:
-    return {"true": True, "false": False}.get(text.lower(), text)
-
-
-INPUT_ROLES = ("text", "text_pair", "question", "context", "choices", "tokens")
-ANSWER_ROLES = ("label", "answers", "tags", "summary")
-
-TASK_SETTINGS: dict[str, Any] = {
-    "overlap": {"type": int, "metavar": "N", "help": "tokens that two windows share"},
-    "max_question_tokens": {"type": int, "metavar": "N", "help": "a longer question is cut"},
-    "max_answer_tokens": {"type": int, "metavar": "N", "help": "the longest span to give"},
-    "may_abstain": {"action": argparse.BooleanOptionalAction, "help": "whether a question may get no answer"},
-    "join_sentences": {"action": argparse.BooleanOptionalAction, "help": "whether a CoNLL document is one example"},
-    "num_beams": {"type": int, "metavar": "N", "help": "for a summary; 1 is greedy"},
-    "min_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
-    "max_length": {"type": int, "metavar": "N", "help": "of a summary, in tokens"},
-    "length_penalty": {"type": float, "metavar": "X", "help": "a higher one favours longer summaries"},
-    "no_repeat_ngram_size": {"type": int, "metavar": "N", "help": "no run of N tokens occurs twice in a summary"},
-    "min_new_tokens": {"type": int, "metavar": "N", "help": "min_length, without the start token"},
-    "max_new_tokens": {"type": int, "metavar": "N", "help": "max_length, without the start token"},
-    "early_stopping": {"type": _boolean, "metavar": "true|false|never", "help": "for beams"},
-    "repetition_penalty": {"type": float, "metavar": "X", "help": "above 1, it discourages repeats"},
-    "forced_bos_token_id": {"type": int, "metavar": "ID", "help": "a summary's first token"},
-    "forced_eos_token_id": {"type": int, "metavar": "ID", "help": "its last, at max_length"},
-    "do_sample": {"action": argparse.BooleanOptionalAction, "help": "whether a summary is drawn at random"},
-    "temperature": {"type": float, "metavar": "X", "help": "for sampling"},
-    "top_k": {"type": int, "metavar": "K", "help": "for sampling; 0 keeps every token"},
-    "top_p": {"type": float, "metavar": "P", "help": "for sampling"},
-    "seed": {"type": int, "metavar": "N", "help": "for sampling"},
-}
-ANSWER_SETTINGS: dict[str, Any] = {
-    "label_separator": {"metavar": "TEXT", "help": "between a document's labels"},
-    "max_summary_tokens": {"type": int, "metavar": "N", "help": "how much of a summary the loss covers"},
-    "label_kind": {"choices": ("text", "index", "number", "letter"), "help": "an index is from 0, a number from 1"},
-    "decimal_mark": {"choices": (".", ","), "metavar": ".|,", "help": "in labels that are amounts"},
-}
-READING: dict[str, Any] = {
-    "encoding": {"help": "(default: UTF-8, or what the file shows)"},
-    "subset": {
-        "metavar": "NAME",
-        "help": "of a hub dataset; or a workbook's sheet, or the key of a JSON file's records",
-    },
-    "format": {"choices": ("table", "text", "conll"), "help": "where a file's suffix does not tell"},
-    "header_line": {"type": int, "metavar": "N", "help": "of a table, from 1; 0 is no header"},
-    "quoting": {"type": _boolean, "metavar": "true|false", "help": "whether a cell may be in quotation marks"},
-}
-_EMBEDDING_OPTIONS: dict[str, Any] = {
-    "pooling": {
-        "choices": ("mean", "first"),
-        "help": "over the last layer's tokens (default: the model's own, or mean)",
-    },
-    "passages": {
-        "action": argparse.BooleanOptionalAction,
-        "help": "a vector for each passage, in its document's context (default: in a search, with mean pooling)",
-    },
-    "passage_tokens": {"type": int, "metavar": "N", "help": "the most in a passage (default: 48)"},
-    "prompt": {"metavar": "TEXT", "help": "put before each document (default: the model's own, or none)"},
-    "prompt_name": {"metavar": "NAME", "help": "one of a sentence-transformers folder's prompts"},
-    "query_prompt": {"metavar": "TEXT", "help": "put before each query (default: the model's own, or none)"},
-    "document_prompt": {"metavar": "TEXT", "help": "likewise, before each document"},
-    "recall_at": {"type": int, "nargs": "+", "metavar": "K", "help": "(default: 1 10 100)"},
-}
-EMBEDDING = ("pooling", "passages", "passage_tokens", "prompt", "prompt_name")
-SEARCH = ("pooling", "passages", "passage_tokens", "query_prompt", "document_prompt")
-
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
 
 
 def add_data_options(
@@ -105,24 +67,14 @@ def add_data_options(
 
 
 def add_reading_options(parser: argparse.ArgumentParser, roles: Iterable[str], split: str) -> None:
-    reading = parser.add_argument_group("reading the data")
-    for name, options in READING.items():
-        reading.add_argument(f"--{name}", **options)
+    reading = add_settings(parser, "reading the data", READING)
     reading.add_argument("--split", help=split)
     for role in roles:
         reading.add_argument(f"--{role}_column", metavar="NAME", help="if it has another name; or its number from 1")
 
 
-def add_embedding_options(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
-    group = parser.add_argument_group("for an embedder")
-    for name in names:
-        group.add_argument(f"--{name}", **_EMBEDDING_OPTIONS[name])
-
-
-def add_task_settings(parser: argparse.ArgumentParser, with_answers: bool) -> None:
-    group = parser.add_argument_group("in place of a fine-tuned model's own settings (docs/tasks.md)")
-    for name, options in (TASK_SETTINGS | (ANSWER_SETTINGS if with_answers else {})).items():
-        group.add_argument(f"--{name}", **options)
+def add_task_settings(parser: argparse.ArgumentParser, command: str) -> None:
+    add_settings(parser, "in place of a fine-tuned model's own settings", flags_of(command, TASK_SETTINGS))
 
 
 def check_data_options(arguments: argparse.Namespace) -> None:
@@ -146,23 +98,21 @@ def check_data_options(arguments: argparse.Namespace) -> None:
     check_output(output, [arguments.data, vars(arguments).get("queries")], [*models, *bases])
 
 
-def settings_from(arguments: argparse.Namespace) -> dict[str, Any]:
+def settings_from(arguments: argparse.Namespace) -> JsonDict:
     columns = {key: value for key, value in vars(arguments).items() if key.endswith("_column") and value is not None}
     numbered = {key: int(x) for key, x in columns.items() if key in ("tokens_column", "tags_column") and x.isdecimal()}
     return (
         _other_settings(arguments.overrides)
         | columns
         | numbered
-        | {key: vars(arguments).get(key) for key in ("length", *TASK_SETTINGS, *ANSWER_SETTINGS)}
+        | {key: vars(arguments).get(key) for key in ("length", *TASK_SETTINGS)}
     )
 
 
-def _other_settings(words: list[str]) -> dict[str, Any]:
-    """A task's settings and columns are flags even if they are not listed above."""
-    from longformer_jax.cli.overrides import parse_value
-
+def _other_settings(words: list[str]) -> JsonDict:
+    """A task's settings and columns are flags even if it is the user's own."""
     parts = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
-    settings: dict[str, Any] = {}
+    settings: JsonDict = {}
     while parts:
         if not (name := parts.pop(0)).startswith("--"):
             raise UsageError(f"Unexpected argument {name}. See --help.")
@@ -173,9 +123,23 @@ def _other_settings(words: list[str]) -> dict[str, Any]:
     return settings
 
 
-def split_from(arguments: argparse.Namespace, usual: str) -> str:
-    from longformer_jax.data.readers.locations import find_files
+def parse_value(text: str) -> object:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    try:
+        return _whole_where_possible(ast.literal_eval(text))
+    except (ValueError, SyntaxError):
+        return text
 
+
+def _whole_where_possible(value: object) -> object:
+    """Lets 1e3 be a number of steps."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_whole_where_possible, value))
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
+
+
+def split_from(arguments: argparse.Namespace, usual: str) -> str:
     if find_files(arguments.data) and arguments.split not in (None, "all"):
         raise UsageError(f"{arguments.data} is not a hub dataset, so it has no splits. Leave out --split.")
     return arguments.split or usual

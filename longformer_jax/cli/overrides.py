@@ -4,32 +4,24 @@ ml_collections' own flags read `--config.flag False` as true, cannot set a key t
 place of a tuple, and answer a typing mistake with a traceback.
 """
 
-import ast
 from collections.abc import Sequence
-from typing import Any
 
 from ml_collections import ConfigDict
 
+from longformer_jax.cli.options import parse_value
 from longformer_jax.errors import UsageError, suggestion
-from longformer_jax.training.config import PATH_KEYS, flatten, nest
+from longformer_jax.files import JsonDict
+from longformer_jax.settings import nest
+from longformer_jax.tasks.registry import task_class
+from longformer_jax.training.config import KEYS, flatten
 
 _PREFIX = "--config."
-_TEXT_KEYS = (
-    *PATH_KEYS,
-    "data.document_separator",
-    "data.encoding",
-    "data.subset",
-    "data.label_separator",
-    "data.decimal_mark",
-    "data.query_prompt",
-    "data.document_prompt",
-)
-_WORDS = {"true": True, "false": False, "none": None}
 
 
-def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, Any]:
+def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> JsonDict:
     values = flatten(config)
     remaining = list(arguments)
+    texts = [key for key, own in {**KEYS, **task_class(values["task"]).KEYS}.items() if own.type is str]
     while remaining:
         argument = remaining.pop(0)
         if not argument.startswith(_PREFIX):
@@ -44,22 +36,6 @@ def with_overrides(config: ConfigDict, arguments: Sequence[str]) -> dict[str, An
                 text = "true"
             else:
                 raise UsageError(f"{argument} needs a value, as in {argument}=VALUE.")
-        is_text = key in _TEXT_KEYS or (isinstance(values[key], str) and key != "remat")
+        is_text = key in texts or (isinstance(values[key], str) and key != "remat")
         values[key] = text if is_text and text != "None" else parse_value(text)
     return nest(values)
-
-
-def parse_value(text: str) -> Any:
-    if text.lower() in _WORDS:
-        return _WORDS[text.lower()]
-    try:
-        return _whole_where_possible(ast.literal_eval(text))
-    except (ValueError, SyntaxError):
-        return text
-
-
-def _whole_where_possible(value: Any) -> Any:
-    """Lets 1e3 be a number of steps."""
-    if isinstance(value, list | tuple):
-        return tuple(map(_whole_where_possible, value))
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value

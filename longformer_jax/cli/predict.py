@@ -1,15 +1,16 @@
 """Run a fine-tuned model over a file, and write one line of JSON or CSV for each example."""
 
 import argparse
-from typing import Any
 
 from longformer_jax.cli import options
 from longformer_jax.cli.output import write_records
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.files import JsonDict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_shared_arguments(parser, options.INPUT_ROLES, (".csv",))
-    options.add_task_settings(parser, with_answers=False)
+    options.add_task_settings(parser, "predict")
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, roles: tuple[str, ...], formats: tuple[str, ...]) -> None:
@@ -17,9 +18,8 @@ def add_shared_arguments(parser: argparse.ArgumentParser, roles: tuple[str, ...]
     options.add_data_options(parser, ("id", *roles), "of a hub dataset (default: test)", "as in training", formats)
 
 
-def run(arguments: argparse.Namespace, embedding: dict[str, Any] | None = None) -> None:
+def run(arguments: argparse.Namespace, embedding: JsonDict | None = None) -> None:
     """With the settings of an `embedding`, it gives vectors in place of the head's predictions."""
-    from longformer_jax.data.readers.locations import Dataset
     from longformer_jax.inference.trained import TrainedModel
     from longformer_jax.training.run.model import model_folder
 

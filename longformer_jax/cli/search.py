@@ -7,11 +7,15 @@ import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from longformer_jax.cli import options
 from longformer_jax.cli.output import write_records
+from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, printable, whole_number
+
+if TYPE_CHECKING:
+    from longformer_jax.data.examples import Example
 
 _USUAL_TOP, _USUAL_RERANKED = 10, 20
 
@@ -31,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--relevant_label", metavar="LABEL", help="of that model, where its labels' names do not tell")
     parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
     parser.add_argument("--length", type=int, metavar="N", help="of a sequence (default: all that the model takes)")
-    options.add_embedding_options(parser, options.SEARCH)
+    options.add_settings(parser, "for an embedder", options.flags_of("search", options.EMBEDDING))
     options.add_reading_options(parser, ("id", "text", "title", "query"), "of a hub dataset (default: train)")
     parser.set_defaults(formats=(".csv",), max_examples=None)
 
@@ -39,7 +43,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.data.examples import Example, Tally, well_formed
     from longformer_jax.data.readers.judgements import read_corpus, read_queries
-    from longformer_jax.data.readers.locations import Dataset
     from longformer_jax.inference.search import Reranker, Searcher
     from longformer_jax.inference.trained import TrainedModel
     from longformer_jax.training.run.model import model_folder
@@ -94,7 +97,7 @@ def _depth(arguments: argparse.Namespace) -> int:
     return arguments.rerank_top
 
 
-def _readable(query: Any) -> str:
+def _readable(query: "Example") -> str:
     lines = [textwrap.shorten(query.document, 100, placeholder=" ...")]
     for rank, hit in enumerate(query.answer, 1):
         where = f", characters {hit['start']:,} to {hit['end']:,}" if "start" in hit else ""

@@ -136,7 +136,7 @@ def _model(family: Family, head: str, checkpoint: Checkpoint) -> Pretrained:
     kind, options = family.classes[head], {"add_pooling_layer": False} if head == "encoder" else {}
     arrays = {name: x for name, x in checkpoint.arrays.items() if not name.startswith("pooler.")}
     arrays = {name: x for name, x in arrays.items() if not (options and kind.NAMES.is_head(name))}
-    return assemble(kind, checkpoint._replace(arrays=arrays), "The model", implementation="chunked", **options)
+    return assemble(kind, checkpoint._replace(arrays=arrays), "The model", {"implementation": "chunked", **options})
 
 
 def _read(

@@ -1,21 +1,22 @@
 """Makes a pretrained model long and checks it against its source: what is the same for every family."""
 
+import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 
 from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
-from longformer_jax.files import MODEL_FILE, check_output, read_json, replacing_folder, write_json
-from longformer_jax.layers.config import GLOBAL_TOKENS
+from longformer_jax.files import MODEL_FILE, Json, check_output, read_json, replacing_folder, write_json
+from longformer_jax.layers.config import GlobalTokens, PerLayer
 from longformer_jax.models.families import Family, read_family
-from longformer_jax.models.lengthen import POSITION_METHODS, Lengthener
+from longformer_jax.models.lengthen import Lengthener, Original, Plan, PositionMethod, Request, left_out
 from longformer_jax.models.longformer.config import POOLING_FIELDS
 from longformer_jax.models.pretrained import Checkpoint, read_checkpoint, write_checkpoint
-from longformer_jax.weights.folder import CONFIG, TASK_SETTINGS, Json, Source
+from longformer_jax.weights.folder import CONFIG, TASK_SETTINGS, Source
 from longformer_jax.weights.sentence_modules import (
     MODULES,
     CrossEncoder,
@@ -38,6 +39,8 @@ class Conversion(NamedTuple):
     family: Family
     checkpoint: Checkpoint
     tokenizer: Tokenizer
+    original: Original
+    plan: Plan
     lengthener: Lengthener
 
     @property
@@ -55,20 +58,22 @@ class Conversion(NamedTuple):
 
     def check(self, checkpoint: Checkpoint) -> list[str]:
         """Compares the checkpoint, or a reopened copy, with the source. Gives the lines of a report."""
-        count, ours, dense = self.lengthener.outputs(checkpoint, sample_encoding(self.tokenizer))
+        count, ours, dense = self.lengthener.outputs(
+            self.original, self.plan, checkpoint, sample_encoding(self.tokenizer)
+        )
         error = np.max([np.abs(np.asarray(a) - b).max() for a, b in zip(ours, dense, strict=True)])
         if not error <= _TOLERANCE:
             raise UsageError(
-                f"The converted model differs from {self.lengthener.source.name} by {error:.1e}, over {_TOLERANCE:g}, "
+                f"The converted model differs from {self.original.name} by {error:.1e}, over {_TOLERANCE:g}, "
                 "so it was not saved. Please report this, with the model's config.json."
             )
         agreement = f"Weights: within {error:.1e} of a dense forward pass of the source on {count} tokens."
-        return [agreement, *self.lengthener.notes(self.checkpoint.config)]
+        return [agreement, *self.lengthener.notes(self.original, self.plan)]
 
     def require_its_head(self) -> None:
-        if (name := self.lengthener.lost_head) is not None:
+        if (name := self.original.lost_head) is not None:
             raise UsageError(
-                f"{self.lengthener.source.name} has the head of {name}, which {self.family.name} cannot express. "
+                f"{self.original.name} has the head of {name}, which {self.family.name} cannot express. "
                 "Fine-tune it for a new head, or convert it with --encoder_only."
             )
 
@@ -80,7 +85,7 @@ class Conversion(NamedTuple):
             listed = f" ({len(labels):,} labels: {', '.join(labels[:9])}{', ...' * (len(labels) > 9)})"
             kept.append(f"the {name} head{listed if len(labels) > 1 else ' (one score)' * len(labels)}")
         kept += [] if modules is None else [str(modules)]
-        return [f"Kept: {', '.join(kept)}.", f"Not kept: {'; '.join(self.lengthener.left_out) or 'nothing'}."]
+        return [f"Kept: {', '.join(kept)}.", f"Not kept: {'; '.join(self.original.left_out) or 'nothing'}."]
 
 
 def convert(
@@ -88,8 +93,8 @@ def convert(
     output: str | os.PathLike[str],
     *,
     max_length: int | None = None,
-    window: Any = None,
-    dilation: Any = None,
+    window: PerLayer | None = None,
+    dilation: PerLayer | None = None,
     positions: str | None = None,
     global_tokens: str | None = None,
     seed: int = 0,
@@ -98,7 +103,7 @@ def convert(
     overwrite: bool = False,
     encoder_only: bool = False,
     for_training: bool = False,
-    **pooling: Any,
+    **pooling: object,
 ) -> str:
     """Writes a long version of `model`, with its head and tokenizer, and checks it against the source.
 
@@ -112,8 +117,7 @@ def convert(
             own if that is more, or if it gains a second level.
         window: An even int, or one per layer. A long model keeps its own by default; otherwise 512, or 1,024 for
             BART, 384 for question answering, 256 for a tagger or with `pooling_layers`, and 128 for an embedder.
-            For ModernBERT it is
-            that of the full layers.
+            For ModernBERT it is that of the full layers.
         dilation: An int, or one entry per layer, each an int or one per head. 1 by default; a long model keeps its own.
         positions: "copy" repeats the source's position rows, and "inner" those that suit its head and window.
             "interpolate" stretches them, and "random" keeps them and draws the new ones. By default "copy" for a
@@ -138,8 +142,8 @@ def convert(
     if max_length is not None:
         whole_number("max_length", max_length, 1)
     whole_number("seed", seed, 0)
-    one_of("positions", positions, (None, *POSITION_METHODS))
-    one_of("global_tokens", global_tokens, (None, *GLOBAL_TOKENS))
+    one_of("positions", positions, (None, *get_args(PositionMethod)))
+    one_of("global_tokens", global_tokens, (None, *get_args(GlobalTokens)))
     output = Path(output).expanduser()
     _check_output(output, overwrite)
 
@@ -149,7 +153,8 @@ def convert(
             raise UsageError(f"{output} holds the model's tokenizer or its base. Give another output folder.")
     check_output(output, data=[], models=[source.name])
     changes = pooling | {"attention_window": window, "attention_dilation": dilation, "global_tokens": global_tokens}
-    long = lengthen(source, max_length, changes, positions, seed, tokenizer and Source(tokenizer), encoder_only)
+    request = Request(max_length, {x: y for x, y in changes.items() if y is not None}, positions, seed, encoder_only)
+    long = lengthen(source, request, Source(tokenizer) if tokenizer else None)
     long.require_its_head()
     config, arrays, architectures = long.checkpoint
     try:
@@ -158,8 +163,9 @@ def convert(
     except UnknownModuleError as error:
         raise UsageError(f"{error} Or convert it with --encoder_only.") from None
     if encoder_only and source.file(MODULES):
-        long.lengthener.leave_out([MODULES], "the encoder alone was asked for")
-    for part in long.lengthener.left_out:
+        parts = long.original.left_out + left_out([MODULES], "the encoder alone was asked for")
+        long = long._replace(original=dataclasses.replace(long.original, left_out=parts))
+    for part in long.original.left_out:
         logger.warning("Leaving out %s.", part)
 
     kind = next(iter(long.family.classes.values()))
@@ -172,7 +178,7 @@ def convert(
             write_json(draft / TASK_SETTINGS, read_json(settings) | {"length": config.max_length})
         reopened = read_checkpoint(kind, Source(draft), {})
         weights, *notes = long.check(reopened)
-        short = long.lengthener.as_source(reopened)
+        short = long.lengthener.as_original(long.original, long.plan, reopened)
         if (found := short and agreement_at_length(long.family, reopened, *short, long.tokenizer)) and found.has_failed:
             if not for_training:
                 raise UsageError(
@@ -187,28 +193,18 @@ def convert(
     return "\n".join([f"Wrote {output}: {long.summary}", *long.contents(modules), tokens, weights, *at_length, *notes])
 
 
-def lengthen(
-    source: Source,
-    max_length: int | None,
-    changes: Json,
-    positions: str | None = None,
-    seed: int = 0,
-    tokenizer_source: Any = None,
-    encoder_only: bool = False,
-) -> Conversion:
-    """`changes` has fields of the config, where None keeps one."""
+def lengthen(source: Source, request: Request, tokenizer_source: Source | None = None) -> Conversion:
     family, stored = read_family(source)
-    _check_family(family, stored, source.name)
-    assert family.lengthener is not None
+    steps = _lengthener(family, stored, source.name)
     tokenizer = open_tokenizer(tokenizer_source or source, "Name another with --tokenizer.")
-    lengthener = family.lengthener(source, stored, tokenizer)
-    lengthener.encoder_only = encoder_only
-    original, changes = lengthener.config, {name: value for name, value in changes.items() if value is not None}
-    for name in changes.keys() - vars(original).keys():
+    config, cure = steps.as_long_config(stored, tokenizer)[0], "Name the model's own tokenizer with --tokenizer."
+    for name in request.changes.keys() - vars(config).keys():
         raise UsageError(f"{family.name} has no {name}. Leave that option out.")
-    cure = "Name the model's own tokenizer with --tokenizer."
-    check_tokenizer(tokenizer, original.vocab_size, original.pad_token_id, cure, masks=lengthener.NEEDS_MASK_TOKEN)
-    return Conversion(family, lengthener.lengthen(max_length, changes, positions, seed), tokenizer, lengthener)
+    steps.check(source.name, config, request)
+    check_tokenizer(tokenizer, config.vocab_size, config.pad_token_id, cure, masks=steps.NEEDS_MASK_TOKEN)
+    original = steps.read(source, stored, tokenizer, request.encoder_only)
+    plan = steps.plan(original, request)
+    return Conversion(family, steps.apply(original, plan), tokenizer, original, plan, steps)
 
 
 def _check_output(output: Path, overwrite: bool) -> None:
@@ -228,7 +224,7 @@ def _check_output(output: Path, overwrite: bool) -> None:
         raise UsageError(f"{output} already holds a model. Give another output folder, or pass --overwrite.")
 
 
-def _check_family(family: Family, stored: Json, name: str) -> None:
+def _lengthener(family: Family, stored: Json, name: str) -> Lengthener:
     kind = stored["model_type"]
     if family.lengthener is None:
         raise UsageError(f"{name} is a {family.name}, which the converter cannot make longer. Use it as it is.")
@@ -236,3 +232,4 @@ def _check_family(family: Family, stored: Json, name: str) -> None:
         raise UsageError(f"{name} is set up as a decoder. Only an encoder can be converted.")
     if stored.get("auto_map"):
         raise UsageError(f"{name} runs code of its own (auto_map), so it is no plain {kind} and cannot be converted.")
+    return family.lengthener

@@ -6,6 +6,7 @@ from typing import Any
 
 from longformer_jax.conversion.convert import Conversion, lengthen
 from longformer_jax.models.families import read_family
+from longformer_jax.models.lengthen import Request
 from longformer_jax.models.pretrained import Pretrained, assemble
 from longformer_jax.weights.folder import Source
 
@@ -29,7 +30,7 @@ def load_model(path_or_hub_id: str | os.PathLike[str], **options: Any) -> Pretra
     build = {name: options.pop(name) for name in _BUILD_OPTIONS if name in options}
     fields = {name: value for name, value in options.items() if name != "revision"}
     checkpoint = long.checkpoint._replace(config=family.config.from_dict(long.checkpoint.config.to_dict(), **fields))
-    return assemble(family.classes[long.head], checkpoint, source.name, **build)
+    return assemble(family.classes[long.head], checkpoint, source.name, build)
 
 
 def converted_if_short(source: Source, length: int | None = None) -> Conversion | None:
@@ -38,6 +39,6 @@ def converted_if_short(source: Source, length: int | None = None) -> Conversion 
     if family.lengthener is None or not family.lengthener.as_long_config(stored, None)[1]:
         return None
     logger.info("Converting %s.", source.name)
-    long = lengthen(source, length and max(length, getattr(family.lengthener, "USUAL_LENGTH", length)), {})
+    long = lengthen(source, Request(length and max(length, family.lengthener.USUAL_LENGTH)))
     logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)[:1]]))
     return long

@@ -5,7 +5,8 @@ import itertools
 import numbers
 import re
 import string
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from longformer_jax.data.examples import Tally, is_missing, text_in
 from longformer_jax.errors import UsageError, option
@@ -21,7 +22,7 @@ class Answers(NamedTuple):
     spans: tuple[tuple[int, int], ...]  # offsets in the context, with the end excluded
 
 
-def read_answers(value: Any, context: str, place: str, tally: Tally, cell: str | None = None) -> Answers:
+def read_answers(value: object, context: str, place: str, tally: Tally, cell: str | None = None) -> Answers:
     """`cell` is the context as its file has it, where offsets may count a line break as two characters."""
     texts, spans = [], []
     for written, start in _texts_and_starts(value, place):
@@ -51,7 +52,7 @@ def score_against_aliases(answer: str, aliases: tuple[str, ...]) -> tuple[bool, 
     return words in truths, max(_f1(words, truth) for truth in truths) if words else 0.0
 
 
-def _texts_and_starts(value: Any, place: str) -> list[tuple[Any, int | None]]:
+def _texts_and_starts(value: object, place: str) -> list[tuple[object, int | None]]:
     if isinstance(value, dict) and isinstance(value.get("text"), list):  # the hub's form: a list for each field
         starts = value.get("answer_start") or [None] * len(value["text"])
         if not isinstance(starts, list) or len(starts) != len(value["text"]):
@@ -100,7 +101,7 @@ def _mentions(text: str, context: str) -> list[tuple[int, int]]:
     return [match.span() for match in itertools.islice(re.finditer(pattern, context, re.IGNORECASE), _MOST_SPANS)]
 
 
-def _words(text: str, punctuation: dict[int, Any] = _NO_PUNCTUATION) -> list[str]:
+def _words(text: str, punctuation: Mapping[int, str | int | None] = _NO_PUNCTUATION) -> list[str]:
     return re.sub(r"\b(a|an|the)\b", " ", text.lower().translate(punctuation)).split()
 
 

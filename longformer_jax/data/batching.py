@@ -1,7 +1,7 @@
 """Which sequences a training step reads: buckets by length, so that few shapes are compiled, and epochs."""
 
 import functools
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 
@@ -38,6 +38,15 @@ def epoch_batches(buckets: np.ndarray, batch_size: int, seed: tuple[int, ...]) -
     return [batches[number] for number in random.permutation(len(batches))]
 
 
+class Steps(Protocol):
+    """A stage of a run."""
+
+    first_step: int
+    steps: int
+    epoch_steps: int
+    batch_size: int
+
+
 class Epochs:
     """Which rows a stage's step reads. `buckets` has each row's padded length."""
 
@@ -45,14 +54,14 @@ class Epochs:
         self.buckets = buckets
         self._batches = functools.lru_cache(maxsize=1)(lambda size, *rest: epoch_batches(buckets, size, (seed, *rest)))
 
-    def members(self, stage: Any, step: int) -> np.ndarray:
+    def members(self, stage: Steps, step: int) -> np.ndarray:
         epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
         return self._batches(stage.batch_size, stage.first_step, epoch)[number]
 
     def length(self, members: np.ndarray) -> int:
         return int(self.buckets[members].max())
 
-    def steps_with_new_lengths(self, stage: Any, step: int) -> list[int]:
+    def steps_with_new_lengths(self, stage: Steps, step: int) -> list[int]:
         """Every epoch has batches of the same lengths, so the rest of this one and the next show them all."""
         first_steps: dict[int, int] = {}
         for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):

@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from longformer_jax.data.batching import Epochs, choose_buckets, padded_length
 from longformer_jax.data.examples import Example
@@ -46,7 +47,7 @@ class TrainingPairs:
         prompts: Mapping[str, Piece],
         room: int,
         length: int,
-        settings: Any,
+        settings: ConfigDict,
         seed: int,
     ) -> None:
         self.queries, self.documents, self.prompts = query_pieces, document_pieces, prompts

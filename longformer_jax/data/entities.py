@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from longformer_jax.data.examples import Example
 from longformer_jax.data.labels import LabelNumbers, label_name
@@ -124,7 +124,7 @@ class Scheme:
         return f"I-{tag}" if self.has_entities and not marks_entities(tag) else tag
 
 
-def read_spans(given: Sequence[Any], example: Example) -> tuple[Entity, ...]:
+def read_spans(given: Sequence[object], example: Example) -> tuple[Entity, ...]:
     """Entities by their characters: dicts as `predict` writes them, or lists of a start, an end and a label."""
     place, text, entities = example.place, example.written or example.document, []
     for span in given:

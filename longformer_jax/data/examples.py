@@ -59,7 +59,7 @@ class Tally:
             self._said.add(message)
             logger.log(level, "%s", message)
 
-    def tell_read(self, origin: str, form: str, count: str, first: Any) -> None:
+    def tell_read(self, origin: str, form: str, count: str, first: object) -> None:
         start = first[:60] if isinstance(first, str) else str(first)[:60]
         self.say(f"Read {origin} as {form}: {count}, starting with {start!r}.", logging.INFO)
 
@@ -73,7 +73,7 @@ class Tally:
         self.counts.clear()
 
 
-def text_in(value: Any, place: str, role: str) -> str:
+def text_in(value: object, place: str, role: str) -> str:
     """Null is an empty cell. A list of sentences is joined, and so is a list of those, as paragraphs."""
     if is_missing(value):
         return ""
@@ -84,11 +84,11 @@ def text_in(value: Any, place: str, role: str) -> str:
     return well_formed(_joined(value, place, role))
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: object) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def _joined(value: Any, place: str, role: str) -> str:
+def _joined(value: object, place: str, role: str) -> str:
     if isinstance(value, str):
         return value
     if not isinstance(value, list | tuple | np.ndarray):

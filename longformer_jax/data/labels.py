@@ -34,7 +34,7 @@ _FEW_CLASSES = 20  # past this, labels that rarely repeat look like amounts
 _MOST_LISTED = 12
 
 
-def parse_label(value: Any, place: str, separator: str | None) -> Label:
+def parse_label(value: object, place: str, separator: str | None) -> Label:
     """One spelling for 1, 1.0 and "1", and a tuple for a list, whether it is real or written into a cell."""
     value = list_in(value) if isinstance(value, str) and len(value) <= 10_000 else value
     if isinstance(marked := _dict_in(value), dict):
@@ -49,7 +49,7 @@ def parse_label(value: Any, place: str, separator: str | None) -> Label:
     return label_name(value, place)
 
 
-def _dict_in(value: Any) -> Any:
+def _dict_in(value: Any) -> object:
     """One that JSON or Python has written into a cell."""
     for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and value.lstrip().startswith("{") else ():
         with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
@@ -57,7 +57,7 @@ def _dict_in(value: Any) -> Any:
     return value
 
 
-def label_name(value: Any, place: str) -> str:
+def label_name(value: object, place: str) -> str:
     if is_missing(value):
         return ""
     if isinstance(value, dict | list | bytes):
@@ -158,7 +158,7 @@ class LabelNumbers:
         return number
 
 
-def with_decimal_point(value: Any, mark: str) -> Any:
+def with_decimal_point(value: object, mark: str) -> object:
     """A number that was written with this decimal mark, and perhaps the other between thousands."""
     if isinstance(value, str) and (
         re.fullmatch(_GROUPED[mark], value.strip()) or re.fullmatch(rf"\s*[+-]?\d+[{mark}]\d+\s*", value)
@@ -201,7 +201,7 @@ def decimal_in(name: str) -> float | None:
     """A decimal comma is read, unless it may separate thousands."""
     name = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)", "", name.replace("\N{MINUS SIGN}", "-"))  # as in 1 200
     if "." in name and "," in name:
-        name = with_decimal_point(name, max(".,", key=name.rfind))
+        name = str(with_decimal_point(name, max(".,", key=name.rfind)))
     if _WITH_COMMA.fullmatch(name) and not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", name):
         name = name.replace(",", ".")
     return float(name) if _NUMBER.fullmatch(name) and abs(float(name)) <= np.finfo(np.float32).max.item() else None
@@ -216,7 +216,7 @@ def number_in(name: str, place: str) -> float:
     return number
 
 
-def list_in(text: str, typed: bool = True) -> Any:
+def list_in(text: str, typed: bool = True) -> object:
     """A list in a cell, as Python, JSON or NumPy writes it, or `typed` with no quotation marks. Other text stays."""
     if text.strip()[:1] + text.strip()[-1:] != "[]":
         return text

@@ -2,11 +2,11 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from longformer_jax.data.batching import Epochs, rounded_lengths
+from longformer_jax.data.batching import Epochs, Steps, rounded_lengths
 from longformer_jax.data.packing import MOST_SHAPES, Rows, Shape, TokenCost
 
 _JITTER = 0.1  # of the lengths by which sequences are dealt, so that epochs differ
@@ -31,16 +31,17 @@ class PackedEpochs:
         self._padded, self._cost, self._seed = padded, cost, seed
         self._shapes, self._epoch = functools.cache(self._choose_shapes), functools.lru_cache(maxsize=1)(self._lay_out)
 
-    def saves_work(self, stage: Any) -> bool:
+    def saves_work(self, stage: Steps) -> bool:
         """Against a padded row for each sequence."""
         return bool(self._shapes(stage.batch_size, stage.first_step))
 
-    def draw(self, stage: Any, step: int) -> tuple[Shape, Rows]:
+    def draw(self, stage: Steps, step: int) -> tuple[Shape, Rows]:
         epoch, number = divmod(step - stage.first_step, stage.epoch_steps)
-        members, rows, shape = (x[number] for x in self._epoch(stage.batch_size, stage.first_step, epoch))
+        batches, in_rows, shapes = self._epoch(stage.batch_size, stage.first_step, epoch)
+        members, rows, shape = batches[number], in_rows[number], shapes[number]
         return shape, [members[(rows == row) & (members >= 0)].tolist() for row in range(shape.rows)]
 
-    def steps_with_new_shapes(self, stage: Any, step: int) -> list[int]:
+    def steps_with_new_shapes(self, stage: Steps, step: int) -> list[int]:
         """In the rest of this epoch and the next."""
         first_steps: dict[Shape, int] = {}
         for later in range(step, min(step + 2 * stage.epoch_steps, stage.first_step + stage.steps)):

@@ -4,8 +4,6 @@ import re
 
 import numpy as np
 
-USUAL_TOKENS, FEWEST_TOKENS = 48, 8
-
 _SENTENCE_END = re.compile(r"""[.!?\u2026]["'\u201d\u2019)\]]*(?=\s)|[\u3002\uff01\uff1f]|\S(?=[ \t]*\n[ \t]*\n)""")
 
 

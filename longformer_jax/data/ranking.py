@@ -1,7 +1,7 @@
 """Ranks documents by their vectors, exactly, and scores a ranking as trec_eval does."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def rank(
     ids: Sequence[str],
     top: int,
     starts: np.ndarray | None = None,
-    counts: Any = 1,
+    counts: np.ndarray | int = 1,
 ) -> Ranking:
     """By dot product. Of equal scores, the id that sorts last comes first, as in trec_eval.
 

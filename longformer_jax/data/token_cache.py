@@ -77,7 +77,7 @@ def _key(corpus: Corpus, tokenizer: Tokenizer) -> str:
 
 
 def _encoded(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[np.ndarray]:
-    first, encoder = True, TextEncoder(tokenizer, corpus.split_special_tokens)
+    first, encoder = True, TextEncoder(tokenizer, bool(corpus.split_special_tokens))
     for batch in _batches(_pieces(corpus.read())):
         rows = encoder.ids([text for text, _ in batch])
         starts = np.cumsum([0, *map(len, rows)])[:-1][[starts_document for _, starts_document in batch]]

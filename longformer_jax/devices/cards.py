@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 # NVIDIA cards before Ampere have no bfloat16, and Triton does not support them. That list is closed,
 # so any other NVIDIA name is a newer card.
@@ -18,7 +18,7 @@ _HOPPER = re.compile(r"\bG?H(100|200|800|20)(?!\d)", re.IGNORECASE)
 _H100_MULTIPROCESSORS = 132
 
 
-COMPILER_OPTIONS: dict[str, Any] = {
+COMPILER_OPTIONS: dict[str, str | bool | int] = {
     # cuBLAS was as fast on an H100, and tuning XLA's Triton matmuls took most of each compilation there.
     "xla_gpu_enable_triton_gemm": False,
     # Joined, the projections' matmuls were no faster, and their results are then copied apart for the kernels.
@@ -82,7 +82,7 @@ def jit(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
     alone, nested = jax.jit(function, compiler_options=COMPILER_OPTIONS, **options), jax.jit(function, **options)
 
     @functools.wraps(function)
-    def call(*arguments: Any, **named: Any) -> Any:
+    def call(*arguments: PyTree, **named: PyTree) -> PyTree:
         is_nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((arguments, named)))
         return (nested if is_nested else alone)(*arguments, **named)
 

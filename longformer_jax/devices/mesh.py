@@ -1,16 +1,16 @@
 """A run's mesh of devices, and moving arrays onto it and off it."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from longformer_jax.devices import processes
-from longformer_jax.devices.sharding import AXES, DATA, FSDP, SEQUENCE, weight_spec
+from longformer_jax.devices.sharding import AXES, DATA, FSDP, SEQUENCE, Shaped, weight_spec
 from longformer_jax.errors import UsageError
+from longformer_jax.files import Json
 
 
 def arrange(devices: Sequence[jax.Device], fsdp: int = 1, sequence: int = 1) -> Mesh:
@@ -18,7 +18,7 @@ def arrange(devices: Sequence[jax.Device], fsdp: int = 1, sequence: int = 1) -> 
     return Mesh(np.array(devices).reshape(-1, fsdp, sequence), AXES, axis_types=(AxisType.Auto,) * len(AXES))
 
 
-def run_mesh(sizes: Mapping[str, Any]) -> Mesh:
+def run_mesh(sizes: Json) -> Mesh:
     """From `config.mesh`. A single process may leave devices unused."""
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))
     group = sizes[FSDP] * sizes[SEQUENCE]
@@ -38,11 +38,11 @@ def evaluation_mesh(mesh: Mesh) -> Mesh:
     return arrange(devices[: fsdp * sequence], fsdp, sequence)
 
 
-def weight_sharding(array: Any, mesh: Mesh) -> NamedSharding:
+def weight_sharding(array: Shaped, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, weight_spec(array.shape, mesh))
 
 
-def place(array: Any, sharding: NamedSharding) -> jax.Array:
+def place(array: np.ndarray | jax.Array, sharding: NamedSharding) -> jax.Array:
     """Every process has the whole array, or its part of a global one. Each device is sent only its own shard."""
     if sharding.is_fully_addressable or not getattr(array, "is_fully_addressable", True):
         return jax.device_put(array, sharding)

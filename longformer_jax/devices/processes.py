@@ -6,7 +6,7 @@ Every process must make the same calls in the same order.
 import contextlib
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,8 @@ from longformer_jax.errors import UsageError
 
 _USUAL_BYTES = 1024  # messages are padded, so that few shapes are compiled
 
+Value = TypeVar("Value")
+
 
 def count() -> int:
     return jax.process_count() if jax.distributed.is_initialized() else 1
@@ -28,7 +30,7 @@ def is_first() -> bool:
     return count() == 1 or jax.process_index() == 0
 
 
-def all_gather(value: Any) -> list[Any]:
+def all_gather(value: Value) -> list[Value]:
     """Each process's value, which JSON must be able to hold."""
     if count() == 1:
         return [value]

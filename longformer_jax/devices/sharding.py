@@ -1,19 +1,22 @@
 """How arrays lie on a mesh: rows over `data` and `fsdp`, tokens over `sequence`, and weights over `fsdp`."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
-from jaxtyping import Array, Int
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array, Int, PyTree
 
 from longformer_jax.errors import UsageError
 
 SEQUENCE = "sequence"  # the mesh axis
 
+
+Shaped = np.ndarray | jax.Array | jax.ShapeDtypeStruct
 
 DATA, FSDP = ROW_AXES = ("data", "fsdp")
 AXES = (*ROW_AXES, SEQUENCE)
@@ -80,8 +83,12 @@ def sequence_parts(array: Array) -> int:
 
 
 def over_mesh(
-    function: Callable[..., Any], arguments: tuple[Any, ...], layouts: tuple[Any, ...], result: str, whole: bool = False
-) -> Any:
+    function: Callable[..., PyTree],
+    arguments: tuple[PyTree, ...],
+    layouts: tuple[PyTree, ...],
+    result: str,
+    whole: bool = False,
+) -> PyTree:
     """Calls `function(shard, *arguments)` on each device's own rows and tokens. It must be under `jit`.
 
     Left to itself, XLA would gather a kernel's inputs. The first array in `arguments` is [batch, length, ...], and
@@ -95,7 +102,7 @@ def over_mesh(
         return function(shard, *arguments)
     names = {"r": _row_axes(mesh, batch), "t": (SEQUENCE,) * (shard.parts > 1), ".": ()}
 
-    def spec(layout: str, shape: tuple[int, ...], among: Any = axes) -> PartitionSpec:
+    def spec(layout: str, shape: tuple[int, ...], among: Iterable[str] = axes) -> PartitionSpec:
         split = (names[role] * (size > 1) for role, size in zip(layout, shape, strict=False))
         return PartitionSpec(*(tuple(name for name in own if name in among) or None for own in split))
 
@@ -156,7 +163,7 @@ def gathered(weight: Array) -> Array:
     return _constrain(weight, NamedSharding(mesh, PartitionSpec())) if is_split else weight
 
 
-def weight_spec(shape: tuple[int, ...], mesh: Any) -> PartitionSpec:
+def weight_spec(shape: tuple[int, ...], mesh: Mesh | AbstractMesh) -> PartitionSpec:
     """A matrix is stored split along its longest axis that `fsdp` divides. Vectors are too small to matter."""
     parts = mesh.shape.get(FSDP, 1)
     divisible = [axis for axis, size in enumerate(shape) if size % parts == 0]

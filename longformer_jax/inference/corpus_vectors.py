@@ -42,7 +42,7 @@ def corpus_vectors(
         digests.append(_digest(document))
     embedder = job.predictor
     assert isinstance(embedder, Embedder)
-    options = {key: value for key, value in job.settings.items() if key != "modules"} | {"prompt": embedder.prompt}
+    options = embedder.settings.stored() | {"modules": None, "prompt": embedder.prompt}
     name = json.dumps([str(Path(origin).expanduser().resolve()), job.trained.name, options], sort_keys=True)
     folder, model = cache_folder() / "search" / hashlib.sha256(name.encode()).hexdigest()[:32], _fingerprint(job)
     with filling_cache(folder):
@@ -132,7 +132,8 @@ def _fingerprint(job: Job) -> str:
     rules = json.loads(trained.tokenizer.backend_tokenizer.to_str()) | dict.fromkeys(("truncation", "padding"))
     described = [_RECIPE, trained.config.to_dict(), str(getattr(model, "dtype", "")), rules]
     hashed = hashlib.blake2b(json.dumps(described, sort_keys=True).encode())
-    for path in job.settings["modules"].files.values():
+    assert isinstance(job.predictor, Embedder)
+    for path in job.predictor.modules.files.values():
         hashed.update(path.read_bytes())
     for array in jax.tree.leaves(model):
         hashed.update(np.ascontiguousarray(array).view(np.uint8).data)

@@ -1,18 +1,18 @@
 """Predictions and embeddings from Python."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from longformer_jax.errors import UsageError, spelling_options
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.inference.trained import Job, TrainedModel
 from longformer_jax.layers.dense import DType
 from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.training.run.model import model_folder
 
-Inputs = Iterable[str | Mapping[str, Any] | tuple[str, str]]
+Inputs = Iterable[str | Json | tuple[str, str]]
 
 
 class Pipeline:
@@ -48,7 +48,7 @@ class Pipeline:
         prompt: str | None = None,
         prompt_name: str | None = None,
         passage_tokens: int | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> None:
         self._jobs = dict[str, Job | UsageError]()
         own = {"pooling": pooling, "prompt": prompt, "prompt_name": prompt_name}
@@ -71,7 +71,7 @@ class Pipeline:
                 job.runner  # noqa: B018  # a work directory's folder is gone after this block
             trained.forget_source()
 
-    def predict(self, inputs: Inputs) -> list[dict[str, Any]]:
+    def predict(self, inputs: Inputs) -> list[JsonDict]:
         """Runs the model's head, as the command `predict` does.
 
         Args:
@@ -89,7 +89,7 @@ class Pipeline:
 
     def embed_passages(
         self, inputs: Inputs, *, prompt: str | None = None, prompt_name: str | None = None
-    ) -> list[list[dict[str, Any]]]:
+    ) -> list[list[JsonDict]]:
         """For each text its passages, from one pass over the whole: dicts of `start`, `end`, `text` and `embedding`."""
         return [own["passages"] for own in _predictions(self._job("passages"), inputs, prompt, prompt_name)]
 
@@ -107,8 +107,8 @@ def predict(
     batch_size: int | None = None,
     dtype: DType = None,
     implementation: str | None = None,
-    **settings: Any,
-) -> list[dict[str, Any]]:
+    **settings: object,
+) -> list[JsonDict]:
     """Loads a model for one call of `Pipeline.predict`. The arguments are those of `Pipeline` and of that method."""
     with model_folder(os.fspath(model)) as folder, spelling_options(""):
         trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
@@ -134,7 +134,7 @@ def embed(
         return _vectors(trained.embedding(settings), texts)
 
 
-def _predictions(job: Job, inputs: Inputs, prompt: str | None = None, name: str | None = None) -> list[dict[str, Any]]:
+def _predictions(job: Job, inputs: Inputs, prompt: str | None = None, name: str | None = None) -> list[JsonDict]:
     with spelling_options(""):
         own = job.predictor
         if isinstance(own, Embedder) and (prompt, name) != (None, None):

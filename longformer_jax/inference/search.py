@@ -3,7 +3,6 @@
 import dataclasses
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from longformer_jax.data.examples import Example
 from longformer_jax.data.labels import LabelNumbers
 from longformer_jax.data.readers.judgements import Collection
 from longformer_jax.errors import UsageError, option
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.inference.corpus_vectors import CorpusVectors, corpus_vectors, same_documents
 from longformer_jax.inference.trained import Job, TrainedModel
 from longformer_jax.tasks.classification import Classifier
@@ -21,7 +20,6 @@ from longformer_jax.weights.sentence_modules import normalize
 
 Documents = Callable[[], Iterator[Example]]
 
-_MOST_PASSAGES_COUNTED = 8
 # The names of two labels that tell which is which.
 _RELEVANT = {"1", "true", "yes", "relevant", "related", "positive", "match", "similar", "duplicate"}
 _IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
@@ -30,7 +28,7 @@ _IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
 class Searcher:
     """`settings` are an embedder's, and may have `query_prompt` and `document_prompt`."""
 
-    def __init__(self, trained: TrainedModel, settings: Mapping[str, Any]) -> None:
+    def __init__(self, trained: TrainedModel, settings: Json) -> None:
         own = {key: settings.get(key) for key in ("length", "pooling")}
         self.asking = trained.embedding(own)
         assert isinstance(self.asking.predictor, Embedder)
@@ -42,7 +40,7 @@ class Searcher:
         for side, job in (("query", self.asking), ("document", self.reading)):
             assert isinstance(job.predictor, Embedder)
             job.predictor = job.predictor.for_side(side, settings.get(f"{side}_prompt"))
-        modules = self.asking.settings["modules"]
+        modules = self.asking.predictor.modules
         # Between unit vectors, the distance ranks as the cosine does.
         is_euclidean = modules.similarity == "euclidean" and modules.steps[-1:] == (normalize,)
         if modules.similarity not in ("cosine", "dot") and not is_euclidean:
@@ -58,10 +56,7 @@ class Searcher:
         if not isinstance(embedder, PassageEmbedder):
             best = ranking.rank(asked, corpus.vectors, corpus.ids, top)
             return [self._hits(corpus, *row) for row in zip(*best, strict=True)]
-        # A query that is longer than a passage is about more than any one of them holds.
-        sizes = (len(embedder.layout.tokens_and_offsets(query.document)[0]) for query in queries)
-        counts = np.clip([-(-size // embedder.passage_tokens) for size in sizes], 1, _MOST_PASSAGES_COUNTED)
-        best = ranking.rank(asked, corpus.vectors, corpus.ids, top, corpus.starts, counts)
+        best = ranking.rank(asked, corpus.vectors, corpus.ids, top, corpus.starts, embedder.counted_passages(queries))
         return [self._hits(corpus, *row) for row in zip(*best, asked, strict=True)]
 
     def texts(self, documents: Documents, hits: Sequence[Sequence[JsonDict]]) -> dict[str, Example]:
@@ -75,9 +70,13 @@ class Searcher:
         return ranking.metrics(ranked, collection.queries, collection.shares_ids, recall_at)
 
     @staticmethod
-    def _hits(corpus: CorpusVectors, numbers: np.ndarray, scores: np.ndarray, query: Any = None) -> list[JsonDict]:
+    def _hits(
+        corpus: CorpusVectors, numbers: np.ndarray, scores: np.ndarray, query: np.ndarray | None = None
+    ) -> list[JsonDict]:
         hits = [{"id": corpus.ids[number], "score": score} for number, score in zip(numbers, scores, strict=True)]
-        for hit, number in zip(hits, numbers, strict=True) if query is not None else ():
+        if query is None:
+            return hits
+        for hit, number in zip(hits, numbers, strict=True):
             rows = slice(*corpus.starts[number : number + 2])
             hit["start"], hit["end"] = corpus.offsets[rows][np.argmax(corpus.vectors[rows] @ query)].tolist()
         return hits
@@ -89,7 +88,7 @@ class Reranker:
             raise UsageError(
                 f"{option('rerank')} needs a model that gives a pair of texts one score, as a cross-encoder does."
             )
-        if trained.settings and not trained.settings.get("pairs"):
+        if trained.stored and not trained.stored.get("pairs"):
             raise UsageError(f"{trained.source.name} was trained on single texts. Rerank with one trained on pairs.")
         self.job: Job = trained.predicting({})
         assert isinstance(self.job.predictor, Classifier)

@@ -5,7 +5,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 import jax
 from tqdm.auto import tqdm
@@ -19,19 +19,20 @@ from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
+from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.families import read_family
-from longformer_jax.models.heads import ForMaskedLM
+from longformer_jax.models.heads import EncoderWithHead, ForMaskedLM
 from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
-from longformer_jax.tasks import predictor
 from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
 from longformer_jax.tasks.fine_tuning import FineTuningTask
 from longformer_jax.tasks.mlm import score_corpus
-from longformer_jax.tasks.predictor import Prediction, Predictor
+from longformer_jax.tasks.predictor import Prediction, Predictor, read_settings
 from longformer_jax.tasks.registry import every_task
 from longformer_jax.tasks.runner import Runner
+from longformer_jax.tasks.settings import SHORTEST_LENGTH, USUAL_LENGTH
 from longformer_jax.weights.folder import Source
-from longformer_jax.weights.sentence_modules import SentenceModules, read_cross_encoder, read_sentence_modules
+from longformer_jax.weights.sentence_modules import read_cross_encoder, read_sentence_modules
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
 
 _MOST_HELD_CHARACTERS = 2**24  # of a file that is then not read again
@@ -49,17 +50,18 @@ class TrainedModel:
     """
 
     def __init__(
-        self, folder: str, length: int | None = None, batch_size: int | None = None, name: str = "", **options: Any
+        self, folder: str, length: int | None = None, batch_size: int | None = None, name: str = "", **options: object
     ) -> None:
         self.name = str(path.resolve()) if (path := Path(name or folder).expanduser()).exists() else name or folder
         self.batch_size = None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
         length = None if length is None else whole_number("length", length, 1)
         options["dtype"] = options.get("dtype") or target_device().usual_dtype
-        self.source, self._options, self._models = Source(folder), options, dict[str, Any]()
+        self.source, self._options, self._models = Source(folder), options, dict[str, Pretrained]()
         self.family, stored = read_family(self.source)
-        self.settings = predictor.read_settings(self.source)
+        self.stored = read_settings(self.source)
         self._long = converted_if_short(self.source, length)
-        self.config: Any = self.family.config.from_dict(stored) if self._long is None else self._long.checkpoint.config
+        config = self.family.config.from_dict(stored) if self._long is None else self._long.checkpoint.config
+        self.config = cast(EncoderConfig, config)  # any other has what is asked of it here
         self.head = self.family.head_of(stored) if self._long is None else self._long.head
 
     def predictor_class(self) -> type[Predictor] | None:
@@ -67,7 +69,7 @@ class TrainedModel:
         if self._long is not None:
             self._long.require_its_head()
         tasks = [task for task in every_task() if issubclass(task, FineTuningTask) and "PREDICTOR" in vars(task)]
-        if (name := self.settings.get("task")) is None:
+        if (name := self.stored.get("task")) is None:
             usual = (task.PREDICTOR for task in tasks if vars(task).get("IS_DEFAULT"))
             return next((kind for kind in usual if self.head == kind.HEAD), None)
         for task in tasks:
@@ -77,42 +79,51 @@ class TrainedModel:
             f"The model was trained by the task {name}. Import that class, and call lf.predict from Python."
         )
 
-    def predicting(self, changes: Mapping[str, Any]) -> "Job":
+    def predicting(self, changes: Json) -> "Job":
         """`changes` has settings that replace the folder's own. None keeps one."""
         if (kind := self.predictor_class()) is None:
             name = self.source.name
             raise UsageError(f"{name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
-        if self.settings:
-            return self._job(kind, self.settings, changes)
+        if self.stored:
+            return self._job(kind, self.stored, changes)
         is_recorded = getattr(self.config, "global_tokens", "none") != "none" or getattr(self.config, "dense_length", 0)
         own: JsonDict = {"reads_whole_text": bool(is_recorded)}
         if kind.HEAD == "sequence_classification" and (declared := read_cross_encoder(self.source)):
             own |= {"cross_encoder": declared, **self._declared_length(declared.max_length)}
         return self._job(kind, own, changes)
 
-    def embedding(self, changes: Mapping[str, Any]) -> "Job":
+    def embedding(self, changes: Json) -> "Job":
         is_classifier = self.head == "sequence_classification"
         modules = read_sentence_modules(self.source)
-        own = {"is_classifier": is_classifier, "modules": modules or SentenceModules()}
+        own = {"is_classifier": is_classifier, "modules": modules}
         own |= {} if modules is None or changes.get("passages") else self._declared_length(modules.max_length)
-        kept = {key: x for key, x in self.settings.items() if is_classifier and key in ("length", "text_column")}
-        changes = dict(changes)
-        if not (by_passage := changes.pop("passages", None)) and changes.get("passage_tokens") is not None:
+        kept = {key: x for key, x in self.stored.items() if is_classifier and key in ("length", "text_column")}
+        if not (by_passage := changes.get("passages")) and changes.get("passage_tokens") is not None:
             raise UsageError(f"{option('passage_tokens')} does nothing without {option('passages')}. Add that.")
         return self._job(PassageEmbedder if by_passage else Embedder, kept | own, changes)
 
-    def score_masked(self, corpus: Corpus, **options: Any) -> dict[str, float]:
-        return score_corpus(cast(ForMaskedLM, self.model("masked_lm")), self.tokenizer, corpus, **options)
+    def score_masked(
+        self, corpus: Corpus, length: int | None = None, sequences: int | None = None, across_documents: bool = True
+    ) -> dict[str, float]:
+        model = cast(ForMaskedLM, self.model("masked_lm"))
+        return score_corpus(model, self.tokenizer, corpus, length, sequences, across_documents)
 
     def model(self, head: str) -> Pretrained:
         if head == "encoder" and self.head != head and self.head in self._models:
-            return self._models[self.head].backbone
+            return cast(EncoderWithHead, self._models[self.head]).backbone
         if head not in self._models:
-            kind: Any = self.family.classes[head]
+            kind = self.family.classes[head]
             options = self._options | ({"add_pooling_layer": False} if head == "encoder" else {})
             checkpoint = read_checkpoint(kind, self.source, {}) if self._long is None else self._long.checkpoint
-            how = {"needs_head": True, "takes_arrays": self._long is None, "is_for_inference": True}
-            self._models[head] = assemble(kind, checkpoint, self.source.name, **how, **options)
+            self._models[head] = assemble(
+                kind,
+                checkpoint,
+                self.source.name,
+                options,
+                True,
+                takes_arrays=self._long is None,
+                is_for_inference=True,
+            )
         return self._models[head]
 
     def forget_source(self) -> None:
@@ -127,31 +138,31 @@ class TrainedModel:
 
     def _declared_length(self, length: int | None) -> JsonDict:
         """sentence-transformers cuts there, or else at the tokenizer's limit. Converting is meant to lift both."""
-        limit = self.config.max_length or predictor.USUAL_LENGTH
+        limit = self.config.max_length or USUAL_LENGTH
         length = min(length or self.tokenizer.model_max_length, limit)
-        return {} if self._long is not None else {"length": max(length, predictor.SHORTEST_LENGTH)}
+        return {} if self._long is not None else {"length": max(length, SHORTEST_LENGTH)}
 
-    def _job(self, kind: type[Predictor], own: Mapping[str, Any], changes: Mapping[str, Any]) -> "Job":
+    def _job(self, kind: type[Predictor], own: Json, changes: Json) -> "Job":
         config = self.config
         if kind.HEAD not in self.family.classes:
             raise UsageError(f"The model is {self.family.name}, not a Longformer encoder. Check the path.")
-        settings = {"length": config.max_length or predictor.USUAL_LENGTH, **kind.SETTINGS, **own}
-        settings["problem_type"] = getattr(config, "problem_type", None)
         given = {key: value for key, value in changes.items() if value is not None}
-        for key in given.keys() - {"length", "id_column", *kind.SETTINGS, *(f"{x}_column" for x in kind.COLUMNS)}:
+        for key in given.keys() - {"length", *kind.SETTINGS.flags(), *(f"{x}_column" for x in ("id", *kind.COLUMNS))}:
             roles = ", ".join(role for role in kind.COLUMNS if role not in kind.OPTIONAL)
             raise UsageError(f"{option(key)} is not for this model, which reads {roles}. Leave it out.")
-        kind.check_settings(settings | given)
-        for role, usual in kind.COLUMNS.items():
-            trained = settings.get(f"{role}_column")
-            # A table's column is not taken by its number in training, as another file may have a header.
-            if trained and (isinstance(trained, str) or role not in ("tokens", "tags")):
-                settings[f"{role}_column"] = Preferring((str(trained),), usual)
-        settings |= given
-        length = whole_number("length", settings["length"], predictor.SHORTEST_LENGTH)
+        settings = kind.SETTINGS(length=config.max_length or USUAL_LENGTH)
+        settings = settings.updated({**own, "problem_type": getattr(config, "problem_type", None)})
+        # A table's column is not taken by its number in training, as another file may have a header.
+        columns = {
+            role: x if x == "" or (isinstance(x, int) and role in ("tokens", "tags")) else Preferring((str(x),), usual)
+            for role, usual in kind.COLUMNS.items()
+            if (x := settings.columns.get(role)) is not None
+        }
+        settings = dataclasses.replace(settings, columns=columns).updated(given)
+        length = whole_number("length", settings.length, SHORTEST_LENGTH)
         if length > (config.max_length or length):
             raise UsageError(f"The length is {length:,}, and the model takes {config.max_length:,} tokens. Lower it.")
-        return Job(self, kind(config, self.tokenizer, settings), settings)
+        return Job(self, kind(config, self.tokenizer, settings))
 
 
 @dataclasses.dataclass
@@ -160,7 +171,6 @@ class Job:
 
     trained: TrainedModel
     predictor: Predictor
-    settings: JsonDict
 
     @functools.cached_property
     def runner(self) -> Runner:
@@ -175,7 +185,7 @@ class Job:
 
         def examples() -> Iterator[Example]:
             tally.counts.clear()
-            return itertools.islice(self.predictor.read(data, self.settings, tally, answers), most)
+            return itertools.islice(self.predictor.read(data, self.predictor.settings, tally, answers), most)
 
         if data.files():
             total = 0
@@ -192,7 +202,9 @@ class Job:
         if not count:
             raise UsageError(f"{data.path} holds no examples. Check the path.")
 
-    def on_inputs(self, inputs: Iterable[Any], copy: Predictor | None = None) -> Iterator[tuple[Example, Prediction]]:
+    def on_inputs(
+        self, inputs: Iterable[object], copy: Predictor | None = None
+    ) -> Iterator[tuple[Example, Prediction]]:
         """A list is checked before the model runs. Any other iterable is streamed. Calls may overlap.
 
         A `copy` of the predictor may read the texts in another way, such as after a prompt.
@@ -200,15 +212,16 @@ class Job:
         if isinstance(inputs, str | bytes | Mapping) or hasattr(inputs, "columns") or not isinstance(inputs, Iterable):
             raise UsageError(f"The inputs are a {type(inputs).__name__}. Give a list of strings or of dicts.")
         records, tally = numbered(itertools.starmap(self._record, enumerate(inputs)), "Input", start=0), Tally()
-        rows = select(records, *self.predictor.columns(self.settings, False), "The first input", tally)
-        examples: Iterable[Example] = (self.predictor.example(row, self.settings, tally) for row in rows)
+        settings = self.predictor.settings
+        rows = select(records, *self.predictor.columns(settings, False), "The first input", tally)
+        examples: Iterable[Example] = (self.predictor.example(row, settings, tally) for row in rows)
         total = len(examples := list(examples)) if isinstance(inputs, Sized) else None
         return self._run(examples, total, tally, "The inputs", False, (copy or self.predictor).for_call())
 
     def on_examples(self, examples: Iterable[Example], total: int, origin: str) -> Iterator[tuple[Example, Prediction]]:
         return self._run(examples, total, Tally(), origin, True, self.predictor)
 
-    def _record(self, number: int, item: Any) -> JsonDict:
+    def _record(self, number: int, item: object) -> JsonDict:
         if isinstance(item, Mapping):
             return dict(item)
         kind = self.predictor
@@ -217,9 +230,7 @@ class Job:
             raise UsageError(
                 f"Input {number} is a {type(item).__name__}. This model needs dicts of {', '.join(roles)}."
             )
-        may_be_pair = (
-            kind.HEAD == "sequence_classification" and kind.OPTIONAL and self.settings.get("pairs") is not False
-        )
+        may_be_pair = "text_pair" in kind.OPTIONAL and getattr(kind.settings, "pairs", False) is not False
         if may_be_pair and not isinstance(item, str) and isinstance(item, Sized) and len(item) == 2:
             return dict(zip((*roles, *kind.OPTIONAL), item, strict=True))  # type: ignore[call-overload]
         return {roles[0]: item}

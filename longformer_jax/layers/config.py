@@ -2,20 +2,19 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Literal, Self, TypeVar, get_args
 
 from longformer_jax.attention.band import Band, parse_dilation
 from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
-from longformer_jax.files import JsonDict, read_json
+from longformer_jax.files import Json, JsonDict, read_json
 from longformer_jax.layers.plan import InputPlan
-from longformer_jax.weights.folder import Json, Source, read_config
+from longformer_jax.weights.folder import Source, read_config
 
 FORMAT_VERSION = 1
 NEWEST_VERSION = 2  # only of a model that an earlier release would misread
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
-GLOBAL_TOKENS = ("none", "special")
-
-Config = TypeVar("Config", bound="ModelConfig")
+PerLayer = int | Sequence[int | Sequence[int]]  # a layer's dilation may be one for each head
+GlobalTokens = Literal["none", "special"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,6 +62,9 @@ class ModelConfig:
         object.__setattr__(self, name, value)
 
 
+Config = TypeVar("Config", bound=ModelConfig)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class BandedConfig(ModelConfig):
     """What every stack of banded attention layers has."""
@@ -74,8 +76,8 @@ class BandedConfig(ModelConfig):
     num_hidden_layers: int = 12
     num_attention_heads: int
     intermediate_size: int
-    attention_window: Any = 512
-    attention_dilation: Any = 1
+    attention_window: PerLayer = 512
+    attention_dilation: PerLayer = 1
     position_embedding_type: str
     rope_theta: float = 10_000.0
     hidden_dropout_prob: float
@@ -160,7 +162,7 @@ class EncoderConfig(BandedConfig):
         self._store("pad_token_id", whole_number("pad_token_id", self.pad_token_id, 0))
         if self.pad_token_id >= self.vocab_size:
             raise UsageError(f"pad_token_id ({self.pad_token_id}) must be below vocab_size ({self.vocab_size}).")
-        one_of("global_tokens", self.global_tokens, GLOBAL_TOKENS)
+        one_of("global_tokens", self.global_tokens, get_args(GlobalTokens))
         if self.dense_length is not None:
             self._store("dense_length", whole_number("dense_length", self.dense_length, 1))
         one_of("problem_type", self.problem_type, (None, *PROBLEM_TYPES))
@@ -225,7 +227,7 @@ class EncoderConfig(BandedConfig):
         return stored
 
 
-def refused_by_transformers(model_type: str, fields: Mapping[str, Any]) -> JsonDict:
+def refused_by_transformers(model_type: str, fields: Json) -> JsonDict:
     """For a model that it cannot express. Our type stops its `AutoModel`, and the null window its named classes."""
     ours = {"attention_window": None, "layer_windows": fields["attention_window"]}
     return {"model_type": model_type, "format_version": FORMAT_VERSION, **fields, **ours}
@@ -246,7 +248,7 @@ def _shortest(values: tuple[int, ...]) -> int | tuple[int, ...]:
     return values[0] if len(set(values)) == 1 else values
 
 
-def _label_names(given: Any) -> tuple[str, ...] | None:
+def _label_names(given: object) -> tuple[str, ...] | None:
     if isinstance(given, Mapping):
         by_number = {str(number): name for number, name in given.items()}
         if by_number.keys() != {str(number) for number in range(len(given))}:

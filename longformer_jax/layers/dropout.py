@@ -1,12 +1,12 @@
 """Dropout for a model's layers. A mask depends on the row's key, the site and the absolute position alone."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from longformer_jax.attention.dropout import draw_seeds, keep_mask
 
@@ -14,8 +14,8 @@ from longformer_jax.attention.dropout import draw_seeds, keep_mask
 class DropoutKeys(NamedTuple):
     keys: Array | None  # one per row; None turns dropout off
     positions: Array
-    drawn: Any = None  # by site and then by count, seeds that `for_layers` has drawn already
-    own: Any = None  # those of this site
+    drawn: PyTree = None  # by site and then by count, seeds that `for_layers` has drawn already
+    own: PyTree = None  # those of this site
 
     def at(self, site: int) -> "DropoutKeys":
         """Independent dropout for a numbered part of the module that holds this one."""
@@ -56,7 +56,7 @@ def _fold_in(keys: Array, site: Array | int) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
-def _draw_for_layers(keys: Array, first: int, count: int, sites: int, heads: int) -> tuple[list[Array], list[Any]]:
+def _draw_for_layers(keys: Array, first: int, count: int, sites: int, heads: int) -> tuple[list[Array], list[PyTree]]:
     by_layer = jax.vmap(_fold_in, (None, 0))(keys, first + jnp.arange(count))
     by_site = jax.vmap(jax.vmap(_fold_in, (None, 0)), (0, None))(by_layer, jnp.arange(sites))
     # Without the barriers, XLA draws each slice on its own after all, or compiles its users once for each layer.

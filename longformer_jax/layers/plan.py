@@ -22,15 +22,18 @@ _MOST_OF_SHORTER_TEXT = 60
 _MOST_OF_NAMED_TEXT = {"first text": 60, "second text": 256}
 
 
+Count = int | Array  # of one text, or of each in a batch
+
+
 class Texts(NamedTuple):
     """Where a sequence and its two texts lie. With only one text, the second is empty and at the first one's end."""
 
-    start: Any
-    first: Any
-    first_end: Any
-    second: Any
-    second_end: Any
-    end: Any
+    start: Count
+    first: Count
+    first_end: Count
+    second: Count
+    second_end: Count
+    end: Count
 
 
 @jax.tree_util.register_static
@@ -123,7 +126,7 @@ class InputPlan:
         indices = jnp.concatenate([jnp.zeros((len(real), 0), int), *parts], axis=1)
         return jnp.where(indices < real.shape[1], indices, -1).astype(jnp.int32)
 
-    def _global_runs(self, texts: Texts, named: Globals, may_be_pair: bool) -> list[tuple[Any, Any, int]]:
+    def _global_runs(self, texts: Texts, named: Globals, may_be_pair: bool) -> list[tuple[Count, Count, int]]:
         """Each run's start and end, and how long it is at most in a call of the model."""
         if not self.has_global_tokens:
             return []

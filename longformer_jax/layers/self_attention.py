@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from longformer_jax.attention.backends.recompute import KEEP_ATTENTION_RESULTS
 from longformer_jax.attention.backends.reference import global_weights
@@ -100,7 +100,9 @@ class SelfAttention(nnx.Module):
         self.rope_theta, heads = rope_theta or config.rope_theta, config.num_attention_heads
         self.distance_bias = None if distance_buckets is None else new_table(config, distance_buckets, rngs, heads)
 
-    def __call__(self, hidden: Array, context: Context, dropout: DropoutKeys, cache: LayerCache | None = None) -> Any:
+    def __call__(
+        self, hidden: Array, context: Context, dropout: DropoutKeys, cache: LayerCache | None = None
+    ) -> PyTree:
         """An array like `hidden`. With a cache, that and the next cache."""
         out, cache = self.attend(hidden, context, dropout, cache)
         return out if cache is None else (out, cache)
@@ -238,12 +240,12 @@ class SelfAttention(nnx.Module):
         return project_distances(self.position, self.config.hidden_size, band).astype(self.dtype)
 
 
-def call_layer(layer: Callable[..., Any], *arguments: Any, remat: bool) -> Any:
+def call_layer(layer: Callable[..., PyTree], *arguments: PyTree, remat: bool) -> PyTree:
     """With `remat`, the backward pass computes the layer again, except for its attention."""
     return (jax.checkpoint(_call, policy=KEEP_ATTENTION_RESULTS) if remat else _call)(layer, *arguments)
 
 
-def _call(layer: Callable[..., Any], *arguments: Any) -> Any:
+def _call(layer: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
     return layer(*arguments)
 
 
@@ -267,7 +269,7 @@ def projected_rows(
     """For the op to write into its output."""
 
     def on_one_device(
-        shard: SequenceShard, hidden: Array, positions: Array | None, arrays: TokenArrays, weights: Any
+        shard: SequenceShard, hidden: Array, positions: Array | None, arrays: TokenArrays, weights: PyTree
     ) -> Array:
         own, table = weights
         in_kernel = functools.partial(attend_rows_in_kernel, implementation=implementation)

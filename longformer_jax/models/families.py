@@ -3,17 +3,16 @@
 import dataclasses
 import importlib
 from collections.abc import Mapping
-from typing import Any
 
 from flax import nnx
 
 from longformer_jax.errors import UsageError
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import NEWEST_VERSION, ModelConfig
 from longformer_jax.models.lengthen import Lengthener
 from longformer_jax.models.pretrained import Pretrained, why_unlike_its_class
 from longformer_jax.weights import folder
-from longformer_jax.weights.folder import Json, Source
+from longformer_jax.weights.folder import Source
 
 FAMILIES = ("longformer", "led", "char_lm", "modernbert")
 
@@ -35,7 +34,7 @@ class Family:
     name: str
     classes: Mapping[str, type[Pretrained]]
     model_types: tuple[str, ...] = ()
-    lengthener: type[Lengthener] | None = None
+    lengthener: Lengthener | None = None
     refused_heads: tuple[str, ...] = ()
 
     @property
@@ -80,5 +79,4 @@ def describe(model: nnx.Module) -> JsonDict | None:
 
 def abstract_model(stored: Json) -> Pretrained:
     family = family_of(stored)
-    kind: Any = family.classes[family.head_of(stored)]
-    return nnx.eval_shape(lambda: kind(kind.CONFIG.from_dict(stored), rngs=nnx.Rngs(0)))
+    return family.classes[family.head_of(stored)].abstract(family.config.from_dict(stored))

@@ -32,6 +32,8 @@ from longformer_jax.models.pretrained import Pretrained
 _GLOBAL_ARGUMENTS = ("global_attention_mask", "global_indices")
 _PER_ROW_ARGUMENTS = ("attention_mask", "token_type_ids", "position_ids", "segment_ids", *_GLOBAL_ARGUMENTS)
 
+Arguments = dict[str, Any]  # of the encoder's call
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +75,7 @@ class EncoderWithHead(Pretrained):
 
     config: EncoderConfig
 
-    def __init_subclass__(cls, encoder: type[Pretrained] | None = None, **options: Any) -> None:
+    def __init_subclass__(cls, encoder: type[Pretrained] | None = None, **options: bool) -> None:
         super().__init_subclass__(**options)
         if encoder is not None:
             cls.ENCODER, cls.CONFIG, cls.NAMES = encoder, encoder.CONFIG, encoder.NAMES
@@ -110,7 +112,7 @@ class EncoderWithHead(Pretrained):
         dropout = inputs.dropout_keys(dropout_key, len(features), jnp.arange(features.shape[1], dtype=jnp.int32))
         return dropout.at(self.config.num_hidden_layers + 1 + site).drop(features, self.config.hidden_dropout_prob)
 
-    def _with_globals(self, input_ids: PerToken | None, arguments: dict[str, Any], whose: str = "") -> dict[str, Any]:
+    def _with_globals(self, input_ids: PerToken | None, arguments: Arguments, whose: str = "") -> Arguments:
         """Adds those of the model's plan, unless the caller has named some. A head with `whose` needs a pair's."""
         if _has_globals(arguments) or (input_ids is None) == (arguments.get("inputs_embeds") is None):
             return arguments
@@ -218,11 +220,11 @@ class ForMultipleChoice(EncoderWithHead):
         return out.pooler_output if isinstance(texts, Documents) else out.pooler_output[:, None]
 
 
-def _has_globals(arguments: dict[str, Any]) -> bool:
+def _has_globals(arguments: Arguments) -> bool:
     return any(arguments.get(name) is not None for name in _GLOBAL_ARGUMENTS)
 
 
-def _merge_choices(given: dict[str, Any]) -> tuple[tuple[int, ...], dict[str, Any]]:
+def _merge_choices(given: Arguments) -> tuple[tuple[int, ...], Arguments]:
     """[batch, choices] and the arrays with those axes merged. Known values stay in NumPy, where they are checked."""
     leading, merged = None, {}
     for name, value in given.items():

@@ -15,12 +15,12 @@ from flax import nnx
 
 from longformer_jax.devices.sharding import FSDP, weight_spec
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.files import JsonDict, read_json, write_json
+from longformer_jax.files import Json, JsonDict, read_json, write_json
 from longformer_jax.layers.config import ModelConfig
 from longformer_jax.layers.dense import DType, Linear
 from longformer_jax.layers.self_attention import SelfAttention
 from longformer_jax.weights import folder
-from longformer_jax.weights.folder import CONFIG, Arrays, Json, Source
+from longformer_jax.weights.folder import CONFIG, Arrays, Source
 from longformer_jax.weights.names import NameTable
 
 logger = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class ChangedModelError(UsageError):
 
 
 class Pretrained(nnx.Module):
-    """A model that is built as `cls(config, rngs=..., dtype=..., implementation=..., remat=...)`.
+    """It is built as `cls(config, rngs=..., dtype=..., implementation=..., remat=..., residual_dtype=...)`.
 
     Attributes:
         CONFIG: The class of its config.
@@ -75,11 +75,18 @@ class Pretrained(nnx.Module):
             residual_dtype: The dtype of the hidden states inside the encoder's layers, as the class takes it.
             **config_overrides: Fields of the config that hold no weights, such as `attention_window`.
         """
-        options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "remat": remat}
-        if residual_dtype is not None:  # a user's subclass may not take it
-            options["residual_dtype"] = residual_dtype
         source = Source(path_or_hub_id, revision)
-        return assemble(cls, read_checkpoint(cls, source, config_overrides), source.name, takes_arrays=True, **options)
+        options = {"dtype": dtype, "implementation": implementation, "remat": remat, "residual_dtype": residual_dtype}
+        return assemble(cls, read_checkpoint(cls, source, config_overrides), source.name, options, takes_arrays=True)
+
+    @classmethod
+    def built(cls, config: ModelConfig, rngs: nnx.Rngs, **options: object) -> Self:
+        return cls(config, rngs=rngs, **options)  # type: ignore[call-arg]
+
+    @classmethod
+    def abstract(cls, config: ModelConfig, **options: object) -> Self:
+        """With only the shapes of its weights."""
+        return nnx.eval_shape(lambda: cls.built(config, nnx.Rngs(0), **options))
 
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out.
@@ -146,21 +153,18 @@ def assemble(
     kind: type[Model],
     checkpoint: Checkpoint,
     origin: str,
+    options: Mapping[str, object],
     needs_head: bool = False,
     takes_arrays: bool = False,
     is_for_inference: bool = False,
-    **options: Any,
 ) -> Model:
     """`takes_arrays` empties the checkpoint, so that the weights are never in memory twice."""
-
-    def build() -> Model:
-        return kind(checkpoint.config, rngs=nnx.Rngs(0), **options)  # type: ignore[call-arg]
-
-    model = nnx.eval_shape(build)
+    model = kind.abstract(checkpoint.config, **options)
     weights = weights_for(model, checkpoint.arrays, origin)
     if takes_arrays:
         checkpoint.arrays.clear()
-    weights |= draw_only(missing_head(model, weights, origin, needs_head), build)
+    fresh = missing_head(model, weights, origin, needs_head)
+    weights |= draw_only(fresh, lambda: kind.built(checkpoint.config, nnx.Rngs(0), **options))
     return with_weights(model, weights, _simplify(model, weights) if is_for_inference else {})
 
 
@@ -217,7 +221,7 @@ def check_finite(arrays: Params, origin: str) -> None:
 def why_unlike_its_class(model: Pretrained, may_have_more: bool = False) -> str | None:
     """Dropping the pooler is no change, as that part is optional. Opening passes over `more` heads."""
     try:
-        built = nnx.eval_shape(lambda: type(model)(model.config, rngs=nnx.Rngs(0)))  # type: ignore[call-arg]
+        built = model.abstract(model.config)
     except TypeError:  # a user's class, with arguments and a way of loading of its own
         return None
     own, usual = _shapes(model), _shapes(built)
@@ -236,13 +240,13 @@ def named_arrays(model: nnx.Module) -> Params:
     return {_name(path): variable.get_value() for path, variable in nnx.to_flat_state(nnx.state(model))}
 
 
-def with_arrays(model: Module, arrays: Mapping[str, Any]) -> Module:
+def with_arrays(model: Module, arrays: Params) -> Module:
     """A copy of `model`, which may be abstract, that holds `arrays`."""
     structure, state = nnx.split(model)
     return nnx.merge(structure, nnx.map_state(lambda path, variable: variable.replace(arrays[_name(path)]), state))
 
 
-def with_copies(params: Params, copies: Mapping[str, str]) -> dict[str, Any]:
+def with_copies(params: Params, copies: Mapping[str, str]) -> Params:
     return {name: params[copies.get(name, name)] for name in params}
 
 
@@ -257,5 +261,5 @@ def with_weights(model: Module, weights: Params, dtypes: Mapping[str, np.dtype] 
     return with_arrays(model, {name: placed(name).block_until_ready() for name in list(weights)})
 
 
-def _name(path: tuple[Any, ...]) -> str:
+def _name(path: tuple[object, ...]) -> str:
     return ".".join(map(str, path))

@@ -2,9 +2,8 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -16,46 +15,38 @@ from ml_collections import ConfigDict
 from longformer_jax.data.batching import sequence_starts
 from longformer_jax.data.readers import corpora
 from longformer_jax.data.readers.files import read_bytes
-from longformer_jax.errors import UsageError, one_of, whole_number
+from longformer_jax.errors import UsageError, one_of
 from longformer_jax.layers.dense import DType
 from longformer_jax.models.char_lm import inference
 from longformer_jax.models.char_lm.model import CharLM, CharLMConfig
+from longformer_jax.settings import Setting
 from longformer_jax.tasks.task import CHANGED_MODEL_TYPE, Batch, DeviceBatch, Stage, Task
-from longformer_jax.weights.folder import Arrays, Source
+from longformer_jax.weights.folder import Source
 
-_MODEL_DEFAULTS = {
-    field.name: field.default
-    for field in dataclasses.fields(CharLMConfig)
-    if field.name not in ("attention_window", "vocab_size")
-}
 _PROMPT_BYTES = 64
 
 
 class CharLMTask(Task[CharLM]):
-    """Predicts the next byte of one long text.
-
-    Keys:
-        model.*: The fields of `CharLMConfig`.
-        stages.attention_window: In each stage, an int or one per layer.
-        data.dataset: enwik8, text8 or pydoc, used when there is no `data.path`.
-        eval.max_bytes: How much of the dev set is scored before the end. At the end, all of dev and test are.
-        eval.sample_bytes: The length of a sample to print at the end.
-    """
+    """Predicts the next byte of one long text."""
 
     NAME = "char_lm"
-    defaults: ClassVar[Mapping[str, Any]] = {
-        "model": _MODEL_DEFAULTS,
-        "stages": {"attention_window": CharLMConfig.attention_window},
-        "data": {"dataset": None},
-        "eval": {"max_bytes": None, "sample_bytes": 0},
+    KEYS: ClassVar = {
+        **{
+            f"model.{field.name}": Setting(field.default, "As in `CharLMConfig`.", object)
+            for field in dataclasses.fields(CharLMConfig)
+            if field.name not in ("attention_window", "vocab_size")
+        },
+        "stages.attention_window": Setting(CharLMConfig.attention_window, "In each stage, an int or one per layer."),
+        "data.dataset": Setting(None, "enwik8, text8 or pydoc, used when there is no `data.path`."),
+        "eval.max_bytes": Setting(
+            None, "How much of dev is scored before the end, when all of dev and test are.", int, 1
+        ),
+        "eval.sample_bytes": Setting(0, "The length of a sample to print at the end.", least=0),
     }
     free_keys = ("eval.max_bytes", "eval.sample_bytes")
 
     def __init__(self, config: ConfigDict) -> None:
         super().__init__(config)
-        if config.eval.max_bytes is not None:
-            whole_number("eval.max_bytes", config.eval.max_bytes, 1)
-        whole_number("eval.sample_bytes", config.eval.sample_bytes, 0)
         data = config.data
         if data.path is None:
             one_of("Without data.path, data.dataset", data.dataset, corpora.NAMES)
@@ -109,10 +100,10 @@ class CharLMTask(Task[CharLM]):
             metrics[f"{name}_bytes"] = len(text)
         return metrics
 
-    def _stored_weights(self, model: CharLM, source: str) -> Arrays:
+    def load_weights(self, model: CharLM, source: str) -> CharLM:
         if (stored := CharLMConfig.read(Source(source)))["model_type"] != CHANGED_MODEL_TYPE:
             CharLMConfig.from_dict(stored)  # refuses another kind of model, by name
-        return super()._stored_weights(model, source)
+        return super().load_weights(model, source)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(self.splits["train"].data).hexdigest()

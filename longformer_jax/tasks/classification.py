@@ -6,10 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import scipy
-from ml_collections import ConfigDict
+from flax import nnx
 
 from longformer_jax.data import labels
 from longformer_jax.data.examples import Example, Tally, text_in
@@ -17,22 +18,25 @@ from longformer_jax.data.labels import MULTIPLE, REGRESSION, SINGLE
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, Place
-from longformer_jax.errors import UsageError, one_of, option
+from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
+from longformer_jax.layers.dense import DType
 from longformer_jax.models.heads import ForSequenceClassification
-from longformer_jax.models.pretrained import Params
+from longformer_jax.models.pretrained import named_arrays, with_arrays
+from longformer_jax.settings import Setting
 from longformer_jax.tasks.fine_tuning import (
+    PACK,
     Baseline,
     FineTuningTask,
     RowLosses,
     TrainingRow,
     summed_by_row,
-    task_defaults,
+    task_keys,
 )
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
-from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
+from longformer_jax.tasks.settings import ClassifierSettings
+from longformer_jax.tasks.task import Batch, DeviceBatch, Metric, Stage
 from longformer_jax.weights.sentence_modules import CrossEncoder
 from longformer_jax.weights.tokenizer import Tokenizer
 
@@ -41,21 +45,20 @@ logger = logging.getLogger(__name__)
 _OUTPUT = "classifier.out_proj"
 
 
-class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
+class Classifier(Predictor[EncoderConfig, ForSequenceClassification, ClassifierSettings]):
     HEAD = "sequence_classification"
-    CHOICES: ClassVar = {"decimal_mark": (None, ".", ",")}
     COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "label": ("label", "labels")}
     OPTIONAL = ("text_pair",)
     ANSWER = "label"
-    SETTINGS: ClassVar = {"label_separator": None, "decimal_mark": None, "indicator_lists": False}
+    SETTINGS = ClassifierSettings
     GLOBALS = "first token"
     PACKS = True
 
-    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: ClassifierSettings) -> None:
         super().__init__(config, tokenizer, settings)
         self.problem_type = config.problem_type or (REGRESSION if config.num_labels == 1 else SINGLE)
         self.labels = labels.LabelNumbers(config.label_names)
-        self.declared: CrossEncoder = settings.get("cross_encoder") or CrossEncoder()
+        self.declared: CrossEncoder = settings.cross_encoder or CrossEncoder()
         usual = ("Identity",) if self.problem_type == REGRESSION else ("Identity", "Sigmoid")
         if config.num_labels > 1 and self.declared.activation not in usual:
             raise UsageError(
@@ -63,34 +66,34 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
             )
 
     @classmethod
-    def rows(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Row]:
+    def rows(cls, data: Dataset, settings: ClassifierSettings, tally: Tally, answers: bool) -> Iterator[Row]:
         rows = super().rows(data, settings, tally, answers)
-        is_settled = settings.get("decimal_mark") or settings.get("problem_type") in (SINGLE, MULTIPLE)
+        is_settled = settings.decimal_mark or settings.problem_type in (SINGLE, MULTIPLE)
         return rows if is_settled else labels.refuse_unclear_points(rows)
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: ClassifierSettings, tally: Tally) -> Example:
         pair = _second_text(row, settings, tally)
         if "label" not in row.values:
             return example_in(row, "text", tally, pair=pair)
         if (label := row.values["label"]) is None:
             raise UsageError(f"{row.place} has no label. Give it one, or [] where a document may have several.")
-        if mark := settings.get("decimal_mark"):
+        if mark := settings.decimal_mark:
             label = labels.with_decimal_point(label, mark)
-        answer = labels.parse_label(label, row.place, settings["label_separator"])
+        answer = labels.parse_label(label, row.place, settings.label_separator)
         tally.add("documents with no label", not answer)
         return example_in(row, "text", tally, answer=answer, pair=pair)
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         texts = (text for example in examples for text in self._texts(example))
-        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings["length"])
+        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings.length)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         first, *second = self._texts(example)
         if not second:
             return [Piece(self.truncated(first, length - self.layout.special_count, length))]
         room = length - self.layout.pair_special_count
-        piece, was_cut = self.layout.truncated_pair((first, second[0]), room, self.truncation_side)
+        piece, was_cut = self.layout.truncated_pair((first, second[0]), room, self.settings.truncation_side)
         self.tally.add(f"pairs cut to fit {length:,} tokens", was_cut)
         return [piece]
 
@@ -112,7 +115,7 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
     def target(self, example: Example) -> np.ndarray:
         """One entry for each of the head's outputs."""
         names, place, size = labels.as_tuple(example.answer), example.place, self.config.num_labels
-        spelled_out = self.problem_type == REGRESSION or self.settings["indicator_lists"]
+        spelled_out = self.problem_type == REGRESSION or self.settings.indicator_lists
         wanted = size if spelled_out else 1 if self.problem_type == SINGLE else len(names)
         if not names and wanted:
             raise UsageError(f"{place} has no label. Give it one, or take the row out.")
@@ -151,9 +154,9 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification]):
         return np.array([name in chosen for name in self.labels.names])
 
 
-def _second_text(row: Row, settings: Json, tally: Tally) -> str | None:
+def _second_text(row: Row, settings: ClassifierSettings, tally: Tally) -> str | None:
     """The setting `pairs` says whether the model was trained on them, and is None where that is not known."""
-    is_named, pairs = isinstance(settings.get("text_pair_column"), str), settings.get("pairs")
+    is_named, pairs = isinstance(settings.columns.get("text_pair"), str), settings.pairs
     if "text_pair" not in row.columns:
         if pairs:
             raise UsageError(
@@ -170,57 +173,46 @@ def _second_text(row: Row, settings: Json, tally: Tally) -> str | None:
     return text
 
 
-class ClassificationTask(FineTuningTask[ForSequenceClassification]):
-    """Gives a document or a pair of texts one label, several, or a number.
-
-    Keys:
-        data.problem_type: single_label_classification, multi_label_classification or regression. None follows from
-            the labels.
-        data.labels: The labels, in order.
-        data.label_separator: Between a document's labels in one cell.
-        data.decimal_mark: In labels that are amounts.
-        data.class_weights: "balanced", a dict by label, or a number for each label. With several labels for a
-            document, they weigh the positive cases.
-    """
+class ClassificationTask(FineTuningTask[ForSequenceClassification, ClassifierSettings]):
+    """Gives a document or a pair of texts one label, several, or a number."""
 
     NAME = "classification"
     IS_DEFAULT = True
     PREDICTOR = Classifier
     predictor: Classifier
-    defaults = task_defaults(
-        Classifier,
-        problem_type=None,
-        labels=None,
-        label_separator=None,
-        decimal_mark=None,
-        class_weights=None,
-        pack=None,
-    )
+    KEYS: ClassVar = {
+        **task_keys(Classifier),
+        **PACK,
+        "data.labels": Setting(None, "The labels, in order."),
+        "data.class_weights": Setting(None, "`balanced`, a dict by label, or a number for each label."),
+    }
     free_keys = (*FineTuningTask.free_keys, "data.decimal_mark")
 
-    def __init__(self, config: ConfigDict) -> None:
-        super().__init__(config)
-        one_of("data.problem_type", config.data.problem_type, (None, SINGLE, MULTIPLE, REGRESSION))
-        self.settings["problem_type"] = config.data.problem_type
+    @property
+    def problem_type(self) -> str | None:
+        return self.settings.problem_type
 
     def check_new_data(self) -> None:
         if self.problem_type == REGRESSION and self.config.data.class_weights is not None:
             raise UsageError("The task is regression, which has no classes. Leave out data.class_weights.")
         if self.problem_type != REGRESSION and self.config.data.labels is None:
-            labels.check_for_missing([*self.training, *self.validation])
+            labels.check_for_missing([*self.data.training, *self.data.validation])
 
-    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
-        given, self.settings["pairs"] = self.config.data.labels, examples[0].pair is not None
-        for example in (x for x in examples if (x.pair is not None) != self.settings["pairs"]):
+    def learnt_settings(self, settings: ClassifierSettings, examples: Sequence[Example]) -> JsonDict:
+        pairs = examples[0].pair is not None
+        for example in (x for x in examples if (x.pair is not None) != pairs):
             raise UsageError(
                 f"{example.place} differs from the first row in having a text_pair. Give all one, or none."
             )
-        self.problem_type = self.config.data.problem_type or labels.guess_problem_type(examples)
-        answers = [labels.as_tuple(example.answer) for example in examples]
-        self.settings["indicator_lists"] = self.problem_type == MULTIPLE and labels.is_indicator_list(answers)
+        problem = settings.problem_type or labels.guess_problem_type(examples)
+        are_lists = problem == MULTIPLE and labels.is_indicator_list([labels.as_tuple(x.answer) for x in examples])
+        return {"pairs": pairs, "problem_type": problem, "indicator_lists": are_lists}
+
+    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
+        given, answers = self.config.data.labels, [labels.as_tuple(example.answer) for example in examples]
         if given is not None:
             names = labels.as_tuple(labels.parse_label(given, "data.labels", ","))
-        elif self.problem_type == REGRESSION or self.settings["indicator_lists"]:
+        elif self.problem_type == REGRESSION or self.settings.indicator_lists:
             names = tuple(map(str, range(max(1, *map(len, answers)))))
         else:
             names = labels.collect_names(name for answer in answers for name in answer)
@@ -240,7 +232,7 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
 
     def classes_in(self, example: Example) -> set[str]:
         names = labels.as_tuple(example.answer)
-        if self.settings["indicator_lists"]:
+        if self.settings.indicator_lists:
             return {str(number) for number, name in enumerate(names) if name == "1"}
         return set() if self.problem_type == REGRESSION else set(map(str.casefold, names))
 
@@ -249,10 +241,13 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
             return [Metric("rmse", higher_is_better=False), Metric("mae", higher_is_better=False)]
         # The mean over the labels is the one that a large class cannot fill by itself.
         others = ["micro_f1"] * (self.problem_type == MULTIPLE) + ["accuracy"]
-        return list(map(Metric, ["f1", *others] if self.settings["balanced_metric"] else [*others, "f1"]))
+        return list(map(Metric, ["f1", *others] if self.settings.balanced_metric else [*others, "f1"]))
 
     def baselines(self) -> Mapping[str, Baseline]:
-        mean, names = np.mean([self.predictor.target(x) for x in self.validation], axis=0), self.predictor.labels.names
+        mean, names = (
+            np.mean([self.predictor.target(x) for x in self.data.validation], axis=0),
+            self.predictor.labels.names,
+        )
         if self.problem_type == REGRESSION:
             return {"always answering the mean": lambda _: {"value": mean}}
         if self.problem_type == SINGLE:
@@ -260,12 +255,16 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
         usual = [name for name, share in zip(names, mean, strict=True) if share >= 0.5]
         return {f"always answering {usual}": lambda _: {"labels": usual}}
 
-    def _with_new_head(self, arrays: Params) -> Params:
-        """It starts in the targets' own units: at these learning rates it would never reach a price or a year."""
-        if self.problem_type != REGRESSION or self._keeps_head:
-            return arrays
-        mean, spread = self._target_moments()
-        return arrays | {f"{_OUTPUT}.kernel": arrays[f"{_OUTPUT}.kernel"] * spread, f"{_OUTPUT}.bias": mean}
+    def build_model(
+        self, stage: Stage, *, rngs: nnx.Rngs, dtype: DType, implementation: str | None, remat: bool
+    ) -> ForSequenceClassification:
+        """A new head starts in the targets' own units: at these learning rates it would never reach a price."""
+        model = super().build_model(stage, rngs=rngs, dtype=dtype, implementation=implementation, remat=remat)
+        if self.problem_type != REGRESSION:
+            return model
+        arrays, (mean, spread) = named_arrays(model), self._target_moments
+        scaled = {f"{_OUTPUT}.kernel": arrays[f"{_OUTPUT}.kernel"] * spread, f"{_OUTPUT}.bias": jnp.asarray(mean)}
+        return with_arrays(model, arrays | scaled)
 
     def collate(
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
@@ -273,7 +272,7 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
         targets = np.array([row.target for row in rows], np.float32)
         return super().collate(rows, length, global_count, random) | {"targets": targets}
 
-    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+    def targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
         targets = np.zeros((shape[0], shape[2], self.predictor.config.num_labels), np.float32)
         for row, place in placed:
             targets[place.row, place.slot] = row.target
@@ -284,7 +283,7 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
 
     def _losses(self, logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array | int]:
         if self.problem_type == REGRESSION:
-            return (((logits - targets) / self._target_moments()[1]) ** 2).mean(axis=-1), 1
+            return (((logits - targets) / self._target_moments[1]) ** 2).mean(axis=-1), 1
         weights = self._class_weights
         if self.problem_type == MULTIPLE:
             losses = optax.sigmoid_binary_cross_entropy(logits, targets)
@@ -297,15 +296,16 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification]):
         if (given := self.config.data.class_weights) is None:
             return None
         counts, total = (
-            np.maximum(1, sum(self.predictor.target(x).astype(int) for x in self.training)),
-            len(self.training),
+            np.maximum(1, sum(self.predictor.target(x).astype(int) for x in self.data.training)),
+            len(self.data.training),
         )
         balanced = (
             np.maximum(1, total - counts) / counts if self.problem_type == MULTIPLE else total / (len(counts) * counts)
         )
         return labels.class_weights(given, self.predictor.labels, balanced)
 
+    @functools.cached_property
     def _target_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        targets = np.array([self.predictor.target(example) for example in self.training])
+        targets = np.array([self.predictor.target(example) for example in self.data.training])
         spread = targets.std(axis=0)
         return targets.mean(axis=0).astype(np.float32), np.where(spread > 0, spread, 1).astype(np.float32)

@@ -1,7 +1,7 @@
 """A vector for each document, or for each of its passages."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from typing import ClassVar, NamedTuple, Self
 
@@ -21,11 +21,12 @@ from longformer_jax.layers.inputs import weighted_sums
 from longformer_jax.layers.plan import Documents, Globals
 from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.settings import PASSAGE_TOKENS, EmbedderSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch
-from longformer_jax.weights.folder import Json
 from longformer_jax.weights.sentence_modules import Dense, SentenceModules
 from longformer_jax.weights.tokenizer import Tokenizer
 
+_MOST_PASSAGES_COUNTED = 8
 _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "Identity": lambda x: x,
     "Tanh": jnp.tanh,
@@ -35,23 +36,22 @@ _ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 }
 
 
-class Embedder(Predictor[BandedConfig, Pretrained]):
+class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
     """A piece's anchor is how many of its first tokens the pooling leaves out."""
 
     HEAD = "encoder"
     COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "title": ("title",)}
     OPTIONAL = ("text_pair", "title")
-    CHOICES: ClassVar = {"pooling": (None, "mean", "first")}
-    SETTINGS: ClassVar = dict.fromkeys(("pooling", "prompt", "prompt_name"))
+    SETTINGS = EmbedderSettings
     PACKS = True
 
     what = "documents"  # for messages
 
-    def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: Json) -> None:
-        self.modules: SentenceModules = settings["modules"]
-        self.poolings = self.modules.poolings if settings["pooling"] is None else (settings["pooling"],)
+    def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: EmbedderSettings) -> None:
+        self.modules = settings.modules or SentenceModules()
+        self.poolings = self.modules.poolings if settings.pooling is None else (settings.pooling,)
         super().__init__(config, tokenizer, settings)
-        self.prompt = self._chosen_prompt(settings["prompt"], settings["prompt_name"])
+        self.prompt = self._chosen_prompt(settings.prompt, settings.prompt_name)
         self.has_global_tokens = bool(self.layout.global_positions(Piece(np.zeros(1, np.int32))))
         size = len(self.poolings) * config.hidden_size
         for step in (step for step in self.modules.steps if isinstance(step, Dense)):
@@ -81,17 +81,17 @@ class Embedder(Predictor[BandedConfig, Pretrained]):
         return (prompts.get(name or self.modules.default_prompt_name or "") or "") if prompt is None else prompt
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: EmbedderSettings, tally: Tally) -> Example:
         if "text_pair" in row.columns:
             tally.say(f"A vector is of one text, so text_pair is not read. {option('text_column')} can choose it.")
         return example_in(row, "text", tally, title=text_in(row.values.get("title"), row.place, "title").strip())
 
     def global_tokens(self) -> Globals:
         """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
-        return "first token" if "first" in self.poolings or self.settings["is_classifier"] else "none"
+        return "first token" if "first" in self.poolings or self.settings.is_classifier else "none"
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
-        self.layout.tokenize_ahead(map(self._text, examples), with_offsets=False, length=self.settings["length"])
+        self.layout.tokenize_ahead(map(self._text, examples), with_offsets=False, length=self.settings.length)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         return [self.piece(example, length)]
@@ -180,17 +180,19 @@ class PassageEmbedder(Embedder):
     A text that is longer than the model goes on in further sequences.
     """
 
-    SETTINGS: ClassVar = Embedder.SETTINGS | {"passage_tokens": None}
-    LEAST: ClassVar = {"passage_tokens": passages.FEWEST_TOKENS}
-
-    def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: BandedConfig, tokenizer: Tokenizer, settings: EmbedderSettings) -> None:
         super().__init__(config, tokenizer, settings)
         if self.poolings != ("mean",):
             raise UsageError(
                 f"A passage's vector is a mean, and the model has {' and '.join(self.poolings)} pooling. "
                 f"Set {option('pooling')} to mean."
             )
-        self.passage_tokens: int = settings["passage_tokens"] or min(passages.USUAL_TOKENS, settings["length"] // 2)
+        self.passage_tokens = settings.passage_tokens or min(PASSAGE_TOKENS, settings.length // 2)
+
+    def counted_passages(self, queries: Iterable[Example]) -> np.ndarray:
+        """How many make a document's score. A query that is longer than a passage is about more than any one holds."""
+        sizes = (len(self.layout.tokens_and_offsets(query.document)[0]) for query in queries)
+        return np.clip([-(-size // self.passage_tokens) for size in sizes], 1, _MOST_PASSAGES_COUNTED)
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         self.layout.tokenize_ahead(map(self._text, examples), with_offsets=True)

@@ -1,33 +1,31 @@
 """Multiple choice: the model reads the context once with each candidate answer."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from ml_collections import ConfigDict
 
 from longformer_jax.data.choices import how_labels_count, read_choices, right_choice
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece
-from longformer_jax.errors import UsageError, option, whole_number
+from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForMultipleChoice
-from longformer_jax.tasks.fine_tuning import Baseline, FineTuningTask, RowLosses, TrainingRow, task_defaults
+from longformer_jax.settings import Setting
+from longformer_jax.tasks.fine_tuning import Baseline, FineTuningTask, RowLosses, TrainingRow, task_keys
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.settings import ChoiceSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
 
 
-class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
+class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice, ChoiceSettings]):
     HEAD = "multiple_choice"
-    LEAST: ClassVar = {"max_question_tokens": 1}
-    CHOICES: ClassVar = {"label_kind": (None, "text", "index", "number", "letter")}
     COLUMNS: ClassVar = {
         "context": ("context", "supports", "text", "article", "passage", "story"),
         "question": ("question", "query"),
@@ -35,40 +33,38 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
         "label": ("label", "answer", "gold_label", "answerKey"),
     }
     ANSWER = "label"
-    SETTINGS: ClassVar = {"max_question_tokens": 128, "label_kind": None}
+    SETTINGS = ChoiceSettings
     GLOBALS = "second text"
     PACKS = True
 
     @classmethod
-    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
+    def settled(cls, data: Dataset, settings: ChoiceSettings, answers: bool) -> ChoiceSettings:
         """A file that does not show where its labels start is taken to count as the training data did."""
-        are_numbers = False
-        if answers and settings["label_kind"] is None:
+        are_numbers, first = False, None
+        if answers and settings.label_kind is None:
             are_numbers, first = how_labels_count(cls.rows(data, settings, Tally(quiet=True), answers))
-            if first is not None:
-                settings["first_label"] = first
-            elif are_numbers and settings.get("first_label") is None and not data.is_verified:
-                raise UsageError(
-                    f"{data.path} may count its labels from 0 or from 1. "
-                    f"Set {option('label_kind')} to index for the one, or number for the other."
-                )
-        return super().read(data, settings | {"are_numbers": are_numbers}, tally, answers)
+        if are_numbers and first is None and settings.first_label is None and not data.is_verified:
+            raise UsageError(
+                f"{data.path} may count its labels from 0 or from 1. "
+                f"Set {option('label_kind')} to index for the one, or number for the other."
+            )
+        return settings.updated({"are_numbers": are_numbers, "first_label": first})
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: ChoiceSettings, tally: Tally) -> Example:
         values = row.values
         if isinstance(values["context"], list):  # passages, each of them a paragraph
             row = row._replace(
                 values=values | {"context": "\n\n".join(text_in(x, row.place, "context") for x in values["context"])}
             )
-        counting = settings.get("first_label"), settings.get("are_numbers", False)
-        answer = right_choice(row, settings["label_kind"], *counting) if "label" in values else None
+        counting = settings.first_label, settings.are_numbers
+        answer = right_choice(row, settings.label_kind, *counting) if "label" in values else None
         question = text_in(values["question"], row.place, "question")
         return example_in(row, "context", tally, answer=answer, question=question, choices=read_choices(row)[0])
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The order is transformers', whose default global tokens are then the same."""
-        most = min(self.settings["max_question_tokens"], length // 4)
+        most = min(self.settings.max_question_tokens, length // 4)
         question = self.cut(example.question.strip(), most, "questions")
         ends = [np.concatenate([question, self.cut(f" {x.strip()}", most, "choices")]) for x in example.choices]
         room = length - self.layout.pair_special_count - max(map(len, ends))
@@ -90,23 +86,15 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice]):
         return {"accuracy": float(np.mean(right)), "examples": len(right)}
 
 
-class MultipleChoiceTask(FineTuningTask[ForMultipleChoice]):
-    """Picks one of a question's candidate answers.
-
-    Keys:
-        data.max_question_tokens: A longer question or choice is cut.
-        data.label_kind: How a label names the right choice: text, letter, index (from 0) or number (from 1).
-        data.max_choices: How many choices training takes, with the right one among them.
-    """
+class MultipleChoiceTask(FineTuningTask[ForMultipleChoice, ChoiceSettings]):
+    """Picks one of a question's candidate answers."""
 
     NAME = "multiple_choice"
     IS_DEFAULT = True
     PREDICTOR = MultipleChoicePredictor
-    defaults = task_defaults(MultipleChoicePredictor, **MultipleChoicePredictor.SETTINGS, max_choices=8)
-
-    def __init__(self, config: ConfigDict) -> None:
-        super().__init__(config)
-        whole_number("data.max_choices", config.data.max_choices, 2)
+    KEYS = task_keys(MultipleChoicePredictor) | {
+        "data.max_choices": Setting(8, "How many choices training takes, with the right one among them.", least=2)
+    }
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
         self._width = min(self.config.data.max_choices, max(len(example.choices) for example in examples))
@@ -116,7 +104,7 @@ class MultipleChoiceTask(FineTuningTask[ForMultipleChoice]):
         return [Metric("accuracy")]
 
     def baselines(self) -> Mapping[str, Baseline]:
-        place = int(np.bincount([example.answer for example in self.validation]).argmax())
+        place = int(np.bincount([example.answer for example in self.data.validation]).argmax())
         return {f"always taking choice {place + 1}": lambda x: {"answer": x.choices[min(place, len(x.choices) - 1)]}}
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:

@@ -3,50 +3,46 @@
 import abc
 import copy
 import functools
-import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
+from longformer_jax import migrations
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
 from longformer_jax.data.packing import Shape
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Layout, Piece, Place
-from longformer_jax.errors import UsageError, one_of, option, real_number, whole_number
 from longformer_jax.files import JsonDict, check_format_version, read_json
 from longformer_jax.layers.config import Config
 from longformer_jax.layers.plan import Documents, Globals, Lengths
 from longformer_jax.models.pretrained import Model
+from longformer_jax.tasks.settings import Settings
 from longformer_jax.tasks.task import Batch, DeviceBatch, keeps_our
-from longformer_jax.weights.folder import TASK_SETTINGS, Json, Source
+from longformer_jax.weights.folder import TASK_SETTINGS, Source
 from longformer_jax.weights.tokenizer import Tokenizer
 
-Prediction = dict[str, Any]
+Prediction = JsonDict
+Own = TypeVar("Own", bound=Settings)
 
 SETTINGS_VERSION = 1
-# How a model was trained if its task.json lacks one of these.
-UNRECORDED = {"pairs": False, "token_types": True, "truncation_side": "right", "balanced_metric": False}
-USUAL_LENGTH = 4096  # for a model that has no limit
-SHORTEST_LENGTH = 16
 
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_indices")
 _PER_TOKEN_HEADS = ("token_classification", "question_answering")
 
 
-class Predictor(abc.ABC, Generic[Config, Model]):
+class Predictor(abc.ABC, Generic[Config, Model, Own]):
     """What an end task does with a model, whether in training or after it.
 
     Attributes:
         HEAD: Which of a family's classes it runs, such as "sequence_classification".
         COLUMNS: The usual names of each role's column.
         ANSWER: The role that only training and evaluation need.
-        SETTINGS: The defaults of the task's settings. A model folder stores them, with `length` and the columns.
-        LEAST: The least value of each setting that is a number: a whole one, unless its default is a float.
-        CHOICES: The values that each of the others may have, where those are few.
+        SETTINGS: The class of its settings, which a model folder stores.
         OPTIONAL: The roles that a file may lack.
         GLOBALS: Which tokens are global, besides those that the model's config records.
         SPLITS_WORDS: Whether each word is tokenised by itself, with a space before it.
@@ -57,22 +53,23 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     HEAD: ClassVar[str]
     COLUMNS: ClassVar[Mapping[str, tuple[str, ...]]]
     ANSWER: ClassVar[str | None] = None
-    SETTINGS: ClassVar[Mapping[str, Any]] = {}
-    LEAST: ClassVar[Mapping[str, float]] = {}
-    CHOICES: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    SETTINGS: ClassVar[type[Settings]] = Settings
     SPLITS_WORDS: ClassVar[bool] = False
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
     GLOBALS: ClassVar[Globals] = "none"
     PACKS: ClassVar[bool] = False
     MOST_ROWS: ClassVar[int] = 512
 
-    def __init__(self, config: Config, tokenizer: Tokenizer, settings: Json) -> None:
-        self.config, self.settings, self.tally = config, settings, Tally()
+    def __init__(self, config: Config, tokenizer: Tokenizer, settings: Own) -> None:
+        types = (
+            "token_type_ids" in tokenizer.model_input_names if settings.token_types is None else settings.token_types
+        )
+        side = settings.truncation_side or tokenizer.truncation_side
+        self.settings = settings.updated({"token_types": types, "truncation_side": side})
+        self.config, self.tally = config, Tally()
         self.packs = self.PACKS and config.PACKS and keeps_our(self, "inputs", "outputs")
         rule = functools.partial(config.input_plan.global_positions, named=self.global_tokens())
-        reading = {**tokenizer_settings(tokenizer), **settings}
-        self.layout = Layout(tokenizer, getattr(config, "type_vocab_size", 1) if reading["token_types"] else 1, rule)
-        self.truncation_side: str = reading["truncation_side"]
+        self.layout = Layout(tokenizer, getattr(config, "type_vocab_size", 1) if types else 1, rule)
 
     def for_call(self) -> Self:
         """A copy whose counts and tokens are its own, so that calls may overlap."""
@@ -81,34 +78,24 @@ class Predictor(abc.ABC, Generic[Config, Model]):
         return own
 
     @classmethod
-    def check_settings(cls, settings: Json) -> None:
-        for key, value in settings.items():
-            if key in cls.CHOICES:
-                one_of(option(key), value, cls.CHOICES[key])
-            elif isinstance(cls.SETTINGS.get(key), bool):
-                one_of(option(key), value, (True, False))
-            elif isinstance(cls.SETTINGS.get(key), float):
-                real_number(option(key), value, cls.LEAST.get(key, -math.inf))
-            elif key in cls.LEAST and (value is not None or cls.SETTINGS.get(key) is not None):
-                whole_number(option(key), value, int(cls.LEAST[key]))
-            elif key == "label_separator" and value is not None and not (isinstance(value, str) and value):
-                raise UsageError(f"{option(key)} must be a piece of text, not {value!r}.")
-            elif key.endswith("_column") and (value is True or not isinstance(value, str | int | None)):
-                raise UsageError(f"{option(key)} must name one column, not {value!r}. Join several into one first.")
+    def settled(cls, data: Dataset, settings: Own, answers: bool) -> Own:
+        """With what only a look at this data can tell."""
+        return settings
 
     @classmethod
-    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
+    def read(cls, data: Dataset, settings: Own, tally: Tally, answers: bool) -> Iterator[Example]:
+        settings = cls.settled(data, settings, answers)
         return (cls.example(row, settings, tally) for row in cls.rows(data, settings, tally, answers))
 
     @classmethod
-    def rows(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Row]:
+    def rows(cls, data: Dataset, settings: Own, tally: Tally, answers: bool) -> Iterator[Row]:
         return read_rows(data, *cls.columns(settings, answers), tally)
 
     @classmethod
-    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
+    def columns(cls, settings: Own, answers: bool) -> tuple[Columns, Columns]:
         """The required and the optional ones. A setting gives a column's name, or several to try, or "" for none."""
         usual = {role: names for role, names in cls.COLUMNS.items() if answers or role != cls.ANSWER}
-        given = {role: settings.get(f"{role}_column") for role in (*usual, "id")}
+        given = {role: settings.columns.get(role) for role in (*usual, "id")}
         named = {role: x if isinstance(x, tuple) else str(x) for role, x in given.items() if x is not None}
         optional = {role: names for role in cls.OPTIONAL if isinstance(names := (usual | named)[role], tuple)}
         required = {role: names for role, names in (usual | named).items() if role not in optional}
@@ -117,7 +104,7 @@ class Predictor(abc.ABC, Generic[Config, Model]):
 
     @classmethod
     @abc.abstractmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: Own, tally: Tally) -> Example:
         """With its answer, if the row has that role."""
 
     def global_tokens(self) -> Globals:
@@ -126,7 +113,7 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         """Does on all cores what `pieces` is about to ask for. It changes no result."""
         texts = (text for x in examples for text in (x.document, x.pair, x.question.strip()) if text)
-        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings["length"])
+        self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings.length)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The sequences that the model must read. By default, as much of the document as fits."""
@@ -138,20 +125,20 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     def packed_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> Batch:
         return self.layout.pack(rows, shape.length, shape.documents, shape.global_count)
 
-    def call_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> dict[str, Any]:
+    def call_inputs(self, rows: Sequence[Sequence[Piece]], shape: Shape) -> Mapping[str, np.ndarray | Lengths]:
         if not self.packs:
             return self.inputs([piece for (piece,) in rows], shape.length, shape.global_count)
         return {**self.packed_inputs(rows, shape), "lengths": Lengths(shape.shortest, shape.longest)}
 
-    def outputs(self, model: Model, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> Any:
+    def outputs(self, model: Model, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> PyTree:
         """An array with an entry for each row, or a dict of them."""
         return model(**model_arguments(inputs), dropout_key=dropout_key).logits
 
-    def results(self, model: Model, inputs: DeviceBatch) -> Any:
+    def results(self, model: Model, inputs: DeviceBatch) -> PyTree:
         """As much of the outputs as `decide` needs, since they are fetched from the device."""
         return self.outputs(model, inputs)
 
-    def part(self, results: Any, place: Place) -> Any:
+    def part(self, results: PyTree, place: Place) -> PyTree:
         """One sequence's, for `decide`."""
         if self.HEAD in _PER_TOKEN_HEADS and self.PACKS:
             return results[place.row, place.start : place.end]
@@ -160,7 +147,7 @@ class Predictor(abc.ABC, Generic[Config, Model]):
     @abc.abstractmethod
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction: ...
 
-    def target(self, example: Example) -> Any:
+    def target(self, example: Example) -> object:
         """The answer in the model's terms. It raises if the model cannot give that answer."""
         return example.answer
 
@@ -175,16 +162,9 @@ class Predictor(abc.ABC, Generic[Config, Model]):
 
     def truncated(self, text: str, room: int, length: int, what: str = "documents") -> np.ndarray:
         """Likewise, but on the side that the tokenizer cuts."""
-        ids, was_cut = self.layout.truncated(text, room, self.truncation_side)
+        ids, was_cut = self.layout.truncated(text, room, self.settings.truncation_side)
         self.tally.add(f"{what} cut to fit {length:,} tokens", was_cut)
         return ids
-
-
-def tokenizer_settings(tokenizer: Tokenizer) -> JsonDict:
-    return {
-        "token_types": "token_type_ids" in tokenizer.model_input_names,
-        "truncation_side": tokenizer.truncation_side,
-    }
 
 
 def read_settings(source: Source) -> JsonDict:
@@ -192,7 +172,7 @@ def read_settings(source: Source) -> JsonDict:
     if (path := source.file(TASK_SETTINGS)) is None:
         return {}
     check_format_version(path, settings := read_json(path), SETTINGS_VERSION)
-    return UNRECORDED | settings
+    return migrations.task_settings(settings)
 
 
 def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
@@ -209,7 +189,7 @@ def example_in(row: Row, role: str, tally: Tally, **fields: Any) -> Example:
     )
 
 
-def model_arguments(batch: Mapping[str, Any]) -> dict[str, Any]:
+def model_arguments(batch: Mapping[str, PyTree]) -> dict[str, PyTree]:
     arguments = {name: batch[name] for name in _MODEL_ARGUMENTS if name in batch}
     if "document_starts" in batch:
         lengths = batch.get("lengths", Lengths())

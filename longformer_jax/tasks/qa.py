@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy
-from ml_collections import ConfigDict
 
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
@@ -16,25 +15,24 @@ from longformer_jax.data.labels import list_in
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, Place, window_starts
-from longformer_jax.errors import real_number
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForQuestionAnswering
+from longformer_jax.settings import Setting
 from longformer_jax.tasks.fine_tuning import (
+    PACK,
     Baseline,
     FineTuningTask,
     RowLosses,
     TrainingRow,
     summed_by_row,
-    task_defaults,
+    task_keys,
 )
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.settings import AnswererSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
 
 _NO_ANSWER = 0  # the first token stands for it
-# The authors' TriviaQA code has these two limits.
-_KEYS = {"max_question_tokens": 55, "max_answer_tokens": 30, "overlap": None}
 
 
 class Window(NamedTuple):
@@ -44,23 +42,21 @@ class Window(NamedTuple):
     offsets: np.ndarray  # of each of its tokens in the context
 
 
-class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering]):
+class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering, AnswererSettings]):
     HEAD = "question_answering"
-    LEAST: ClassVar = {"overlap": 0, "max_question_tokens": 1, "max_answer_tokens": 1}
-    CHOICES: ClassVar = {"may_abstain": (True, False)}
     COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
     ANSWER = "answers"
-    SETTINGS: ClassVar = _KEYS | {"may_abstain": True}
+    SETTINGS = AnswererSettings
     GLOBALS = "first text"
     PACKS = True
 
     @classmethod
-    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
+    def columns(cls, settings: AnswererSettings, answers: bool) -> tuple[Columns, Columns]:
         required, optional = super().columns(settings, answers)
         return required, {**optional, **({x: x for x in ("answer_start", "aliases")} if answers else {})}
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: AnswererSettings, tally: Tally) -> Example:
         place, values = row.place, row.values
         example = example_in(row, "context", tally, question=text_in(values["question"], place, "question").strip())
         tally.add("questions that are empty", not example.question)
@@ -85,10 +81,10 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
         self.layout.tokenize_ahead((text for x in examples for text in (x.question, x.document)), with_offsets=True)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        question = self.cut(example.question, min(self.settings["max_question_tokens"], length // 2), "questions")
+        question = self.cut(example.question, min(self.settings.max_question_tokens, length // 2), "questions")
         ids, offsets = self.layout.tokens_and_offsets(example.document)
         room = length - self.layout.pair_special_count - len(question)
-        starts = window_starts(len(ids), room, self.settings["overlap"])
+        starts = window_starts(len(ids), room, self.settings.overlap)
         return [
             Piece(question, ids[start : start + room], Window(start, offsets[start : start + room])) for start in starts
         ]
@@ -112,13 +108,13 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
             )
             visible = np.array([bool(text[a:b].strip()) for a, b in zip(*offsets.T.tolist(), strict=True)], bool)
             starts, ends = np.where(visible, chances[:, 1:] - chances[:, :1], -np.inf)
-            for extra in range(min(self.settings["max_answer_tokens"], len(offsets))):
+            for extra in range(min(self.settings.max_answer_tokens, len(offsets))):
                 scores = starts[: len(starts) - extra] + ends[extra:]
                 if scores[at := scores.argmax()] > odds:
                     odds, no_answer = scores[at], chances[:, 0].sum()
                     start, end = int(offsets[at, 0]), int(offsets[at + extra, 1])
         abstaining = {"no_answer_probability": float(np.exp(no_answer))}
-        if odds == -np.inf or (self.settings["may_abstain"] and odds < 0):
+        if odds == -np.inf or (self.settings.may_abstain and odds < 0):
             return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))} | abstaining
         start, end, answer = example.as_written(
             end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
@@ -130,8 +126,8 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering])
             "probability": float(np.exp(odds + no_answer)),
         } | abstaining
 
-    def target(self, example: Example) -> Any:
-        hopeless = not (example.answer.texts or example.aliases or self.settings["may_abstain"])
+    def target(self, example: Example) -> object:
+        hopeless = not (example.answer.texts or example.aliases or self.settings.may_abstain)
         self.tally.add("questions with no answer, which the model will miss as may_abstain is off", hopeless)
         return example.answer
 
@@ -152,34 +148,24 @@ def _is_answerable(example: Example) -> int:
     return int(bool(example.answer.texts or example.aliases))
 
 
-class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
-    """Finds the answer to a question as a span of its context.
-
-    Keys:
-        data.max_question_tokens: A longer question is cut.
-        data.max_answer_tokens: The longest span that is predicted.
-        data.overlap: Tokens that two windows share. None is a quarter of a window, and at most 512.
-        data.negative_windows: How many windows without the answer are trained on, on average for each question. None
-            is all.
-    """
+class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering, AnswererSettings]):
+    """Finds the answer to a question as a span of its context."""
 
     NAME = "qa"
     IS_DEFAULT = True
     PREDICTOR = QuestionAnsweringPredictor
-    defaults = task_defaults(QuestionAnsweringPredictor, **_KEYS, negative_windows=None, pack=None)
+    KEYS: ClassVar = {
+        **task_keys(QuestionAnsweringPredictor),
+        **PACK,
+        "data.negative_windows": Setting(None, "Windows without the answer for a question; by default all.", float, 0),
+    }
 
-    def __init__(self, config: ConfigDict) -> None:
-        super().__init__(config)
-        if config.data.negative_windows is not None:
-            real_number("data.negative_windows", config.data.negative_windows, 0)
-
-    def head_fields(self, examples: Sequence[Example]) -> JsonDict:
-        self.settings["may_abstain"] = not all(map(_is_answerable, examples))
-        return {}
+    def learnt_settings(self, settings: AnswererSettings, examples: Sequence[Example]) -> JsonDict:
+        return {"may_abstain": not all(map(_is_answerable, examples))}
 
     def metrics(self) -> Sequence[Metric]:
         """Where most questions have no answer, a model that never gives one has a high plain F1."""
-        is_mixed = self.settings["balanced_metric"] and len(set(map(_is_answerable, self.validation))) > 1
+        is_mixed = self.settings.balanced_metric and len(set(map(_is_answerable, self.data.validation))) > 1
         return [Metric("balanced_f1")] * is_mixed + [Metric("f1"), Metric("exact_match")]
 
     def baselines(self) -> Mapping[str, Baseline]:
@@ -194,7 +180,7 @@ class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
         offsets = self.predictor.layout.tokens_and_offsets(example.document)[1]
         tokens = [np.flatnonzero((offsets[:, 1] > start) & (offsets[:, 0] < end)) for start, end in spans]
         bounds = np.array([own[[0, -1]] for own in tokens if len(own)], int).reshape(-1, 2)
-        limit = self.settings["max_answer_tokens"]
+        limit = self.settings.max_answer_tokens
         too_long = len(bounds) and (bounds[:, 1] - bounds[:, 0] >= limit).all()
         tally.add(f"questions whose answer is longer than data.max_answer_tokens ({limit})", bool(too_long))
 
@@ -212,13 +198,7 @@ class QuestionAnsweringTask(FineTuningTask[ForQuestionAnswering]):
             negative = [negative[number] for number in random.permutation(len(negative))[:count]]
         return positive + negative
 
-    def collate(
-        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
-    ) -> Batch:
-        placed = [(row, Place(number, 0, 0, length)) for number, row in enumerate(rows)]
-        return super().collate(rows, length, global_count, random) | self.packed_targets(placed, (len(rows), length, 1))
-
-    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+    def targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
         candidates, correct = (np.zeros((shape[0], count, shape[1]), bool) for count in (1, 2))
         for ((piece,), bounds), (row, _, start, _) in placed:
             first = self.predictor.layout.second_start(piece)

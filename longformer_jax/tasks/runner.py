@@ -3,14 +3,15 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 from flax import nnx
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import PyTree
 
 from longformer_jax.data.examples import Example
 from longformer_jax.data.packing import Limits, Packer, Rows, Shape, TokenCost
@@ -37,7 +38,7 @@ class _Group(NamedTuple):
 
 class _Call(NamedTuple):
     rows: Rows  # by the pieces' numbers in their group
-    results: Future[Any]
+    results: Future[PyTree]
 
 
 class Runner:
@@ -51,7 +52,7 @@ class Runner:
     def __init__(self, predictor: Predictor, batch_size: int | None = None, mesh: Mesh | None = None) -> None:
         self.predictor, self.batch_size, self.mesh = predictor, batch_size, mesh
         self.shapes: set[Shape] = set()
-        self._programs_of = functools.cache(lambda structure: dict[Any, jax.stages.Compiled]())
+        self._programs_of = functools.cache(lambda structure: dict[Hashable, jax.stages.Compiled]())
         self._sending = threading.Lock()  # all devices must get the calls in one order
 
     def use(self, model: nnx.Module) -> "Runner":
@@ -66,7 +67,7 @@ class Runner:
         self._weights, self._copies = [], None
 
     def predict(
-        self, examples: Iterable[Example], advance: Callable[[], Any] = lambda: None, copy: Predictor | None = None
+        self, examples: Iterable[Example], advance: Callable[[], object] = lambda: None, copy: Predictor | None = None
     ) -> Iterator[tuple[Example, Prediction]]:
         """In their order, holding only a few at a time. `advance` is called as each one is worked out.
 
@@ -110,11 +111,11 @@ class Runner:
         return calls
 
     def _finish(
-        self, group: _Group, calls: list[_Call], advance: Callable[[], Any]
+        self, group: _Group, calls: list[_Call], advance: Callable[[], object]
     ) -> Iterator[tuple[Example, Prediction]]:
         predictor, examples, pieces, _ = group
         owners = [(number, part) for number, own in enumerate(pieces) for part in range(len(own))]
-        outputs: list[dict[int, Any]] = [{} for _ in examples]
+        outputs: list[dict[int, PyTree]] = [{} for _ in examples]
         decided = {number: predictor.decide(examples[number], [], []) for number, own in enumerate(pieces) if not own}
         given = 0
         while given < len(examples):
@@ -136,7 +137,7 @@ class Runner:
                         decided[number] = predictor.decide(examples[number], pieces[number], own)
                         advance()
 
-    def _alone(self, example: Example, piece: Piece, had_neighbours: bool) -> Any:
+    def _alone(self, example: Example, piece: Piece, had_neighbours: bool) -> PyTree:
         """A NaN spreads along its row, so it may be a neighbour's."""
         if had_neighbours:
             size, count = self.predictor.layout.length(piece), len(self.predictor.layout.global_positions(piece))
@@ -147,7 +148,7 @@ class Runner:
                 return output
         raise FloatingPointError(f"{example.place} makes the model give NaN or infinity.")
 
-    def _program(self, shape: Shape, inputs: dict[str, Any]) -> tuple[jax.stages.Compiled, list[jax.Array]]:
+    def _program(self, shape: Shape, inputs: PyTree) -> tuple[jax.stages.Compiled, list[jax.Array]]:
         """With its weights. It is compiled here, since JAX's settings hold only in the caller's thread."""
         weights, scope, by_row = self._weights, contextlib.ExitStack(), None
         with scope:
@@ -164,7 +165,7 @@ class Runner:
                 self._programs[key] = program.lower(weights, shapes).compile(cards.COMPILER_OPTIONS)
         return self._programs[key], weights
 
-    def _run(self, program: jax.stages.Compiled, weights: list[jax.Array], inputs: dict[str, Any]) -> Any:
+    def _run(self, program: jax.stages.Compiled, weights: list[jax.Array], inputs: PyTree) -> PyTree:
         with self._sending:
             results = program(weights, inputs)
         return jax.device_get(results)
@@ -176,7 +177,7 @@ class Runner:
         # Where every token sees every other anyway, only their own projections set global tokens apart.
         is_plain = all(not layer.has_global_projections and layer.band.reach == layer.band.left for layer in layers)
         return Limits(
-            longest=predictor.settings["length"],
+            longest=predictor.settings.length,
             packs=predictor.packs,
             dense_length=dense_length,
             covered_length=max(dense_length, min(reaches) + 1) if layers and is_plain and predictor.packs else 0,
@@ -210,5 +211,5 @@ def _chunks(examples: Iterable[Example]) -> Iterator[list[Example]]:
     yield chunk
 
 
-def _is_finite(results: Any) -> bool:
+def _is_finite(results: PyTree) -> bool:
     return all(np.isfinite(array).all() for array in jax.tree.leaves(results))

@@ -2,33 +2,62 @@
 
 import dataclasses
 import logging
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Generic, Self
 
 from ml_collections import ConfigDict
 
 from longformer_jax.conversion.convert import lengthen
 from longformer_jax.errors import UsageError
-from longformer_jax.files import JsonDict, read_json
-from longformer_jax.layers.config import ModelConfig
-from longformer_jax.layers.dense import DType
+from longformer_jax.files import read_json, write_json
+from longformer_jax.layers.config import Config
 from longformer_jax.models.families import family_of, read_family
+from longformer_jax.models.lengthen import Request
 from longformer_jax.models.longformer.config import POOLING_FIELDS
 from longformer_jax.models.pretrained import Checkpoint, read_checkpoint
-from longformer_jax.weights.folder import Source
-from longformer_jax.weights.tokenizer import Tokenizer, open_tokenizer
+from longformer_jax.tasks.task import MODEL_FILES
+from longformer_jax.weights.folder import Arrays, Source
+from longformer_jax.weights.tokenizer import Tokenizer, open_tokenizer, save_tokenizer
 
 logger = logging.getLogger(__name__)
 
-RECORD = "start.json"
-# None keeps the value of `init_from`.
-LAYER_KEYS = dict.fromkeys(("attention_window", "attention_dilation", *POOLING_FIELDS))
-MODEL_KEYS = LAYER_KEYS | dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob", "global_tokens"))
+_RECORD = "start.json"
+
+
+@dataclasses.dataclass(frozen=True)
+class StartingModel(Generic[Config]):
+    """A run's assets hold all of it but the tensors.
+
+    Attributes:
+        files: Of `init_from`, or the run's own copies once it is resumed.
+        copies: From each parameter that is trained as one with another, to that one.
+    """
+
+    config: Config
+    tokenizer: Tokenizer
+    files: Source
+    architectures: tuple[str, ...] = ()
+    arrays: Arrays = dataclasses.field(default_factory=dict)
+    copies: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_resumed: bool = False
+
+    def save(self, assets: Path, prefix_space: bool = False) -> None:
+        save_tokenizer(self.tokenizer, assets / MODEL_FILES, self.config.max_length, prefix_space)
+        write_json(assets / _RECORD, {"model": self.config.to_dict(), "copied_parameters": dict(self.copies)})
+
+    @classmethod
+    def load(cls, assets: Path) -> Self:
+        if not (assets / _RECORD).is_file():
+            raise UsageError(f"{assets / _RECORD} is missing. Restore the whole work directory.")
+        record, files = read_json(assets / _RECORD), Source(assets / MODEL_FILES)
+        config, copies = family_of(record["model"]).config.from_dict(record["model"]), record.get("copied_parameters")
+        return cls(config, open_tokenizer(files), files, copies=copies or {}, is_resumed=True)  # type: ignore[arg-type]
 
 
 def open_starting_model(
     name: str, head: str, run: ConfigDict, length: int | None, *, exactly: bool = False, positions: str | None = None
-) -> tuple[Checkpoint, Tokenizer]:
+) -> StartingModel:
     """With the run's `model` keys applied. In memory, it is made `length` long or given a second level if need be."""
     family, stored = read_family(source := Source(name))
     if head not in family.classes:
@@ -50,36 +79,20 @@ def open_starting_model(
             if fits and not (is_short and (exactly or length is None)):
                 length = own.max_length  # training on short sequences should not cost the model positions that it has
             logger.info("Converting %s.", name)
-            sizes = pooling | {x: changes.get(x) for x in ("attention_window", "attention_dilation", "global_tokens")}
-            long = lengthen(source, length, sizes, positions, run.seed)
+            sizes = {x: changes[x] for x in ("attention_window", "attention_dilation", "global_tokens") if x in changes}
+            long = lengthen(source, Request(length, pooling | sizes, positions, run.seed))
             logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)]))
             config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
-            return _to_be_trained(long.checkpoint._replace(config=config)), long.tokenizer
+            return _to_be_trained(long.checkpoint._replace(config=config), long.tokenizer, source)
     checkpoint = read_checkpoint(family.classes[head], source, changes)
     if (limit := checkpoint.config.max_length) is not None and (length or 0) > limit:
         raise UsageError(f"stages.length is {length:,}, and {name} takes {limit:,} tokens. Lower it.")
-    return _to_be_trained(checkpoint), open_tokenizer(source)
+    return _to_be_trained(checkpoint, open_tokenizer(source), source)
 
 
-def _to_be_trained(checkpoint: Checkpoint) -> Checkpoint:
+def _to_be_trained(checkpoint: Checkpoint, tokenizer: Tokenizer, source: Source) -> StartingModel:
     """Training uses the window at every length, so the trained model must too."""
-    if getattr(checkpoint.config, "dense_length", None) is None:
-        return checkpoint
-    return checkpoint._replace(config=dataclasses.replace(checkpoint.config, dense_length=None))
-
-
-def model_class(config: ModelConfig, head: str) -> Any:
-    return family_of(config.to_dict()).classes[head]
-
-
-def residual_dtype(config: ConfigDict, dtype: DType) -> DType:
-    """Unless the config says otherwise, that of the matmuls."""
-    return config.residual_dtype or dtype
-
-
-def read_record(assets: Path) -> tuple[Any, JsonDict]:
-    """The model's config, and all that `save_assets` recorded."""
-    if not (assets / RECORD).is_file():
-        raise UsageError(f"{assets / RECORD} is missing. Restore the whole work directory.")
-    record = read_json(assets / RECORD)
-    return family_of(record["model"]).config.from_dict(record["model"]), record
+    config, arrays, architectures = checkpoint
+    if getattr(config, "dense_length", None) is not None:
+        config = dataclasses.replace(config, dense_length=None)
+    return StartingModel(config, tokenizer, source, architectures, arrays)

@@ -3,18 +3,20 @@
 import dataclasses
 import types
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.readers.tables import Row
 from longformer_jax.data.sequences import Piece, TextEncoder
 from longformer_jax.data.words import words_in_any_script
 from longformer_jax.errors import UsageError, option
-from longformer_jax.models.led.config import GENERATION_KEYS, LEDConfig
+from longformer_jax.files import Json
+from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.led.model import (
     LEDForConditionalGeneration,
     check_generation,
@@ -22,42 +24,41 @@ from longformer_jax.models.led.model import (
     generate_with_logits,
 )
 from longformer_jax.models.led.names import BIAS
-from longformer_jax.models.pretrained import Checkpoint
-from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_defaults, token_losses
+from longformer_jax.tasks.fine_tuning import FineTuningTask, RowLosses, TrainingRow, task_keys, token_losses
+from longformer_jax.tasks.from_pretrained import DROPOUT, ENCODER_KEYS, LAYER_KEYS
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
-from longformer_jax.tasks.starting_model import LAYER_KEYS
+from longformer_jax.tasks.settings import SummarizerSettings
+from longformer_jax.tasks.starting_model import StartingModel
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
+from longformer_jax.weights.generation import GENERATION_CHANGES
 from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
-_DECODING = dict.fromkeys(GENERATION_KEYS)
 _USUAL_SUMMARY_TOKENS = 256
 _ROUGE = ("rouge1", "rouge2", "rougeL", "rougeLsum")
 _STEMMED = tuple(f"{name}_stemmed" for name in _ROUGE)
 
 
-class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration]):
+class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration, SummarizerSettings]):
     """A piece's anchors are its summary's labels, if it has one."""
 
     HEAD = "generation"
-    LEAST: ClassVar = {"max_summary_tokens": 3, "seed": 0}
     COLUMNS: ClassVar = {"text": ("document", "text", "article"), "summary": ("summary", "abstract", "highlights")}
     ANSWER = "summary"
-    SETTINGS: ClassVar = {"max_summary_tokens": None, "seed": None, **_DECODING}
+    SETTINGS = SummarizerSettings
     GLOBALS = "first token"
     MOST_ROWS = 8  # each has its beams' caches, however short its document
 
-    def __init__(self, config: LEDConfig, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: LEDConfig, tokenizer: Tokenizer, settings: SummarizerSettings) -> None:
         super().__init__(config, tokenizer, settings)
-        self.generation = config.generation.changed({x: settings[x] for x in _DECODING if settings.get(x) is not None})
-        self.summary_length = settings["max_summary_tokens"] or min(
+        self.generation = config.generation.changed(settings.generation)
+        self.summary_length = settings.max_summary_tokens or min(
             _USUAL_SUMMARY_TOKENS, config.max_decoder_position_embeddings
         )
         check_generation(config, self.generation)
         check_target_length(config, option("max_summary_tokens"), self.summary_length)
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: SummarizerSettings, tally: Tally) -> Example:
         summary = text_in(row.values["summary"], row.place, "summary").strip() if "summary" in row.values else None
         if summary == "":
             raise UsageError(f"{row.place} has no summary. Give it one, or take the row out.")
@@ -76,15 +77,15 @@ class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration]):
 
     def outputs(
         self, model: LEDForConditionalGeneration, inputs: DeviceBatch, dropout_key: jax.Array | None = None
-    ) -> Any:
-        keys = jnp.broadcast_to(jax.random.key(self.settings.get("seed") or 0), len(inputs["input_ids"]))
+    ) -> dict[str, jax.Array]:
+        keys = jnp.broadcast_to(jax.random.key(self.settings.seed or 0), len(inputs["input_ids"]))
         tokens, logits = generate_with_logits(model, inputs, self.generation, keys)
         if logits is None:
             return {"tokens": tokens}
         loss, scored = token_losses(logits, inputs["labels"])
         return {"tokens": tokens, "loss": loss, "scored": scored}
 
-    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[Any]) -> Prediction:
+    def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[PyTree]) -> Prediction:
         scores = dict(outputs[0])
         if (tokens := scores.pop("tokens"))[0] < 0:
             raise FloatingPointError(f"{example.place} makes the model give NaN.")
@@ -117,39 +118,40 @@ class Summarizer(Predictor[LEDConfig, LEDForConditionalGeneration]):
         return {**dict(zip((*_ROUGE, *_STEMMED), rouge, strict=True)), "loss": nats / tokens, "examples": count}
 
 
-class SummarizationTask(FineTuningTask[LEDForConditionalGeneration]):
-    """Writes a summary of a document, with an LED or from a BART.
-
-    Keys:
-        data.max_summary_tokens: A longer target is cut. None is 256. ROUGE is against the whole summary.
-        generation.*: The settings of `generate`, for validation and the saved model. None keeps the model's own,
-            but the limits on the length are widened to take in the training summaries.
-    """
+class SummarizationTask(FineTuningTask[LEDForConditionalGeneration, SummarizerSettings]):
+    """Writes a summary of a document, with an LED or from a BART."""
 
     NAME = "summarization"
     IS_DEFAULT = True
     PREDICTOR = Summarizer
     predictor: Summarizer
-    defaults = task_defaults(Summarizer, max_summary_tokens=None) | {
-        "model": LAYER_KEYS | dict.fromkeys(("dropout", "attention_dropout", "activation_dropout")),
-        "residual_dtype": "float32",  # what bfloat16 costs was measured on RoBERTa, not on BART
-        "generation": _DECODING,
+    KEYS = task_keys(Summarizer, LAYER_KEYS) | {
+        **{f"model.{name}": DROPOUT for name in ("dropout", "attention_dropout", "activation_dropout")},
+        # What bfloat16 costs was measured on RoBERTa, not on BART.
+        "residual_dtype": ENCODER_KEYS["residual_dtype"]._replace(
+            default="float32", help="Between the encoder's layers."
+        ),
+        **{f"generation.{name}": own for name, own in GENERATION_CHANGES.items()},
     }
 
     _label_width = 0  # of the longest summary in training
 
-    def with_head(self, checkpoint: Checkpoint, head: Json, tokenizer: Tokenizer) -> tuple[LEDConfig, bool]:
+    def with_head(self, start: StartingModel, head: Json) -> StartingModel:
         """Every target is wrapped in the first and last token, so decoding forces them."""
-        config = checkpoint.config
+        config, tokenizer = start.config, start.tokenizer
         longest = min(
-            (self.settings["max_summary_tokens"] or _USUAL_SUMMARY_TOKENS) + 1, config.max_decoder_position_embeddings
+            (self.settings.max_summary_tokens or _USUAL_SUMMARY_TOKENS) + 1, config.max_decoder_position_embeddings
         )
         changes = {"forced_bos_token_id": config.bos_token_id, "forced_eos_token_id": config.eos_token_id}
-        sizes = [min(len(ids) + 3, longest) for ids in TextEncoder(tokenizer).ids([x.answer for x in self.training])]
+        sizes = [
+            min(len(ids) + 3, longest) for ids in TextEncoder(tokenizer).ids([x.answer for x in self.data.training])
+        ]
         changes |= {"min_length": min(config.generation.min_length, min(sizes) - 1)}
         changes |= {"max_length": max(config.generation.max_length or longest, *sizes)}
         changes |= {name: value for name, value in self.config.generation.items() if value is not None}
-        return dataclasses.replace(config, generation=config.generation.changed(changes)), True
+        return dataclasses.replace(
+            start, config=dataclasses.replace(config, generation=config.generation.changed(changes))
+        )
 
     def metrics(self) -> Sequence[Metric]:
         return [*map(Metric, ("rouge2", *_ROUGE, *_STEMMED)), Metric("loss", higher_is_better=False)]

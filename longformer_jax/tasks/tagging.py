@@ -32,20 +32,22 @@ from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import Row, from_each
 from longformer_jax.data.sequences import Piece, Place, as_spans, window_starts
 from longformer_jax.errors import UsageError, option
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForTokenClassification
+from longformer_jax.settings import Setting
 from longformer_jax.tasks.fine_tuning import (
+    PACK,
     Baseline,
     FineTuningTask,
     RowLosses,
     TrainingRow,
-    task_defaults,
+    task_keys,
     token_losses,
 )
 from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
+from longformer_jax.tasks.settings import TaggerSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
-from longformer_jax.weights.folder import Json
 from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -60,44 +62,39 @@ class Words(NamedTuple):
     spans: np.ndarray  # their characters, unless the document came in words
 
 
-class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
+class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
     """An example's answer is a list with a tag for each of its words or, for plain text, a tuple of entities."""
 
     HEAD = "token_classification"
-    LEAST: ClassVar = {"overlap": 0}
-    CHOICES: ClassVar = {"join_sentences": (None, True, False)}
     SPLITS_WORDS = True
     PACKS = True
     COLUMNS: ClassVar = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
     ANSWER = "tags"
-    SETTINGS: ClassVar = {"overlap": None, "join_sentences": None}
+    SETTINGS = TaggerSettings
 
-    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: Json) -> None:
+    def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: TaggerSettings) -> None:
         super().__init__(config, tokenizer, settings)
         self.labels = LabelNumbers(config.label_names)
         self.scheme = Scheme(config.label_names)
         self._names = np.array([self.labels.names, self.scheme.usual], object)
 
     @classmethod
-    def read(cls, data: Dataset, settings: JsonDict, tally: Tally, answers: bool) -> Iterator[Example]:
-        files = data.files()
-        must_be = answers or isinstance(settings.get("tokens_column"), int)
-        kinds = from_each(data, files, lambda x: _is_conll(x, data, must_be), Tally(quiet=True), may_skip=False)
-        is_conll = list(kinds)
-        if not any(is_conll):
-            return super().read(data, settings, tally, answers)
-        if not all(is_conll):
-            raise UsageError(
-                f"{data.path} holds both CoNLL files and others. Keep one kind there, or set {option('format')}."
-            )
-        if settings["join_sentences"] is None:
-            settings["join_sentences"] = len(files) > 1 or conll.has_document_marks(files[0], data)
-        return _read_conll(data, settings, tally, answers)
+    def settled(cls, data: Dataset, settings: TaggerSettings, answers: bool) -> TaggerSettings:
+        if settings.join_sentences is not None or not _holds_conll(data, settings, answers):
+            return settings
+        first, *others = data.files()
+        return settings.updated({"join_sentences": bool(others) or conll.has_document_marks(first, data)})
 
     @classmethod
-    def columns(cls, settings: Json, answers: bool) -> tuple[Columns, Columns]:
-        by_name = {key: value for key, value in settings.items() if not isinstance(value, int)}  # numbers are CoNLL's
-        required, optional = super().columns(by_name, answers)
+    def read(cls, data: Dataset, settings: TaggerSettings, tally: Tally, answers: bool) -> Iterator[Example]:
+        if _holds_conll(data, settings, answers):
+            return _read_conll(data, cls.settled(data, settings, answers), tally, answers)
+        return super().read(data, settings, tally, answers)
+
+    @classmethod
+    def columns(cls, settings: TaggerSettings, answers: bool) -> tuple[Columns, Columns]:
+        by_name = {role: x for role, x in settings.columns.items() if not isinstance(x, int)}  # numbers are CoNLL's
+        required, optional = super().columns(dataclasses.replace(settings, columns=by_name), answers)
         required = dict(required)
         if isinstance(names := required["tokens"], tuple):  # tags go with words, where a file has those
             is_ranked = answers or isinstance(names, Preferring)
@@ -107,7 +104,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         return required, optional
 
     @classmethod
-    def example(cls, row: Row, settings: Json, tally: Tally) -> Example:
+    def example(cls, row: Row, settings: TaggerSettings, tally: Tally) -> Example:
         place, values = row.place, dict(row.values)
         for role in values.keys() & cls.COLUMNS.keys():
             pattern = r"""\[(['"]|\d.*\]$)""" if role == "tokens" else r"\[.*\]$"
@@ -133,7 +130,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         return dataclasses.replace(example, answer=tags and _in_bio(tags, tally), words=tuple(words))
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
-        if self.settings.get("reads_whole_text"):
+        if self.settings.reads_whole_text:
             self.layout.tokenize_ahead((x.document for x in examples if x.words is None), with_offsets=True)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
@@ -141,7 +138,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         if not len(firsts):
             return [Piece(np.zeros(0, np.int32), anchors=Words(np.zeros(0, int), spans))]
         room = length - self.layout.special_count
-        starts = window_starts(len(ids), room, self.settings["overlap"])
+        starts = window_starts(len(ids), room, self.settings.overlap)
         # Two windows share out their overlap at its middle, so that every word has context on both sides.
         middles = [(start + room + following) // 2 for start, following in itertools.pairwise(starts)]
         shares = itertools.pairwise([0, *np.searchsorted(firsts, middles), len(firsts)])
@@ -153,10 +150,10 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
     def _tokens_of(self, example: Example) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """With the number of each word's first one, and the words' spans."""
         text = example.document
-        if example.words is None and self.settings.get("reads_whole_text"):
+        if example.words is None and self.settings.reads_whole_text:
             ids, offsets = self.layout.tokens_and_offsets(text)
             return ids, *splitting.words_of_tokens(text, offsets)
-        by_character = self.settings.get("words_are_characters", False)
+        by_character = self.settings.words_are_characters
         matches = splitting.corpus_words(text, by_character) if example.words is None else []
         words = example.words or [match[0] for match in matches]
         distinct, unknown = list(dict.fromkeys(words)), self.layout.tokenizer.unk_token_id
@@ -234,24 +231,23 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification]):
         }
 
 
-class TaggingTask(FineTuningTask[ForTokenClassification]):
-    """Gives each word a tag.
-
-    Keys:
-        data.overlap: Tokens that two windows share. Each word is tagged in the one where it has the most context.
-        data.join_sentences: Whether an example is a whole CoNLL document: a file, or its part between `-DOCSTART-` or
-            `# newdoc` lines. None joins if there are such lines or several files.
-        data.class_weights: "balanced", a dict by tag, or a number for each tag.
-    """
+class TaggingTask(FineTuningTask[ForTokenClassification, TaggerSettings]):
+    """Gives each word a tag."""
 
     NAME = "tagging"
     IS_DEFAULT = True
     PREDICTOR = Tagger
     predictor: Tagger
-    defaults = task_defaults(Tagger, **Tagger.SETTINGS, class_weights=None, pack=None)
+    KEYS: ClassVar = {
+        **task_keys(Tagger),
+        **PACK,
+        "data.class_weights": Setting(None, "`balanced`, a dict by label, or a number for each label."),
+    }
+
+    def learnt_settings(self, settings: TaggerSettings, examples: Sequence[Example]) -> JsonDict:
+        return {"words_are_characters": splitting.are_characters([x for y in examples for x in y.words or ()])}
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
-        self.settings["words_are_characters"] = splitting.are_characters([x for y in examples for x in y.words or ()])
         places = {tag: example.place for example in reversed(examples) for tag in _tags_in(example)}
         kinds = {tag[1:] for tag in places if marks_entities(tag) and tag != OUTSIDE}
         plain = sorted(tag for tag in places if not marks_entities(tag))
@@ -279,15 +275,13 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
         return {entity.label for entity in find_entities(_tags_in(example))}
 
     def baselines(self) -> Mapping[str, Baseline]:
-        def tagging(tag: int) -> Baseline:
-            def predict(example: Example) -> Prediction:
-                pieces = self.predictor.pieces(example, self.settings["length"])
-                return self.predictor.decide(example, pieces, [np.full(self.settings["length"], tag)] * len(pieces))
+        own, length = self.predictor, self.predictor.settings.length
+        tag = np.bincount(np.concatenate([own.target(x) for x in self.data.validation]), minlength=1).argmax()
 
-            return predict
+        def predict(example: Example) -> Prediction:
+            return own.decide(example, pieces := own.pieces(example, length), [np.full(length, tag)] * len(pieces))
 
-        tag = np.bincount(np.concatenate([self.predictor.target(x) for x in self.validation]), minlength=1).argmax()
-        return {f"tagging every word {self.predictor.labels.names[tag]}": tagging(int(tag))}
+        return {f"tagging every word {own.labels.names[tag]}": predict}
 
     def metrics(self) -> Sequence[Metric]:
         return [Metric(name) for name in ("f1", "precision", "recall", "accuracy")]
@@ -300,13 +294,7 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
         targets = np.split(self.predictor.target(example), np.cumsum([len(x.anchors.positions) for x in pieces])[:-1])
         return [TrainingRow([piece], target) for piece, target in zip(pieces, targets, strict=True) if len(target)]
 
-    def collate(
-        self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator
-    ) -> Batch:
-        placed = [(row, Place(number, 0, 0, length)) for number, row in enumerate(rows)]
-        return super().collate(rows, length, global_count, random) | self.packed_targets(placed, (len(rows), length, 1))
-
-    def packed_targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
+    def targets(self, placed: Sequence[tuple[TrainingRow, Place]], shape: tuple[int, int, int]) -> Batch:
         targets = np.full(shape[:2], IGNORE_INDEX, np.int32)
         for ((piece,), target), place in placed:
             targets[place.row, place.start + piece.anchors.positions] = target
@@ -319,13 +307,23 @@ class TaggingTask(FineTuningTask[ForTokenClassification]):
     def _class_weights(self) -> np.ndarray | None:
         if (given := self.config.data.class_weights) is None:
             return None
-        tags = np.concatenate([self.predictor.target(example) for example in self.training])
+        tags = np.concatenate([self.predictor.target(example) for example in self.data.training])
         counts = np.maximum(1, np.bincount(tags, minlength=self.predictor.config.num_labels))
         return class_weights(given, self.predictor.labels, len(tags) / (len(counts) * counts))
 
 
 def _tags_in(example: Example) -> list[str]:
     return example.answer if example.words is not None else [f"B-{entity.label}" for entity in example.answer]
+
+
+def _holds_conll(data: Dataset, settings: TaggerSettings, answers: bool) -> bool:
+    must_be, quiet = answers or isinstance(settings.columns.get("tokens"), int), Tally(quiet=True)
+    kinds = set(from_each(data, data.files(), lambda file: _is_conll(file, data, must_be), quiet, may_skip=False))
+    if len(kinds) > 1:
+        raise UsageError(
+            f"{data.path} holds both CoNLL files and others. Keep one kind there, or set {option('format')}."
+        )
+    return True in kinds
 
 
 def _is_conll(file: Path, data: Dataset, must_be: bool) -> Iterator[bool]:
@@ -339,10 +337,10 @@ def _in_bio(tags: list[str], tally: Tally) -> list[str]:
     return rewritten
 
 
-def _read_conll(data: Dataset, settings: Json, tally: Tally, answers: bool) -> Iterator[Example]:
-    joins = settings["join_sentences"]
+def _read_conll(data: Dataset, settings: TaggerSettings, tally: Tally, answers: bool) -> Iterator[Example]:
+    joins = settings.join_sentences
     files = list(from_each(data, data.files(), lambda x: (x for _ in _is_conll(x, data, True)), tally, may_skip=False))
-    form = conll.find_format(files, data, settings.get("tokens_column"), settings.get("tags_column"), answers)
+    form = conll.find_format(files, data, settings.columns.get("tokens"), settings.columns.get("tags"), answers)
     count, start = 0, ""
     for file in files:
         sentences = conll.read_sentences(file, data, form, tally)

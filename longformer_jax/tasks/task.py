@@ -4,16 +4,18 @@ import abc
 import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeAlias
+from typing import ClassVar, Generic, NamedTuple, TypeAlias
 
 import jax
 import numpy as np
 from flax import nnx
 from ml_collections import ConfigDict, FrozenConfigDict
 
+from longformer_jax.files import Json
 from longformer_jax.layers.dense import DType
-from longformer_jax.models.pretrained import ChangedModelError, Module, Params, named_arrays, read_weights, with_arrays
-from longformer_jax.weights.folder import Arrays, Source, write_folder
+from longformer_jax.models.pretrained import ChangedModelError, Module, named_arrays, read_weights, with_arrays
+from longformer_jax.settings import Setting, nest
+from longformer_jax.weights.folder import Source, write_folder
 
 logger = logging.getLogger(__name__)
 
@@ -23,7 +25,8 @@ CHANGED_MODEL_TYPE = "longformer_jax_arrays"  # of a model that only its own tas
 Stage: TypeAlias = FrozenConfigDict  # one stage's value of each key under `config.stages`, and `first_step`
 Batch = dict[str, np.ndarray]
 DeviceBatch = Mapping[str, jax.Array]
-Losses = tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, Mapping[str, Any]]
+Figures = Mapping[str, jax.Array | tuple[jax.Array, jax.Array]]
+Losses = tuple[jax.Array, jax.Array] | tuple[jax.Array, jax.Array, Figures]
 
 
 class Metric(NamedTuple):
@@ -33,7 +36,7 @@ class Metric(NamedTuple):
 
 def keeps_our(instance: object, *methods: str) -> bool:
     """Whether no subclass of the user's has overridden one of these."""
-    return all(getattr(type(instance), name).__module__.startswith("longformer_jax.") for name in methods)
+    return all(getattr(type(instance), name, keeps_our).__module__.startswith("longformer_jax.") for name in methods)
 
 
 class Task(abc.ABC, Generic[Module]):
@@ -47,15 +50,22 @@ class Task(abc.ABC, Generic[Module]):
         needs_whole_batch: Whether `loss` couples the rows, as in-batch negatives do. It then gets each batch whole.
             A task that defines `encode` needs neither this nor that much memory.
         defaults: The task's own config keys and their default values, nested as in the config.
+        KEYS: For a task in this package, those keys by their dotted names, each with its meaning and its check.
         free_keys: Those of them, dotted, that may change when a run is resumed.
         inferred_stage_keys: The keys under `config.stages` that may be None, because `complete_stage` fills them in.
     """
 
     NAME: ClassVar[str] = ""
     needs_whole_batch: bool = False
-    defaults: ClassVar[Mapping[str, Any]] = {}
+    KEYS: ClassVar[Mapping[str, Setting]] = {}
+    defaults: ClassVar[Json] = {}
     free_keys: ClassVar[tuple[str, ...]] = ()
     inferred_stage_keys: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "KEYS" in vars(cls):
+            cls.defaults = nest({key: own.default for key, own in cls.KEYS.items()})
 
     def __init__(self, config: ConfigDict) -> None:
         self.config = config
@@ -101,7 +111,7 @@ class Task(abc.ABC, Generic[Module]):
     def resume(self, assets: Path) -> None:
         """Called in place of `start` when a run is resumed."""
 
-    def complete_stage(self, stage: Mapping[str, Any]) -> Mapping[str, Any]:
+    def complete_stage(self, stage: Json) -> Json:
         """Adds what depends on the data or the model to a stage's values, after `start` or `resume`.
 
         An added `epoch_steps` is the interval that None stands for in `eval_every` and `checkpoint_every`.
@@ -145,17 +155,10 @@ class Task(abc.ABC, Generic[Module]):
     def load_weights(self, model: Module, source: str) -> Module:
         """Returns `model` with the weights of `config.init_from`, where `source` is as in `start`.
 
-        NumPy arrays go to the devices already sharded.
+        `model` has only shapes, and what the result leaves so is drawn as `build_model` would. NumPy arrays go to the
+        devices already sharded.
         """
-        return with_arrays(model, self._with_new_head(named_arrays(model) | self._stored_weights(model, source)))
-
-    def _stored_weights(self, model: Module, source: str) -> Arrays:
-        """`model` may have only shapes. Unless `load_weights` is overridden, the loop draws only what this lacks."""
-        return read_weights(model, Source(source))
-
-    def _with_new_head(self, arrays: Params) -> Params:
-        """May adjust the weights that were drawn at random."""
-        return arrays
+        return with_arrays(model, named_arrays(model) | read_weights(model, Source(source)))
 
     def save_model(self, model: Module, folder: Path) -> None:
         """Writes the run's model folder."""

@@ -1,9 +1,8 @@
 """Compiles each of a run's steps once: the first at the start, and later buckets and stages while it trains."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import jax
 
@@ -13,12 +12,14 @@ from longformer_jax.training.config import last_step
 from longformer_jax.training.micro_batch import FittedStep, device_memory, fit_step, micro_batch_sizes
 from longformer_jax.training.step import Batch, StageProgram
 
+Key = tuple[int, Hashable]  # a stage's first step, and a batch's shapes
+
 
 class StepCompiler:
     def __init__(self, programs: list[StageProgram], stop: int, say: Callable[[str], None]) -> None:
         self.programs, self.stop, self.say, self._is_first = programs, stop, say, True
-        self._in_use: dict[Any, FittedStep] = {}
-        self._ahead: dict[Any, Future[FittedStep | None]] = {}
+        self._in_use: dict[Key, FittedStep] = {}
+        self._ahead: dict[Key, Future[FittedStep | None]] = {}
         self._background = ThreadPoolExecutor(1, "compile")
         self._one_at_a_time = threading.Lock()
 
@@ -79,5 +80,5 @@ class StepCompiler:
             return fit_step(program, batch, device_memory(program.mesh.local_devices[0]))
 
 
-def _key(program: StageProgram, batch: Batch) -> tuple[int, tuple[Any, ...]]:
+def _key(program: StageProgram, batch: Batch) -> Key:
     return program.stage.first_step, tuple((name, array.shape, array.dtype) for name, array in batch.items())

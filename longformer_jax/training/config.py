@@ -5,57 +5,58 @@ import os
 import runpy
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import optax
 from ml_collections import ConfigDict, FrozenConfigDict
 
 from longformer_jax.attention import backends
-from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
-from longformer_jax.files import shipped_configs
+from longformer_jax.errors import UsageError, real_number, suggestion, whole_number
+from longformer_jax.files import Json, JsonDict, shipped_configs
+from longformer_jax.settings import Setting, nest
 from longformer_jax.tasks.registry import is_shipped, task_class
 from longformer_jax.tasks.task import Stage, Task
 
-# Each key that every task has, with its default and its meaning.
-KEYS: dict[str, tuple[object, str]] = {
-    "task": (None, "A task's name, or a subclass of `Task`."),
-    "seed": (0, "Fixes the weights, the batches and the dropout masks."),
-    "max_steps": (None, "Stops early without changing the schedule. Raise it to go on."),
-    "patience": (None, "Stops after this many evaluations without a better score, for a task that keeps its best."),
-    "log_every": (10, "It also logs, evaluates and saves at the end of each stage and at `max_steps`."),
-    "eval_every": (1000, "None is once an epoch, where a task has epochs."),
-    "checkpoint_every": (1000, "None is once an epoch, where a task has epochs."),
-    "keep_checkpoints": (3, "Older ones are deleted."),
-    "profile_steps": (None, "A step, or the first and last of several, to write a JAX profile of."),
-    "init_from": (None, "A model folder, work directory or hub id whose weights start the run."),
-    "freeze": ((), "Patterns for the names of parameters to leave as they are, such as `embeddings,layers.[0-5]`."),
-    "lora.rank": (None, "Trains a change of this rank to the dense layers, and the task's head. None is no LoRA."),
-    "lora.alpha": (None, "The change is scaled by this over the rank. None is twice the rank."),
-    "lora.targets": ((), "Patterns for the dense layers to adapt, such as `query,value`. By default, all of them."),
-    "dtype": ("auto", "Of matmuls: bfloat16 on accelerators that have it, otherwise float32. Weights are float32."),
-    "remat": ("auto", "Recomputes each layer in the backward pass: True, False, or `auto` where memory needs it."),
-    "micro_batch_size": (None, "Rows on a device at once. None chooses."),
-    "implementation": (None, "The attention back end. None takes the best one that passes its check."),
-    "mesh.data": (None, "Over how many devices the rows are split. None takes all that are left."),
-    "mesh.fsdp": (1, "Over how many devices the weights are split, and the rows too."),
-    "mesh.sequence": (1, "Over how many devices each sequence is split."),
-    "data.path": (None, "What to train on. When a run is resumed, the data may move but not change."),
-    "data.eval_path": (None, "What to validate on. Without it, a part of the training data is held out."),
-    "optimizer.b1": (0.9, "Adam's decay of its first moment."),
-    "optimizer.b2": (0.999, "Adam's decay of its second moment."),
-    "optimizer.eps": (1e-8, "Adam's epsilon."),
-    "optimizer.transform": (None, "An Optax transformation in place of Adam's scaling. The learning rate follows it."),
-    "optimizer.weight_decay": (0.01, "Decoupled, as in AdamW, and on matrices only."),
-    "optimizer.clip_norm": (None, "Clips the gradients by their global norm."),
-    "optimizer.decay_power": (1.0, "Of the polynomial schedule."),
-    "stages.steps": (None, "Required, unless the task works it out."),
-    "stages.length": (None, "The most tokens in a sequence. In fine-tuning, None is the model's limit, or 4,096."),
-    "stages.batch_size": (None, "Required. It counts the rows on all devices together."),
-    "stages.learning_rate": (None, "Required. With LoRA, a shipped config's own is ten times as high, up to 3e-4."),
-    "stages.final_learning_rate": (None, "Where the decay ends. None is no decay, or 0 for a cosine."),
-    "stages.schedule": ("polynomial", "The decay after the warm-up: `polynomial` or `cosine`."),
-    "stages.warmup_steps": (0, "A linear warm-up, in each stage."),
+# Those that every task has.
+KEYS = {
+    "task": Setting(None, "A task's name, or a subclass of `Task`."),
+    "seed": Setting(0, "Fixes the weights, the batches and the dropout masks.", least=0),
+    "max_steps": Setting(None, "Stops early without changing the schedule. Raise it to go on.", int, 1),
+    "patience": Setting(None, "Stops after this many evaluations without a better score.", int, 1),
+    "log_every": Setting(10, "It also logs, evaluates and saves at each stage's end and at `max_steps`.", least=1),
+    "eval_every": Setting(1000, "None is once an epoch, where a task has epochs.", int | None, 1),
+    "checkpoint_every": Setting(1000, "None is once an epoch, where a task has epochs.", int | None, 1),
+    "keep_checkpoints": Setting(3, "Older ones are deleted.", least=1),
+    "profile_steps": Setting(None, "A step, or the first and last of several, to write a JAX profile of."),
+    "init_from": Setting(None, "A model folder, work directory or hub id whose weights start the run.", str, 1),
+    "freeze": Setting((), "Patterns for the parameters to leave as they are, such as `embeddings,layers.[0-5]`."),
+    "lora.rank": Setting(None, "Trains a change of this rank to the dense layers, and the task's head.", int, 1),
+    "lora.alpha": Setting(None, "The change is scaled by this over the rank; by default twice that.", float, 1e-6),
+    "lora.targets": Setting((), "Patterns for the dense layers to adapt, such as `query,value`; by default all."),
+    "dtype": Setting("auto", "Of matmuls; bfloat16 on cards that have it.", Literal["auto", "float32", "bfloat16"]),
+    "remat": Setting("auto", "Recomputes layers in the backward pass, if memory needs it.", bool | Literal["auto"]),
+    "micro_batch_size": Setting(None, "Rows on a device at once; by default as many as fit.", int, 1),
+    "implementation": Setting(None, "The attention back end; by default the best that passes its check."),
+    "mesh.data": Setting(None, "Over how many devices the rows are split; by default all that are left.", int, 1),
+    "mesh.fsdp": Setting(1, "Over how many devices the weights are split, and the rows too.", least=1),
+    "mesh.sequence": Setting(1, "Over how many devices each sequence is split.", least=1),
+    "data.path": Setting(None, "What to train on. When a run is resumed, the data may move but not change.", str, 1),
+    "data.eval_path": Setting(None, "What to validate on; by default a part of the training data.", str, 1),
+    "optimizer.b1": Setting(0.9, "Adam's decay of its first moment.", least=0, below=1),
+    "optimizer.b2": Setting(0.999, "Adam's decay of its second moment.", least=0, below=1),
+    "optimizer.eps": Setting(1e-8, "Adam's epsilon.", least=0),
+    "optimizer.transform": Setting(None, "An Optax transformation in place of Adam's scaling."),
+    "optimizer.weight_decay": Setting(0.01, "Decoupled, as in AdamW, and on matrices only.", least=0),
+    "optimizer.clip_norm": Setting(None, "Clips the gradients by their global norm."),
+    "optimizer.decay_power": Setting(1.0, "Of the polynomial schedule.", least=0),
+    "stages.steps": Setting(None, "Required, unless the task works it out."),
+    "stages.length": Setting(None, "The most tokens in a sequence; in fine-tuning by default the model's limit."),
+    "stages.batch_size": Setting(None, "Required. It counts the rows on all devices together."),
+    "stages.learning_rate": Setting(None, "Required. With LoRA, a shipped config's is ten times as high, up to 3e-4."),
+    "stages.final_learning_rate": Setting(None, "Where the decay ends; by default no decay, or 0 for a cosine."),
+    "stages.schedule": Setting("polynomial", "The decay after the warm-up.", Literal["polynomial", "cosine"]),
+    "stages.warmup_steps": Setting(0, "A linear warm-up, in each stage."),
 }
 
 # These change a run's results by rounding at most, so they may differ when it is resumed.
@@ -122,7 +123,7 @@ def locate(name: str) -> tuple[Path, str]:
     return shipped[base], variant
 
 
-def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
+def resolve(config: ConfigDict | Json) -> ConfigDict:
     """A checked copy of `config` with the defaults filled in."""
     given = flatten(config)
     task = task_class(given.get("task"))
@@ -132,17 +133,20 @@ def resolve(config: ConfigDict | Mapping[str, Any]) -> ConfigDict:
         for key in sorted(given.keys() - known.keys()):
             raise UsageError(f"The config has an unknown key, {key}. {suggestion(key, known)}")
     values = known | given
+    for key, own in (KEYS | dict(task.KEYS)).items():
+        if not key.startswith("stages.") and key in values:  # a stage's are checked once they are split
+            own.checked(key, values[key])
     _check(values)
     if values["lora.rank"] and isinstance(rate := values["stages.learning_rate"], UsualRate):
         values["stages.learning_rate"] = LoRARate(min(round(10 * rate, 9), _HIGHEST_LORA_RATE))
     return ConfigDict(nest(values), type_safe=False)
 
 
-def defaults(task: type[Task]) -> dict[str, Any]:
-    return {key: default for key, (default, _) in KEYS.items()} | flatten(task.defaults)
+def defaults(task: type[Task]) -> JsonDict:
+    return {key: own.default for key, own in KEYS.items()} | flatten(task.defaults)
 
 
-def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(config: ConfigDict | Json, prefix: str = "") -> JsonDict:
     """Plain Python values by dotted key."""
     flat = {}
     for key, value in config.items():
@@ -155,18 +159,7 @@ def flatten(config: ConfigDict | Mapping[str, Any], prefix: str = "") -> dict[st
     return flat
 
 
-def nest(flat: Mapping[str, Any]) -> dict[str, Any]:
-    nested: dict[str, Any] = {}
-    for dotted, value in flat.items():
-        *parents, key = dotted.split(".")
-        branch = nested
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[key] = value
-    return nested
-
-
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple | range) and not isinstance(value, optax.GradientTransformation):
@@ -174,25 +167,9 @@ def _plain(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _check(values: dict[str, Any]) -> None:
-    whole_number("seed", values["seed"], 0)
-    for key in ("log_every", "keep_checkpoints", "mesh.fsdp", "mesh.sequence"):
-        whole_number(key, values[key], 1)
-    for key in ("max_steps", "patience", "eval_every", "checkpoint_every", "micro_batch_size", "mesh.data"):
-        if values[key] is not None:
-            whole_number(key, values[key], 1)
-    for key in PATH_KEYS:
-        if values[key] is not None and not (isinstance(values[key], str) and values[key]):
-            raise UsageError(f"{key} must be a path or None, not {values[key]!r}.")
+def _check(values: JsonDict) -> None:
     _check_adaptation(values)
-    one_of("dtype", values["dtype"], ("auto", "float32", "bfloat16"))
-    one_of("remat", values["remat"], (True, False, "auto"))
-    one_of("residual_dtype", values.get("residual_dtype"), (None, "float32", "bfloat16"))
     backends.check_name(values["implementation"])
-    for key in ("optimizer.b1", "optimizer.b2"):
-        real_number(key, values[key], 0, below=1)
-    for key in ("optimizer.eps", "optimizer.weight_decay", "optimizer.decay_power"):
-        real_number(key, values[key], 0)
     if not isinstance(transform := values["optimizer.transform"], optax.GradientTransformation | None):
         raise UsageError(
             f"optimizer.transform must be one of Optax's, such as optax.scale_by_lion(), not {transform!r}."
@@ -205,21 +182,17 @@ def _check(values: dict[str, Any]) -> None:
         raise UsageError(f"optimizer.clip_norm must be above 0, or None for no clipping, not {clip_norm!r}.")
 
 
-def _check_adaptation(values: dict[str, Any]) -> None:
+def _check_adaptation(values: JsonDict) -> None:
     for key in ("freeze", "lora.targets"):
         given = values[key].split(",") if isinstance(values[key], str) else values[key] or ()
         if not isinstance(given, list | tuple) or not all(isinstance(pattern, str) for pattern in given):
             raise UsageError(f"{key} must be patterns for names, with commas between, not {values[key]!r}.")
         values[key] = tuple(filter(None, map(str.strip, given)))
-    if values["lora.rank"] is not None:
-        whole_number("lora.rank", values["lora.rank"], 1)
-    elif values["lora.alpha"] is not None or values["lora.targets"]:
+    if values["lora.rank"] is None and (values["lora.alpha"] is not None or values["lora.targets"]):
         raise UsageError("lora.alpha and lora.targets do nothing without a rank. Set lora.rank, for example to 8.")
-    if values["lora.alpha"] is not None:
-        real_number("lora.alpha", values["lora.alpha"], 1e-6)
 
 
-def stage_values(config: ConfigDict, may_be_none: Collection[str] = ()) -> list[dict[str, Any]]:
+def stage_values(config: ConfigDict, may_be_none: Collection[str] = ()) -> list[JsonDict]:
     """Each key under `config.stages` holds one value for all stages, or a tuple with one for each."""
     counted = "epochs" if config.stages.steps is None and "epochs" in config.stages else "steps"
     count = len(config.stages[counted]) if isinstance(config.stages[counted], tuple) else 1
@@ -246,12 +219,12 @@ def split_stages(config: ConfigDict, task: Task | None = None) -> list[Stage]:
     return stages
 
 
-def _checked(values: dict[str, Any], may_be_none: Collection[str]) -> dict[str, Any]:
+def _checked(values: JsonDict, may_be_none: Collection[str]) -> JsonDict:
     for key, minimum in (("steps", 1), ("length", 1), ("batch_size", 1), ("warmup_steps", 0)):
         if values[key] is not None or key not in may_be_none:
             whole_number(f"stages.{key}", values[key], minimum)
     real_number("stages.learning_rate", values["learning_rate"], 0)
-    one_of("stages.schedule", values["schedule"], ("polynomial", "cosine"))
+    KEYS["stages.schedule"].checked("stages.schedule", values["schedule"])
     if values["final_learning_rate"] is not None:
         real_number("stages.final_learning_rate", values["final_learning_rate"], 0)
     return values

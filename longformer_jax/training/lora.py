@@ -1,7 +1,7 @@
 """Which parameters a run trains: those that `freeze` leaves, or LoRA's factors (Hu et al., 2021) and the head."""
 
 import fnmatch
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -135,7 +135,7 @@ class Adaptation:
         return matched
 
 
-def merged(params: Mapping[str, Any], scale: float) -> Params:
+def merged(params: Params, scale: float) -> Params:
     """The model's own parameters in float32, with any factors' products added."""
     own = {name: x.astype("float32") if x.dtype == jnp.bfloat16 else x for name, x in params.items()}
     with jax.default_matmul_precision("highest"):

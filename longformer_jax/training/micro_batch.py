@@ -1,9 +1,8 @@
 """Chooses how many rows a device takes at once, and whether to recompute, so that a step fits and compiles once."""
 
-import logging
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,12 +12,10 @@ from longformer_jax.devices import cards, processes
 from longformer_jax.devices.sharding import SEQUENCE
 from longformer_jax.errors import UsageError
 from longformer_jax.models.pretrained import Params
-from longformer_jax.tasks.task import Task
+from longformer_jax.tasks.task import keeps_our
 from longformer_jax.training.memory import estimate_memory, state_bytes
 from longformer_jax.training.run.faults import memory_cures
 from longformer_jax.training.step import Batch, StageProgram, encodes, per_row
-
-logger = logging.getLogger(__name__)
 
 _ROWS_TRIED = 4
 # On a CPU, larger micro-batches than this only fall out of the cache.
@@ -67,21 +64,16 @@ def micro_batch_sizes(program: StageProgram, batch: Batch) -> list[int]:
     return [size for size in range(rows, 0, -1) if rows % size == 0 and (size == 1 or size * length <= enough)]
 
 
-def check_rows_are_independent(programs: list[StageProgram], params: Params) -> None:
+def check_rows_are_independent(program: StageProgram, params: Params) -> None:
     """A user's loss that couples rows without saying so would silently be another loss on micro-batches."""
-    program, task = programs[0], programs[0].task
-    methods = [getattr(type(task), name, Task.loss) for name in ("build_model", "loss", "row_losses")]
-    if task.needs_whole_batch or encodes(task) or all(x.__module__.startswith("longformer_jax.") for x in methods):
+    task = program.task
+    if task.needs_whole_batch or encodes(task) or keeps_our(task, "build_model", "loss", "row_losses"):
         return
-    if not _couples_rows(StageProgram(task, program.stage, program.mesh, "chunked"), params):
-        return
-    problem = "The task's loss for a row depends on the other rows, as with in-batch negatives"
-    for program in programs:
-        batch = program.batch(program.stage.first_step)
-        if micro_batch_sizes(program, batch)[0] * program.row_parts != len(next(iter(batch.values()))):
-            raise UsageError(f"{problem}, and micro-batches would change it. Set needs_whole_batch = True in the task.")
-    logger.warning("%s, so it gets each batch whole. Say so with needs_whole_batch = True.", problem)
-    task.needs_whole_batch = True
+    if _couples_rows(StageProgram(task, program.stage, program.mesh, "chunked"), params):
+        raise UsageError(
+            "The task's loss for a row depends on the other rows, as with in-batch negatives, and micro-batches would "
+            "change it. Set needs_whole_batch = True in the task."
+        )
 
 
 def _couples_rows(program: StageProgram, params: Params) -> bool:
@@ -90,7 +82,7 @@ def _couples_rows(program: StageProgram, params: Params) -> bool:
         return False
 
     @cards.jit
-    def losses(params: Params, batch: Batch, rows: np.ndarray) -> Any:
+    def losses(params: Params, batch: Batch, rows: np.ndarray) -> tuple[jax.Array, jax.Array]:
         keys = jax.random.split(jax.random.key(0), count)[rows]
         model = program.adaptation.training_model(params)
         results = program.task.loss(model, {name: x[rows] for name, x in batch.items()}, keys)

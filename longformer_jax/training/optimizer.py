@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jaxtyping import PyTree
 from ml_collections import ConfigDict
 
 from longformer_jax.errors import UsageError, first_line
@@ -16,7 +17,7 @@ from longformer_jax.tasks.task import Stage
 
 logger = logging.getLogger(__name__)
 
-State = dict[str, Any]  # as a checkpoint holds it: `count`, and Adam's `mu` and `nu` or another's numbered arrays
+State = dict[str, PyTree]  # as a checkpoint holds it: `count`, and Adam's `mu` and `nu` or another's numbered arrays
 
 
 class Optimizer:
@@ -29,7 +30,9 @@ class Optimizer:
     def init(self) -> State:
         return self._stored(self._first_state(), jnp.zeros((), jnp.int32))
 
-    def update(self, gradients: Params, state: State, params: Params, learning_rate: Any) -> tuple[Any, State]:
+    def update(
+        self, gradients: Params, state: State, params: Params, learning_rate: jax.Array | float
+    ) -> tuple[Params, State]:
         settings = self.settings
         if settings.clip_norm is not None:
             gradients, _ = optax.clip_by_global_norm(settings.clip_norm).update(gradients, optax.EmptyState())  # type: ignore[assignment]
@@ -49,15 +52,15 @@ class Optimizer:
             return ()
         return _response(self.transform, tuple((name, len(shape)) for name, (shape, _) in self.shapes.items()))
 
-    def _first_state(self) -> Any:
+    def _first_state(self) -> optax.OptState:
         return self.transform.init({name: jnp.zeros(*shape) for name, shape in self.shapes.items()})
 
-    def _stored(self, own: Any, count: jax.Array) -> State:
+    def _stored(self, own: optax.OptState, count: jax.Array) -> State:
         if self.settings.transform is None:
             return own._asdict()
         return {"count": count} | {str(number): array for number, array in enumerate(jax.tree.leaves(own))}
 
-    def _own(self, state: State) -> Any:
+    def _own(self, state: State) -> optax.OptState:
         if self.settings.transform is None:
             return optax.ScaleByAdamState(**state)
         structure: Any = jax.tree.structure(jax.eval_shape(self._first_state))
@@ -83,7 +86,7 @@ def _response(transform: optax.GradientTransformation, ranks: tuple[tuple[str, i
     def respond() -> jax.Array:
         params: Params = {name: jnp.full((2,) * rank, 0.5) for name, rank in ranks}
 
-        def step(state: Any, gradient: jax.Array) -> tuple[Any, jax.Array]:
+        def step(state: optax.OptState, gradient: jax.Array) -> tuple[optax.OptState, jax.Array]:
             updates, state = transform.update(optax.tree.scale(gradient, params), state, params)
             return state, jnp.stack([update.mean() for update in jax.tree.leaves(updates)]).mean()
 

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,18 +12,24 @@ import optax
 from flax import nnx
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import ArrayLike
+from jaxtyping import PyTree
 
 from longformer_jax.devices.cards import COMPILER_OPTIONS, target_device
 from longformer_jax.devices.mesh import place, weight_sharding
-from longformer_jax.devices.sharding import FSDP, ROW_AXES
+from longformer_jax.devices.sharding import FSDP, ROW_AXES, Shaped
 from longformer_jax.errors import UsageError
+from longformer_jax.files import JsonDict
+from longformer_jax.models.families import describe
 from longformer_jax.models.pretrained import Params, draw_only, named_arrays, with_arrays
-from longformer_jax.tasks.task import Batch, DeviceBatch, Stage, Task
+from longformer_jax.tasks.task import Batch, DeviceBatch, Losses, Stage, Task
 from longformer_jax.training.lora import Adaptation
 from longformer_jax.training.optimizer import Optimizer, State, learning_rate_schedule
 
 _OWN_FIGURES = ("step", "loss", "learning_rate", "gradient_norm", "parameter_norm", "tokens_per_second")
 _INITIAL_WEIGHTS, _DROPOUT = range(2)  # the random streams drawn from the seed
+
+Sums = dict[str, tuple[jax.Array, jax.Array]]  # each figure's, with its count
 
 
 class TrainState(NamedTuple):
@@ -53,6 +59,11 @@ class StageProgram:
         self.optimizer = Optimizer(task.config.optimizer, self.trainable)
         self.response = self.optimizer.response  # worked out here, as it cannot be while a step is traced
 
+    @functools.cached_property
+    def described(self) -> JsonDict | None:
+        """Its model's config, for a checkpoint."""
+        return describe(self.model)
+
     def new_model(self) -> nnx.Module:
         config = self.task.config
         rngs = nnx.Rngs(jax.random.fold_in(jax.random.key(config.seed), _INITIAL_WEIGHTS))
@@ -68,21 +79,18 @@ class StageProgram:
         return with_arrays(self.model, draw())
 
     def starting_weights(self, source: str | None) -> Params:
-        """What `init_from` supplies is not drawn first, unless the task's own `load_weights` may want it."""
-        task = self.task
+        """What `init_from` supplies is never drawn."""
         if source is None:
             return named_arrays(self.draw_model())
-        if type(task).load_weights is not Task.load_weights:
-            return named_arrays(task.load_weights(self.draw_model(), source))
-        stored = task._stored_weights(self.model, source)
-        return task._with_new_head(stored | draw_only(named_arrays(self.model).keys() - stored.keys(), self.new_model))
+        loaded = named_arrays(self.task.load_weights(nnx.clone(self.model), source))
+        return loaded | draw_only({x for x in loaded if isinstance(loaded[x], jax.ShapeDtypeStruct)}, self.new_model)
 
     def first_state(self, weights: Params) -> TrainState:
         optimizer = jax.jit(self.optimizer.init, out_shardings=self._shardings(self.abstract_state().optimizer))()
         return TrainState(self.placed(weights | self.adaptation.first_factors(self.task.config.seed)), optimizer)
 
     def placed(self, weights: Params) -> Params:
-        """Any of the run's parameters, as the step takes them."""
+        """Some or all of the run's parameters, as the step takes them."""
         shapes = self.abstract_state().params
         return {
             name: place(weights[name].astype(x.dtype, copy=False), x.sharding)
@@ -98,14 +106,14 @@ class StageProgram:
         state = TrainState(params, jax.eval_shape(self.optimizer.init))
         return jax.tree.map(lambda x: _abstract(x, weight_sharding(x, self.mesh)), state)
 
-    def stored(self, state: TrainState) -> dict[str, Any]:
+    def stored(self, state: TrainState) -> dict[str, PyTree]:
         """What a checkpoint holds of it."""
         return state._replace(params=self.adaptation.stored(state.params))._asdict()
 
     def batch(self, step: int) -> Batch:
         return {name: np.asarray(array) for name, array in self.task.batch(self.stage, step).items()}
 
-    def step_arguments(self, batch: Batch, rows_per_device: int) -> tuple[Any, ...]:
+    def step_arguments(self, batch: Batch, rows_per_device: int) -> tuple[DeviceBatch, jax.Array]:
         """Each process sends its devices their own rows, and no others."""
         return jax.tree.map(lambda array: place(array, self._by_row), self._split_batch(batch, rows_per_device))
 
@@ -126,7 +134,7 @@ class StageProgram:
         order = {"xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"} if reorder else {}
         return lowered.compile(COMPILER_OPTIONS | order)
 
-    def _shardings(self, arrays: Any) -> Any:
+    def _shardings(self, arrays: PyTree) -> PyTree:
         return jax.tree.map(lambda array: weight_sharding(array, self.mesh), arrays)
 
     def _split_batch(self, batch: Batch, rows_per_device: int) -> tuple[Batch, np.ndarray]:
@@ -137,7 +145,7 @@ class StageProgram:
 
     def _step(
         self, state: TrainState, batch: DeviceBatch, weights: jax.Array, row_count: int
-    ) -> tuple[TrainState, dict[str, Any]]:
+    ) -> tuple[TrainState, dict[str, jax.Array]]:
         trainable = {name: state.params[name] for name in self.trainable}
         with jax.named_scope("loss"):
             figures, gradients = self._means_and_gradients(trainable, state, batch, weights, row_count)
@@ -163,11 +171,13 @@ class StageProgram:
         step_key = jax.random.fold_in(run_key, state.optimizer["count"])
         row_numbers = jnp.arange(weights.size).reshape(weights.shape)
 
-        def call(method: Callable[..., Any], trainable: Params, rows: Any, numbers: jax.Array) -> Any:
+        def call(method: Callable[..., PyTree], trainable: Params, rows: DeviceBatch, numbers: jax.Array) -> PyTree:
             keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, numbers)
             return method(self.adaptation.training_model(state.params | trainable), rows, keys)
 
-        def summed(trainable: Params, rows: Any, numbers: jax.Array, weights: jax.Array) -> tuple[jax.Array, Any]:
+        def summed(
+            trainable: Params, rows: DeviceBatch, numbers: jax.Array, weights: jax.Array
+        ) -> tuple[jax.Array, Sums]:
             figures = per_row(call(self.task.loss, trainable, rows, numbers), len(weights))
             sums = jax.tree.map(lambda array: (array * weights).sum(), figures)
             return sums["loss"][0], sums
@@ -183,10 +193,12 @@ class StageProgram:
         means = {name: own.sum() / counts[name] for name, (own, _) in sums.items()}
         return means, jax.tree.map(lambda gradient: gradient / counts["loss"], gradients)
 
-    def _accumulated(self, function: Callable[..., Any], start: Params, trainable: Params, *micro_batches: Any) -> Any:
+    def _accumulated(
+        self, function: Callable[..., PyTree], start: Params, trainable: Params, *micro_batches: PyTree
+    ) -> PyTree:
         """The sum of the gradients of the function's first result, and its second for each micro-batch."""
 
-        def add(total: Params, micro_batch: Any) -> tuple[Any, Any]:
+        def add(total: Params, micro_batch: PyTree) -> tuple[Params, PyTree]:
             gradients, others = jax.grad(function, has_aux=True)(trainable, *micro_batch)
             return optax.tree.add(total, lax.with_sharding_constraint(gradients, self._shardings(gradients))), others
 
@@ -194,24 +206,26 @@ class StageProgram:
 
     def _with_cached_gradients(
         self,
-        encode: Callable[..., Any],
-        summed: Callable[..., Any],
+        encode: Callable[..., DeviceBatch],
+        summed: Callable[..., tuple[jax.Array, Sums]],
         trainable: Params,
         batch: DeviceBatch,
         numbers: jax.Array,
         row_count: int,
-    ) -> Any:
+    ) -> tuple[Params, Sums]:
         """Gao et al. (2021): encode every micro-batch, differentiate the whole batch's loss, and encode each again."""
 
-        def whole_loss(trainable: Params, encodings: Any) -> tuple[jax.Array, Any]:
+        def whole_loss(trainable: Params, encodings: DeviceBatch) -> tuple[jax.Array, Sums]:
             everywhere = lax.with_sharding_constraint(encodings, NamedSharding(self.mesh, PartitionSpec()))
             rows, own = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:row_count], ({**batch, **everywhere}, numbers))
             return summed(trainable, rows, own, jnp.ones(row_count))
 
-        def encode_all(trainable: Params) -> Any:
+        def encode_all(trainable: Params) -> DeviceBatch:
             return lax.map(lambda micro_batch: encode(trainable, *micro_batch), (batch, numbers))
 
-        def product(trainable: Params, rows: Any, numbers: jax.Array, cached: Any) -> tuple[Any, None]:
+        def product(
+            trainable: Params, rows: DeviceBatch, numbers: jax.Array, cached: DeviceBatch
+        ) -> tuple[ArrayLike, None]:
             encodings = encode(trainable, rows, numbers)
             return sum((encodings[name] * cached[name]).sum() for name in encodings), None
 
@@ -225,7 +239,7 @@ def encodes(task: Task) -> bool:
     return type(task).encode is not Task.encode
 
 
-def per_row(results: Any, rows: int) -> dict[str, tuple[jax.Array, jax.Array]]:
+def per_row(results: Losses, rows: int) -> Sums:
     """What `Task.loss` gave, as a sum and a count for each figure."""
     losses, counts, *rest = results
     figures = {name: x if isinstance(x, tuple) else (x, counts) for name, x in (rest[0] if rest else {}).items()}
@@ -242,5 +256,5 @@ def per_row(results: Any, rows: int) -> dict[str, tuple[jax.Array, jax.Array]]:
     return figures
 
 
-def _abstract(array: Any, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+def _abstract(array: Shaped, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=sharding)

@@ -3,7 +3,6 @@
 import re
 import zlib
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 
@@ -143,7 +142,7 @@ def laid_out(
     for module, (a, b) in factors.items():
         tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
     whole = {re.sub(r"\.(dense|out_proj|norm)$", "", name.rpartition(".")[0] or name) for name in heads}
-    settings: dict[str, Any] = {
+    settings: JsonDict = {
         "peft_type": "LORA",
         "task_type": next((task for task, ending in _TASK_TYPES.items() if kind.endswith(ending)), None),
         "base_model_name_or_path": base,

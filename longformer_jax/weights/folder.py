@@ -6,7 +6,6 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16", which safetensors asks it for
 import numpy as np
@@ -26,7 +25,6 @@ TASK_SETTINGS = "task.json"
 _WEIGHT_FILES = [name + end for name in (WEIGHTS, "pytorch_model.bin") for end in ("", ".index.json")]
 
 Arrays = dict[str, np.ndarray]
-Json = Mapping[str, Any]  # a stored config or record
 
 
 class Source:
@@ -116,7 +114,7 @@ def files_digest(source: Source) -> str:
     return hashed.hexdigest()
 
 
-def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> None:
+def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, np.ndarray]) -> None:
     if (folder / CONFIG).exists() and "model_type" not in read_json(folder / CONFIG):
         raise UsageError(f"{folder} holds a {CONFIG} that is not a model's. Save to another folder.")
     folder.mkdir(parents=True, exist_ok=True)
@@ -124,7 +122,7 @@ def write_folder(folder: Path, config: JsonDict, arrays: Mapping[str, Any]) -> N
     write_json(folder / CONFIG, config)
 
 
-def write_arrays(path: Path, arrays: Mapping[str, Any], **metadata: str) -> None:
+def write_arrays(path: Path, arrays: Mapping[str, np.ndarray], **metadata: str) -> None:
     with replacing(path) as temporary:
         contiguous = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         temporary.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt", **metadata}))

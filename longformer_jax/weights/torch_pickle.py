@@ -62,7 +62,7 @@ class _Unpickler(pickle.Unpickler):
         self.path = path
         self.dtypes: dict[str, np.dtype] = {}
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if (module, name) == ("collections", "OrderedDict"):
             return collections.OrderedDict
         if module == "torch._utils" and name in ("_rebuild_tensor", "_rebuild_tensor_v2"):
@@ -76,7 +76,7 @@ class _Unpickler(pickle.Unpickler):
             "If you trust it, open it with transformers and save it as safetensors."
         )
 
-    def persistent_load(self, reference: Any) -> tuple[str, np.dtype]:
+    def persistent_load(self, reference: tuple[Any, ...]) -> tuple[str, np.dtype]:
         _, kind, key, _device, _size, *view = reference
         if any(view):
             raise ValueError("a storage is a view of another")
@@ -99,7 +99,7 @@ def read_torch_file(path: Path) -> dict[str, np.ndarray]:
             raise UsageError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
 
 
-def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, bytes]]:
+def _read_zip(file: IO[bytes], path: Path) -> tuple[object, dict[str, bytes]]:
     with zipfile.ZipFile(file) as archive:
         root = archive.namelist()[0].split("/")[0]
         if f"{root}/byteorder" in archive.namelist() and archive.read(f"{root}/byteorder") != b"little":
@@ -110,7 +110,7 @@ def _read_zip(file: IO[bytes], path: Path) -> tuple[Any, dict[str, bytes]]:
         return tensors, {key: archive.read(f"{root}/data/{key}") for key in unpickler.dtypes}
 
 
-def _read_legacy(file: IO[bytes], path: Path) -> tuple[Any, dict[str, bytes]]:
+def _read_legacy(file: IO[bytes], path: Path) -> tuple[object, dict[str, bytes]]:
     """Five pickles (a magic number, a version, the platform, the tensors, their storages' keys), then the storages."""
     if _Unpickler(file, path).load() != _LEGACY_MAGIC:
         raise ValueError("it does not start as PyTorch's files do")

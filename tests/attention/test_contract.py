@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from longformer_jax.attention.backends.chunked import step as plan
 from longformer_jax.attention.band import Band
@@ -16,7 +15,7 @@ from longformer_jax.attention.call import Operands, Settings
 from longformer_jax.attention.op import attend, banded_attention
 from tests.attention import oracle
 from tests.attention.cases import BACKENDS, BACKENDS_WITH_BIAS, INTERPRET, Case, assert_matches, attention, slow_mosaic
-from tests.needs import needs
+from tests.needs import as_case, needs, slow, slow_except
 
 EVERYTHING = Case(
     150,
@@ -60,13 +59,22 @@ CASES = {
     },
 }
 
-every_backend = pytest.mark.parametrize("implementation", BACKENDS)
-backends_with_bias = pytest.mark.parametrize("implementation", BACKENDS_WITH_BIAS)
+QUICK_EDGES = [
+    *((name, "chunked") for name in CASES if not name.startswith(("everything", "tiles", "head size"))),
+    *(("everything in float32", name) for name in ("reference", "chunked", "triton")),
+    *((name, "triton") for name in ("length 65", "repeated and padded globals")),
+]
+
+every_backend = pytest.mark.parametrize("implementation", slow_except(BACKENDS, "chunked"))
+backends_with_bias = pytest.mark.parametrize("implementation", slow_except(BACKENDS_WITH_BIAS, "chunked"))
 
 
-@needs("slow", but="^(?!everything|tiles|head size).*chunked|everything in float32|(length 65|padded globals)-triton")
-@every_backend
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    ("name", "implementation"),
+    slow_except(
+        [pytest.param(name, *x.values, marks=x.marks) for name in CASES for x in map(as_case, BACKENDS)], *QUICK_EDGES
+    ),
+)
 def test_edges(name, implementation):
     CASES[name].check(implementation)
 
@@ -131,7 +139,6 @@ def cases(draw):
     )
 
 
-@needs("slow", but="chunked")
 @every_backend
 def test_random_calls(implementation):
     # Mosaic's interpreter is ten times as slow.
@@ -192,7 +199,6 @@ def test_chunked_does_not_depend_on_how_much_a_step_takes(budget, monkeypatch):
     dataclasses.replace(EVERYTHING, window=(39, 9 + budget % 2), bias="h").check("chunked")
 
 
-@needs("slow", but="chunked|reference")
 @every_backend
 def test_padded_queries_give_exact_zeros(implementation):
     results = EVERYTHING.suited_to(implementation).run(implementation)
@@ -201,7 +207,6 @@ def test_padded_queries_give_exact_zeros(implementation):
         assert not np.asarray(results[name])[padding].any()
 
 
-@needs("slow", but="chunked")
 @backends_with_bias
 def test_a_bias_of_minus_infinity_masks(implementation):
     case = Case(70, 8, bias="l")
@@ -213,7 +218,6 @@ def test_a_bias_of_minus_infinity_masks(implementation):
     assert not np.asarray(got["out"][:, 30]).any()
 
 
-@needs("slow", but="chunked")
 @backends_with_bias
 def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     """Additive masks use -1e9 or the lowest float, which absorb the scores in float32."""
@@ -228,9 +232,8 @@ def test_a_huge_finite_bias_on_a_whole_row_gives_even_weights(implementation):
     assert_matches(got, expected)
 
 
-@needs("slow", but="segment-chunked")
 @every_backend
-@pytest.mark.parametrize("boundary", ["future", "segment"])
+@pytest.mark.parametrize("boundary", [slow("future"), "segment"])
 def test_nothing_leaks(boundary, implementation):
     case = Case(150, 100, dilation=(1, 2), causal=boundary == "future", globals=((10, 100), (76, 77)))
     case = case.suited_to(implementation)
@@ -248,7 +251,6 @@ def test_nothing_leaks(boundary, implementation):
         assert not np.asarray(before[name][:, 77:]).any()
 
 
-@needs("slow", but="chunked")
 @every_backend
 @pytest.mark.usefixtures("full_precision")
 def test_moving_globals_does_not_recompile(implementation):

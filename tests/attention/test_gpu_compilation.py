@@ -3,19 +3,17 @@
 import dataclasses
 import re
 
-import jax
 import pytest
 
-import longformer_jax as lf
-from benchmarks.cards import compile_for
-from benchmarks.hlo import launches
-from benchmarks.kernel_resources import Call, both_passes, measure
+from benchmarks.memory.kernels import Call, both_passes, measure
+from benchmarks.tools.cards import compile_for
+from benchmarks.tools.hlo import launches
 from tests.attention.cases import Case
-from tests.needs import needs
+from tests.attention.compiling import KERNELS, compiled_text, kernels_in
+from tests.needs import needs, slow
 
 pytestmark = needs("cross-compile")
 
-KERNELS = {"forward", "backward_queries", "backward_keys"}
 PLAIN = Case(4096, 512, heads=4, head_dim=64, dtype="bfloat16")
 EVERYTHING = dataclasses.replace(
     PLAIN,
@@ -29,36 +27,19 @@ EVERYTHING = dataclasses.replace(
 )
 
 
-def compiled_text(card, case, precision=None, implementation=None):
-    options = case.options() | {"implementation": implementation}
-
-    def run(arrays, d_out, tokens):
-        with jax.default_matmul_precision(precision):
-            out, pullback = jax.vjp(lambda a: lf.banded_attention(**a, **tokens, **options), arrays)
-        return out, pullback(d_out)
-
-    return compile_for(card, run, *case.shapes(), case.token_arrays()).as_text()
-
-
-def kernels_in(text, back_end="triton"):
-    calls = [line for line in text.splitlines() if re.search(rf'custom_call_target="[^"]*{back_end}', line)]
-    return {name for line in calls for name in re.findall(r"banded_attention_((?:for|back)ward\w*)/", line)}
-
-
 def test_the_default_is_triton_on_other_cards_and_nothing_is_copied_for_it():
     text = compiled_text("a100", PLAIN)
     assert kernels_in(text) == KERNELS
     assert not re.search(r"bf16\[[\d,]+\]\S* (transpose|pad|copy)\(", text)
 
 
-@needs("slow", but="l4")
 @pytest.mark.parametrize(
     ("card", "call"),
     [
-        ("a100", Call("bfloat16", 128, "masks")),
+        slow("a100", Call("bfloat16", 128, "masks")),
         ("l4", Call("bfloat16", 64, "bias")),
-        ("h100", Call("bfloat16", 64, "bias")),
-        ("b200", Call("float32", 64, "masks")),
+        slow("h100", Call("bfloat16", 64, "bias")),
+        slow("b200", Call("float32", 64, "masks")),
     ],
     ids=str,
 )

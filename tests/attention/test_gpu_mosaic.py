@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from benchmarks.cards import CARDS, compile_for
-from benchmarks.hlo import launches
-from benchmarks.kernel_resources import FEATURES, Call, measure
+from benchmarks.memory.kernels import FEATURES, Call, measure
+from benchmarks.tools.cards import CARDS, compile_for
+from benchmarks.tools.hlo import launches
 from tests.attention import ptx
 from tests.attention.cases import Case
-from tests.attention.test_gpu_compilation import KERNELS, compiled_text, kernels_in
-from tests.needs import needs
+from tests.attention.compiling import KERNELS, compiled_text, kernels_in
+from tests.needs import needs, slow
 
 pytestmark = needs("cross-compile")
 
@@ -24,18 +24,17 @@ HEADLINE = Case(4096, 512, batch=8, heads=12, head_dim=64, dtype="bfloat16")
 GLOBAL_KERNELS = {"forward_global_rows", "backward_global_rows", "backward_global_keys"}
 
 
-@needs("slow", but="plain")
 @pytest.mark.parametrize(
     "call",
     [
         Call("bfloat16", 64, "plain"),
-        Call("bfloat16", 64, "relative"),
-        Call("bfloat16", 64, "encoder"),
+        slow(Call("bfloat16", 64, "relative")),
+        slow(Call("bfloat16", 64, "encoder")),
         *(
             pytest.param(Call(*call), marks=needs("exhaustive"))
             for call in (("float16", 64, "masks"), ("float16", 64, "relative-masks"), ("float16", 128, "masks"))
         ),
-        Call("float16", 128, "projected"),
+        slow(Call("float16", 128, "projected")),
     ],
     ids=lambda call: "-".join(map(str, call)),
 )
@@ -58,8 +57,7 @@ def test_every_shipped_tiling_uses_the_tensor_cores_and_spills_little(call):
             assert computing * more + fewer <= (computing + 1) * kernel.registers  # or the kernel would hang
 
 
-@needs("slow", but="0")
-@pytest.mark.parametrize("slots", [0, 1, pytest.param(64, marks=needs("exhaustive"))])
+@pytest.mark.parametrize("slots", [0, slow(1), pytest.param(64, marks=needs("exhaustive"))])
 def test_by_default_nothing_but_mosaic_kernels_makes_or_reads_an_array_of_the_querys_size(slots):
     features = {"real": ((0, 9),) * 8, "dropout": 0.1, "globals": (tuple(range(slots)),) * 8} if slots else {}
     text = compiled_text("h100", dataclasses.replace(HEADLINE, **features))

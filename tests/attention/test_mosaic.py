@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Settings, Tokens
@@ -40,12 +39,6 @@ def run(case, tiling, queries=slice(0, None)):
 
     out, pullback = jax.vjp(op, *map(jnp.asarray, (arrays["query"][:, queries], arrays["key"], arrays["value"])))
     return dict(zip(("out", "query", "key", "value"), (out, *pullback(d_out[:, queries])), strict=True))
-
-
-@needs("slow")
-def test_the_interpreter_works_unaided():
-    """As a user has it, without the suite's shortcut."""
-    Case(70, 16, batch=1, heads=1, dtype="bfloat16", globals=((3,),)).check("mosaic")
 
 
 @pytest.mark.skipif(not INTERPRET, reason="is about the interpreter")

@@ -13,7 +13,7 @@ from longformer_jax.attention.call import Operands, Relative
 from longformer_jax.attention.op import attend
 from tests.attention import oracle
 from tests.attention.cases import INTERPRET, Case, assert_matches, slow_mosaic
-from tests.needs import needs
+from tests.needs import needs, slow
 
 WIDE = Case(320, 128, batch=2, heads=1, head_dim=64, causal=True, dtype="float16")
 # A cache: the queries are the last tokens, and start between two of a dilated head's steps.
@@ -60,13 +60,12 @@ def check(case, implementation, start=0):
     assert_matches(dict(zip(names, got, strict=True)), expected | {"out": expected["out"][:, start:]}, case.dtype)
 
 
-@needs("slow", but="chunked")
 @pytest.mark.parametrize(
     ("implementation", "case", "start"),
     [
         ("chunked", CACHED, 75),
-        ("triton", CACHED, 75),
-        ("triton", TWO_SIDED, 0),
+        slow("triton", CACHED, 75),
+        slow("triton", TWO_SIDED, 0),
         pytest.param("mosaic", WIDE, 0, marks=slow_mosaic),
         pytest.param("mosaic", CACHED, 75, marks=slow_mosaic),
         pytest.param("mosaic", TWO_SIDED, 0, marks=[*slow_mosaic, needs("exhaustive")]),

@@ -10,7 +10,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from tests.attention.cases import Case, assert_matches, attention, slow_mosaic
 from tests.meshes import mesh_of, traffic
-from tests.needs import needs
+from tests.needs import needs, slow
 
 GLOBALS = ((0, 63, 31, -1), (17, 17, 60, 32))  # at the shards' edges, twice, and on padding
 EVERYTHING = Case(
@@ -32,17 +32,16 @@ def sharded(case, mesh):
     return jax.tree.map(place, (*case.arrays(), case.token_arrays()))
 
 
-@needs("slow", but="chunked-case[03]")
 @pytest.mark.parametrize(
     ("implementation", "case", "axes"),
     [
         ("chunked", EVERYTHING, {"data": 2, "sequence": 2}),
-        ("chunked", CAUSAL, {"sequence": 4}),
-        ("chunked", THREE_HOPS, {"sequence": 4}),
+        slow("chunked", CAUSAL, {"sequence": 4}),
+        slow("chunked", THREE_HOPS, {"sequence": 4}),
         ("chunked", Case(5, 8, batch=1), {"sequence": 4}),  # the last shard is empty
-        ("reference", CAUSAL, {"sequence": 4}),
-        ("triton", EVERYTHING, {"sequence": 4}),
-        ("triton", CAUSAL, {"sequence": 3}),
+        slow("reference", CAUSAL, {"sequence": 4}),
+        slow("triton", EVERYTHING, {"sequence": 4}),
+        slow("triton", CAUSAL, {"sequence": 3}),
         pytest.param("mosaic", CAUSAL, {"sequence": 2}, marks=slow_mosaic),
     ],
 )

@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from longformer_jax.attention.backends.triton import walk
 from longformer_jax.attention.tiles import Tiling
 from tests.attention.cases import BACKENDS_WITH_BIAS, Case, assert_matches, attention, needs_mosaic, slow_mosaic
-from tests.needs import needs
+from tests.needs import slow
 
 fast_backends = pytest.mark.parametrize(
     "implementation", ["chunked", "triton", pytest.param("mosaic", marks=needs_mosaic)]
@@ -92,13 +92,12 @@ def test_a_kernel_visits_the_bands_tiles_and_masks_only_the_edges(first, stride,
     ]
 
 
-@needs("slow", but="Explicit")
 @pytest.mark.parametrize(
     ("implementation", "axis_type", "in_context"),
     [
-        ("chunked", AxisType.Auto, False),
+        slow("chunked", AxisType.Auto, False),
         ("chunked", AxisType.Explicit, True),
-        ("triton", AxisType.Auto, True),
+        slow("triton", AxisType.Auto, True),
         pytest.param("mosaic", AxisType.Auto, True, marks=slow_mosaic),
     ],
 )

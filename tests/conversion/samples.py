@@ -4,8 +4,17 @@ import json
 
 import numpy as np
 import safetensors.numpy
+import transformers
 
-from tests.encoder.samples import SIZES, SOURCE_LENGTH, edit_tensors, small_tokenizer, write_source
+import longformer_jax as lf
+from tests.encoder.samples import (
+    SIZES,
+    SOURCE_LENGTH,
+    call,
+    edit_tensors,
+    small_tokenizer,
+    write_source,
+)
 
 TAGS = ("O", "B-X", "I-X")
 
@@ -85,3 +94,30 @@ def in_torch(model, inputs):
 
 
 _SPECIAL = {"pad": "pad", "bos": "cls", "eos": "sep", "cls": "cls", "sep": "sep"}
+
+
+def assert_transformers_agrees(source, output, long_text, tolerance):
+    """With the source model on short input, and with us on long input."""
+    import torch
+
+    def run(model, inputs):
+        # In float32, torch's own logits for roberta-base are up to 1.2e-3 from these on some processors.
+        with torch.no_grad():
+            return model.double()(**{name: torch.tensor(x) for name, x in inputs.items()}).logits.float().numpy()
+
+    model = lf.LongformerForMaskedLM.from_pretrained(output)
+    old, new = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (source, output))
+    pair = ([long_text[:900]], [long_text[900:1800]])
+    options = {"truncation": True, "max_length": min(model.config.per_layer("attention_window")) // 2 + 1}
+    short = dict(new(*pair, **options, return_tensors="np"))
+    np.testing.assert_equal(short, dict(old(*pair, **options, return_tensors="np")))
+    expected = run(transformers.AutoModelForMaskedLM.from_pretrained(source), short)
+    np.testing.assert_allclose(call(model, **short).logits, expected, atol=tolerance)
+
+    peer, report = transformers.AutoModelForMaskedLM.from_pretrained(output, output_loading_info=True)
+    assert type(peer) is transformers.LongformerForMaskedLM
+    assert not report["missing_keys"]
+    long = dict(new([long_text], truncation=True, return_tensors="np"))
+    assert long["input_ids"].shape[1] == model.config.max_length
+    long["global_attention_mask"] = np.isin(np.arange(model.config.max_length), (0, 30))[None].astype(int)
+    np.testing.assert_allclose(call(model, **long, max_global_tokens=2).logits, run(peer, long), atol=tolerance)

@@ -53,8 +53,8 @@ def test_a_model_that_points_elsewhere_than_at_the_answers(ours, theirs, has_fai
     assert agreement._answers(lambda _: own, tokenizer).has_failed == has_failed
 
 
+@pytest.mark.usefixtures("unchecked_conversion")
 def test_it_is_written_only_for_training(tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
     monkeypatch.setattr(
         "longformer_jax.conversion.convert.agreement_at_length", lambda *_: agreement.Agreement("F1 0.", True)
     )

@@ -12,7 +12,8 @@ from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.weights.folder import Source
 from longformer_jax.weights.tokenizer import open_tokenizer, save_tokenizer
-from tests.encoder.samples import SOURCE_LENGTH, TEXT, call, edit_config, edit_tensors, weights, write_source
+from tests.conversion.samples import assert_transformers_agrees
+from tests.encoder.samples import SOURCE_LENGTH, TEXT, edit_config, edit_tensors, weights, write_source
 from tests.needs import needs
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -23,33 +24,6 @@ POSITIONS = "longformer.embeddings.position"
 @pytest.fixture
 def source(tmp_path):
     return write_source(tmp_path / "source")
-
-
-def assert_transformers_agrees(source, output, long_text, tolerance):
-    """With the source model on short input, and with us on long input."""
-    import torch
-
-    def run(model, inputs):
-        # In float32, torch's own logits for roberta-base are up to 1.2e-3 from these on some processors.
-        with torch.no_grad():
-            return model.double()(**{name: torch.tensor(x) for name, x in inputs.items()}).logits.float().numpy()
-
-    model = lf.LongformerForMaskedLM.from_pretrained(output)
-    old, new = (transformers.AutoTokenizer.from_pretrained(folder) for folder in (source, output))
-    pair = ([long_text[:900]], [long_text[900:1800]])
-    options = {"truncation": True, "max_length": min(model.config.per_layer("attention_window")) // 2 + 1}
-    short = dict(new(*pair, **options, return_tensors="np"))
-    np.testing.assert_equal(short, dict(old(*pair, **options, return_tensors="np")))
-    expected = run(transformers.AutoModelForMaskedLM.from_pretrained(source), short)
-    np.testing.assert_allclose(call(model, **short).logits, expected, atol=tolerance)
-
-    peer, report = transformers.AutoModelForMaskedLM.from_pretrained(output, output_loading_info=True)
-    assert type(peer) is transformers.LongformerForMaskedLM
-    assert not report["missing_keys"]
-    long = dict(new([long_text], truncation=True, return_tensors="np"))
-    assert long["input_ids"].shape[1] == model.config.max_length
-    long["global_attention_mask"] = np.isin(np.arange(model.config.max_length), (0, 30))[None].astype(int)
-    np.testing.assert_allclose(call(model, **long, max_global_tokens=2).logits, run(peer, long), atol=tolerance)
 
 
 @needs("compare")
@@ -140,7 +114,7 @@ def save_another_tokenizer(words, folder, length):
     ("name", "fault", "message"),
     [
         (
-            "models.lengthen.lengthen_positions",
+            "models.longformer.lengthen.lengthen_positions",
             lambda rows, length, *_: np.resize(rows[::-1], (length, 24)),
             "differs from",
         ),

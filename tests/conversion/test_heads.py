@@ -9,7 +9,6 @@ import transformers
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.data.sequences import Layout, Piece
 from longformer_jax.layers.inputs import planned_globals
 from tests.conversion.samples import TAGS, in_torch, results, with_positions, write_bert, write_with_transformers
@@ -93,8 +92,7 @@ def test_mpnets_bias_reaches_the_band_and_every_global_pair(tmp_path):
     np.testing.assert_allclose(ours.attentions[1].to_dense(), theirs[1][1], atol=1e-5)
 
 
-def test_the_report_and_the_folder_of_a_tagger(tmp_path, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.agreement_at_length", agreement_at_length)
+def test_the_report_and_the_folder_of_a_tagger(tmp_path):
     source = write_bert(tmp_path / "source", HEADS[1])
     report = lf.convert(source, tmp_path / "long", max_length=60, window=8)
     assert "the token classification head (3 labels: O, B-X, I-X)" in report
@@ -114,8 +112,8 @@ def test_the_report_and_the_folder_of_a_tagger(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("head", "first", "used"), [(HEADS[1], 8, 256), (HEADS[2], 24, 384)])
-def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, first, used, tmp_path, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+@pytest.mark.usefixtures("unchecked_conversion")
+def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, first, used, tmp_path):
     source, rows = with_positions(tmp_path / "source", head, 400)
 
     def converted(origin, name, **options):
@@ -135,8 +133,8 @@ def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, first, used, tm
         np.testing.assert_equal(table[:400], rows)
 
 
-def test_short_text_still_gets_the_sources_rows_that_were_moved(tmp_path, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+@pytest.mark.usefixtures("unchecked_conversion")
+def test_short_text_still_gets_the_sources_rows_that_were_moved(tmp_path):
     source, _ = with_positions(tmp_path / "source", HEADS[1], 300)
     ids = small_tokenizer("bert")(text := "a " * 290, return_tensors="np")["input_ids"]
     lf.convert(source, tmp_path / "dense", max_length=300, window=600)
@@ -146,8 +144,7 @@ def test_short_text_still_gets_the_sources_rows_that_were_moved(tmp_path, monkey
 
 @needs("slow")
 @pytest.mark.parametrize("head", [*HEADS, "Model", "ForMaskedLM"])
-def test_the_check_at_length_sees_a_model_that_has_fallen_apart(head, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr("longformer_jax.conversion.convert.agreement_at_length", agreement_at_length)
+def test_the_check_at_length_sees_a_model_that_has_fallen_apart(head, tmp_path, caplog):
     source = write_source(tmp_path / "source") if head == "ForMaskedLM" else write_bert(tmp_path / "source", head)
 
     def cosine(name, **options):
@@ -161,8 +158,8 @@ def test_the_check_at_length_sees_a_model_that_has_fallen_apart(head, tmp_path, 
 
 
 @pytest.mark.parametrize("architectures", [["BertCRF"], ["MeanPooledBertForSequenceClassification"], None])
-def test_a_head_that_we_cannot_express_is_refused(architectures, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+@pytest.mark.usefixtures("unchecked_conversion")
+def test_a_head_that_we_cannot_express_is_refused(architectures, tmp_path, capsys):
     source = write_bert(tmp_path / "source", architectures=architectures)
     edit_tensors(source, lambda arrays: arrays | {"crf.transitions": np.zeros((3, 3), np.float32)})
     name = architectures[0] if architectures else "a class that config.json does not name"
@@ -215,6 +212,6 @@ def test_fine_tuning_keeps_a_short_models_head_and_global_tokens(setting, count,
     task, stage = started(
         task_config("tagging", write_bert(tmp_path / "a", HEADS[1]), write_lines(tmp_path / "b.jsonl", rows), **changes)
     )
-    assert task._keeps_head
+    assert "classifier.weight" in task.starting_model.arrays
     assert task.predictor.config.dense_length is None
     assert task.batch(stage, 0).get("global_indices", np.zeros((1, 0))).shape[1] == count

@@ -8,9 +8,9 @@ import pytest
 import scipy
 
 import longformer_jax as lf
+from longformer_jax import migrations
 from longformer_jax.data.examples import Example
 from longformer_jax.tasks.classification import Classifier
-from longformer_jax.tasks.predictor import UNRECORDED
 from tests.conversion.samples import add_sentence_modules, with_positions, write_bert, write_with_transformers
 from tests.data.reading import write
 from tests.encoder.samples import edit_config, edit_tensors, small_tokenizer
@@ -33,7 +33,10 @@ def test_texts_and_pairs_are_laid_out_as_the_tokenizer_does(length, side, has_ty
     tokenizer, random = word_tokenizer(), np.random.default_rng(0)
     tokenizer.truncation_side = side
     tokenizer.model_input_names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
-    classifier, sizes = Classifier(tiny_config(), tokenizer, {}), (1, 6, 7, 8, 13, 14, 15, 16, 17, 18, 30, 31)
+    classifier, sizes = (
+        Classifier(tiny_config(), tokenizer, Classifier.SETTINGS()),
+        (1, 6, 7, 8, 13, 14, 15, 16, 17, 18, 30, 31),
+    )
     for counts in [(a, b) for a in sizes for b in sizes] + [(a,) for a in sizes]:
         texts = [" ".join(random.choice(FILLER, count)) for count in counts]
         pieces = classifier.pieces(Example("", 0, texts[0], pair=[*texts, None][1]), length)
@@ -50,7 +53,7 @@ def test_texts_and_pairs_are_laid_out_as_the_tokenizer_does(length, side, has_ty
 def test_a_model_of_an_earlier_release_is_read_as_it_was_trained():
     tokenizer = word_tokenizer()
     tokenizer.truncation_side, tokenizer.model_input_names = "left", ["input_ids"]
-    classifier = Classifier(tiny_config(), tokenizer, UNRECORDED)
+    classifier = Classifier(tiny_config(), tokenizer, Classifier.SETTINGS().updated(migrations.task_settings({})))
     batch = classifier.inputs(classifier.pieces(Example("", 0, "red", pair="the " * 20 + "blue"), 16), 16, 0)
     assert "blue" not in tokenizer.decode(batch["input_ids"][0])
     assert batch["token_type_ids"].any()
@@ -125,8 +128,8 @@ def test_a_long_embedder_cuts_where_its_folder_says_under_an_older_name_too(tmp_
     assert np.abs(whole - shorter).max() > 1e-3
 
 
-def test_an_embedder_gets_a_narrow_window_and_a_bare_encoder_does_not(tmp_path, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+@pytest.mark.usefixtures("unchecked_conversion")
+def test_an_embedder_gets_a_narrow_window_and_a_bare_encoder_does_not(tmp_path):
     source, _ = with_positions(tmp_path, "Model", 300)
     assert lf.load_model(source).config.attention_window == 512
     assert lf.load_model(add_sentence_modules(source, {})).config.attention_window == 128

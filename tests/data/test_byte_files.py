@@ -3,21 +3,11 @@ import gzip
 import io
 import lzma
 import tarfile
-import zipfile
 
 import pytest
 
 from longformer_jax.data.readers.files import read_bytes
-
-CONTENTS = b"\xef\xbb\xbfBOM, CRLF\r\n" + bytes(range(256)) * 9
-
-
-def zipped(members):
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, contents in members.items():
-            archive.writestr(name, contents)
-    return buffer.getvalue()
+from tests.data.reading import CONTENTS, zipped
 
 
 def tarred():

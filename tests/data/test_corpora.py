@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from longformer_jax.data.readers import corpora
-from tests.data.test_byte_files import CONTENTS, zipped
+from tests.data.reading import CONTENTS, zipped
 
 WAYS_OUT = r"--config\.data\.path.*quickstart"
 

@@ -3,7 +3,7 @@ import json
 import pandas as pd
 import pytest
 
-from longformer_jax.data.readers import files as text_files
+from longformer_jax.data.readers import files as text_files, json_files
 from longformer_jax.tasks.classification import Classifier
 from longformer_jax.tasks.qa import QuestionAnsweringPredictor
 from longformer_jax.tasks.summarization import Summarizer
@@ -73,6 +73,13 @@ def test_subset_names_the_records(tmp_path):
 def test_a_column_like_an_id_is_pointed_out(tmp_path, caplog):
     examples(Classifier, write(tmp_path / "a.json", [{"doc_id": 7, "valid": 1, "text": "a"}]))
     assert "To use 'doc_id', set data.id_column" in caplog.text
+
+
+def test_a_file_that_is_one_value_has_a_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(json_files, "_LONGEST_VALUE", 100)
+    assert len(examples(Classifier, write(tmp_path / "a.json", FORMS["lines"] * 9))) == 18
+    with pytest.raises(ValueError, match=r"over 100 characters, and no whole record on line 1. Save it as JSON Lines"):
+        examples(Classifier, write(tmp_path / "a.json", json.dumps(RECORDS * 9, indent=1)))
 
 
 def test_one_title_may_hold_more_than_a_record_may(tmp_path, monkeypatch):

@@ -1,7 +1,6 @@
 """Reading retrieval data, ranking, and the metrics."""
 
 import itertools
-import json
 
 import numpy as np
 import pytest
@@ -12,20 +11,10 @@ from longformer_jax.data.passages import passage_starts
 from longformer_jax.data.readers.judgements import read_collection, read_queries
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError
+from tests.data.reading import CORPUS, QRELS, write_beir
 from tests.needs import needs
 
-CORPUS = [{"_id": 1, "title": "Rome", "text": "is old"}, {"_id": "b", "title": "", "text": "Oslo is cold"}]
-QUERIES = [{"_id": "q1", "text": "old?"}, {"_id": "q2", "text": "cold?"}, {"_id": "q3", "text": "unjudged"}]
-QRELS = "query-id\tcorpus-id\tscore\nq1\t1\t2\nq1\tb\t0\nq2\tb\t1\n"
 GRADES = {"old?": {"Rome is old": 2, "Oslo is cold": 0}, "cold?": {"Oslo is cold": 1}}
-
-
-def write_beir(folder, corpus=CORPUS, queries=QUERIES, qrels=QRELS, name="train.tsv"):
-    (folder / "qrels").mkdir(parents=True, exist_ok=True)
-    for part, rows in (("corpus", corpus), ("queries", queries)):
-        (folder / f"{part}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    (folder / "qrels" / name).write_bytes(qrels.encode())
-    return folder
 
 
 def grades(path, split="train", **settings):

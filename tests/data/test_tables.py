@@ -5,16 +5,14 @@ import json
 
 import openpyxl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.readers import files as text_files
 from longformer_jax.data.readers.columns import Preferring
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import read_rows
-from tests.data.reading import write
-from tests.data.test_byte_files import zipped
+from tests.data.reading import write, zipped
 
 COLUMNS = {"text": "text", "label": "label"}
 ROWS = [['"Quoted," he said;\nand\twent', "007"], ["Déjà vu: a “second”", "NA"], [" text", "label"]]
@@ -198,7 +196,7 @@ def test_json_in_one_list_gives_the_same_rows(indent, tmp_path, monkeypatch):
     with pytest.raises(ValueError, match=r"Line \d+ of .* is not valid JSON"):
         read(tmp_path, contents[:-9], "a.json")
     monkeypatch.setattr(text_files, "LONGEST_RECORD", 20)
-    with pytest.raises(ValueError, match=r"record at line \d+ of .* limit of 20 characters"):
+    with pytest.raises(ValueError, match="limit of 20 characters"):
         read(tmp_path, contents, "a.json")
 
 

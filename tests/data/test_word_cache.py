@@ -2,8 +2,7 @@ import copy
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from longformer_jax.data import word_cache
 from longformer_jax.data.sequences import TextEncoder

@@ -118,3 +118,33 @@ def write_source(folder, family="roberta", **config):
     arrays[f"{prefix}.embeddings.position_ids"] = np.arange(rows)[None]
     safetensors.numpy.save_file(arrays, folder / "model.safetensors", metadata={"format": "pt"})
     return folder
+
+
+MODERN = {"vocab_size": 20, "pad_token_id": 0, "hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 16}
+
+
+LENGTH = 37  # no multiple of a window
+REAL = np.arange(LENGTH) < np.array([[37], [30], [9]])
+RANDOM = np.random.default_rng(0)
+
+INPUTS = {
+    "input_ids": np.where(REAL, RANDOM.integers(3, 50, REAL.shape), 1),
+    "attention_mask": REAL.astype(int),
+    "token_type_ids": RANDOM.integers(0, 2, REAL.shape),
+    "global_attention_mask": np.array([np.isin(np.arange(LENGTH), row) for row in ([0, 7, 36], [], [2])], int),
+}
+
+
+def theirs(model, folder):
+    import transformers
+
+    model.save_pretrained(folder)
+    peer, report = getattr(transformers, type(model).__name__).from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return peer.eval()
+
+
+def tensors(inputs):
+    import torch
+
+    return {name: torch.tensor(array) for name, array in inputs.items()}

@@ -4,35 +4,10 @@ import pytest
 import safetensors.numpy
 
 import longformer_jax as lf
-from tests.encoder.samples import call, randomized, small_config
+from tests.encoder.samples import INPUTS, LENGTH, RANDOM, REAL, call, randomized, small_config, tensors, theirs
 from tests.needs import needs
 
 pytestmark = [needs("compare"), pytest.mark.usefixtures("full_precision")]
-
-LENGTH = 37  # no multiple of a window
-REAL = np.arange(LENGTH) < np.array([[37], [30], [9]])
-RANDOM = np.random.default_rng(0)
-INPUTS = {
-    "input_ids": np.where(REAL, RANDOM.integers(3, 50, REAL.shape), 1),
-    "attention_mask": REAL.astype(int),
-    "token_type_ids": RANDOM.integers(0, 2, REAL.shape),
-    "global_attention_mask": np.array([np.isin(np.arange(LENGTH), row) for row in ([0, 7, 36], [], [2])], int),
-}
-
-
-def theirs(model, folder):
-    import transformers
-
-    model.save_pretrained(folder)
-    peer, report = getattr(transformers, type(model).__name__).from_pretrained(folder, output_loading_info=True)
-    assert not any(report.values())
-    return peer.eval()
-
-
-def tensors(inputs):
-    import torch
-
-    return {name: torch.tensor(array) for name, array in inputs.items()}
 
 
 @pytest.mark.parametrize(("fields", "slots"), [({}, 3), ({"tie_word_embeddings": False, "hidden_act": "gelu_new"}, 9)])

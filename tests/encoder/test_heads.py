@@ -3,8 +3,7 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from tests.encoder.samples import call, randomized, small_config, weights
-from tests.encoder.test_against_transformers import INPUTS, tensors, theirs
+from tests.encoder.samples import INPUTS, call, randomized, small_config, tensors, theirs, weights
 from tests.needs import needs
 
 pytestmark = pytest.mark.usefixtures("full_precision")

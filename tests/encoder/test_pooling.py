@@ -13,7 +13,7 @@ import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.encoder.samples import call, randomized, small_config, weights, write_source
-from tests.needs import needs
+from tests.needs import needs, slow
 from tests.tasks.samples import COLOURS, task_config, text_with, tiny_config, write_lines, write_model
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -65,14 +65,13 @@ def by_token(config, arrays, hidden):
     return out
 
 
-@needs("slow", but="fields0")
 @pytest.mark.parametrize(
     "fields",
     [
         {"pooling_method": "mean", "pooling_mix": True},
-        {"pooling_method": "max", "pooling_shares_weights": True},
-        {"pooling_method": "ldconv", "pooling_kernel": 5, "pooling_stride": 4},
-        {"pooling_method": "mean_ldconv", "pooling_kernel": 2},
+        slow({"pooling_method": "max", "pooling_shares_weights": True}),
+        slow({"pooling_method": "ldconv", "pooling_kernel": 5, "pooling_stride": 4}),
+        slow({"pooling_method": "mean_ldconv", "pooling_kernel": 2}),
     ],
 )
 def test_outputs_and_gradients_equal_the_loops(fields):

@@ -7,7 +7,7 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.data.readers.documents import Corpus
 from longformer_jax.inference.trained import TrainedModel
-from tests.conversion.test_convert import assert_transformers_agrees
+from tests.conversion.samples import assert_transformers_agrees
 from tests.needs import DATA, ROOT, needs
 
 pytestmark = [needs("download"), pytest.mark.usefixtures("full_precision")]

@@ -13,7 +13,7 @@ from longformer_jax.tasks import predictor
 from longformer_jax.training.config import resolve
 from longformer_jax.training.run import workdir
 from tests.formats.write import logits, probabilities
-from tests.needs import needs
+from tests.needs import needs, slow
 from tests.training.runs import results
 
 pytestmark = pytest.mark.usefixtures("full_precision")
@@ -38,10 +38,14 @@ def test_a_run_predicts_from_its_best_weights_and_from_its_model(expected):
     np.testing.assert_allclose(probabilities("classification"), expected["probabilities"], atol=1e-5)
 
 
-@needs("slow", but="1-")
 @pytest.mark.parametrize(
     ("expected", "name"),
-    [(n, name) for n in range(1, NEWEST + 1) for name in ("char-lm", "classification", "lora")[: 2 + (n > 1)]],
+    [
+        (1, "char-lm"),
+        *(pytest.param(n, "classification", marks=needs("gate")) for n in (1, 2)),
+        slow(2, "char-lm"),
+        slow(2, "lora"),
+    ],
     indirect=["expected"],
 )
 def test_runs_resume(name, expected, capsys, caplog):

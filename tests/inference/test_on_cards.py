@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 import longformer_jax as lf
-from benchmarks.cards import card_mesh, compile_for
+from benchmarks.tools.cards import card_mesh, compile_for
 from longformer_jax.cli.options import add_model_options, load_options
 from longformer_jax.data.examples import Example
 from longformer_jax.data.packing import Packer
 from longformer_jax.inference.trained import TrainedModel
-from tests.attention.test_gpu_compilation import kernels_in
+from tests.attention.compiling import kernels_in
 from tests.needs import needs
 from tests.tasks.samples import write_model
 

@@ -1,8 +1,8 @@
 import csv
+import dataclasses
 import json
 import logging
 import shutil
-from typing import ClassVar
 
 import jax
 import numpy as np
@@ -14,8 +14,9 @@ from longformer_jax.cli import main
 from longformer_jax.cli.options import _other_settings
 from longformer_jax.cli.output import write_records
 from longformer_jax.data.examples import Example
+from longformer_jax.settings import setting
 from longformer_jax.tasks import runner
-from longformer_jax.tasks.classification import Classifier
+from longformer_jax.tasks.settings import Settings
 from longformer_jax.weights.folder import Source
 from longformer_jax.weights.tokenizer import open_tokenizer
 from tests.conversion.samples import add_sentence_modules, write_bert, write_with_transformers
@@ -98,7 +99,7 @@ def test_a_run_that_was_stored_before_pairs_were_read_goes_on_without_them(tmp_p
     assert stored.pop("pairs")
     path.write_text(json.dumps(stored))
     task.resume(tmp_path / "assets")
-    assert {example.pair for example in task.training} == {None}
+    assert {example.pair for example in task.data.training} == {None}
     assert "text_pair is not read" in caplog.text
 
 
@@ -139,8 +140,8 @@ def test_what_a_pipeline_cannot_do_is_said(home, pipeline, tmp_path):
 
 
 @needs("slow")
-def test_a_tagger_from_elsewhere_reads_plain_text_as_its_tokenizer_does(tmp_path, monkeypatch):
-    monkeypatch.setattr("longformer_jax.conversion.convert.Conversion.check", lambda *_: [""])
+@pytest.mark.usefixtures("unchecked_conversion")
+def test_a_tagger_from_elsewhere_reads_plain_text_as_its_tokenizer_does(tmp_path):
     text, source = "don't_ \0 use\r\n東京, a-b", write_bert(tmp_path / "source", "ForTokenClassification")
     (prediction,) = lf.predict(source, [text])
     encoded = small_tokenizer("bert")(text, return_tensors="np")
@@ -230,16 +231,16 @@ def test_a_users_task_may_predict_numpy_values(tmp_path):
 
 
 def test_a_users_settings_are_flags_and_keep_their_types():
-    class Own(Classifier):
-        SETTINGS: ClassVar = {"threshold": 0.5, "unique": False}
-        LEAST: ClassVar = {"threshold": 0}
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Own(Settings):
+        threshold: float = setting(0.5, "", least=0)
+        unique: bool = setting(False, "")
 
     settings = _other_settings(["--unique", "--threshold", "0.25", "--x_column=7"])
-    assert settings == {"unique": True, "threshold": 0.25, "x_column": "7"}
-    Own.check_settings(settings)
+    assert Own().updated(settings) == Own(unique=True, threshold=0.25, columns={"x": "7"})
     for words in (["--threshold=high"], ["--threshold", "-1"], ["--threshold"], ["--unique=3"], ["--x_column"]):
         with pytest.raises(ValueError, match="must"):
-            Own.check_settings(_other_settings(words))
+            Own().updated(_other_settings(words))
 
 
 def test_a_folder_of_our_own_type_opens_without_a_warning(tmp_path, monkeypatch, caplog):

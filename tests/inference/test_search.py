@@ -16,7 +16,7 @@ from longformer_jax.data.labels import LabelNumbers
 from longformer_jax.errors import UsageError
 from longformer_jax.inference.search import _relevant_number
 from tests.conversion.samples import add_sentence_modules
-from tests.data.test_judgements import write_beir
+from tests.data.reading import write_beir
 from tests.needs import needs
 from tests.tasks.samples import COLOURS, PLACES, command, text_with, word_tokenizer, write_lines, write_model
 

@@ -8,9 +8,9 @@ import pytest
 import transformers
 
 import longformer_jax as lf
-from longformer_jax.models.led.config import GenerationSettings
 from longformer_jax.models.led.decoding import SpecialTokens, decode
 from longformer_jax.models.pretrained import named_arrays, with_arrays
+from longformer_jax.weights.generation import GenerationSettings
 from tests.encoder.samples import randomized
 from tests.led.samples import led_config, sources
 from tests.needs import needs

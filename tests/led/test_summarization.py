@@ -62,7 +62,7 @@ def test_a_bart_is_converted_and_learns_to_summarise(home, capsys, tmp_path):
 
 def test_rouge_by_hand():
     tokenizer = small_tokenizer()
-    summarizer = Summarizer(led_config(generation={"max_length": 9}), tokenizer, Summarizer.SETTINGS)
+    summarizer = Summarizer(led_config(generation={"max_length": 9}), tokenizer, Summarizer.SETTINGS())
     scores = summarizer.score(
         [(Example("", 0, "", "The cat sat down"), {"summary": "sat, the cat", "loss": 6, "scored": 4})]
     )
@@ -76,7 +76,7 @@ def test_rouge_by_hand():
 
 
 def test_it_takes_every_setting_of_generate_and_counts_empty_summaries():
-    settings = Summarizer.SETTINGS | {"repetition_penalty": 1.3, "max_new_tokens": 5}
+    settings = Summarizer.SETTINGS().updated({"repetition_penalty": 1.3, "max_new_tokens": 5})
     summarizer = Summarizer(led_config(), small_tokenizer(), settings)
     assert (summarizer.generation.repetition_penalty, summarizer.generation.max_length) == (1.3, 6)
     assert summarizer.decide(Example("", 0, ""), [], [{"tokens": np.array([2, 0, 2, 1, 1, 1])}]) == {"summary": ""}
@@ -95,13 +95,13 @@ def test_the_sources_limits_on_the_length_take_in_the_training_summaries(tmp_pat
     write_bart(tmp_path / "bart", min_length=12, max_length=13)
     write_lines(tmp_path / "train.jsonl", rows(20))
     task, _ = started(config(tmp_path))
-    sizes = [len(task.predictor.pieces(x, 24)[0].anchors) + 1 for x in task.training]  # with the start token
+    sizes = [len(task.predictor.pieces(x, 24)[0].anchors) + 1 for x in task.data.training]  # with the start token
     assert (task.predictor.generation.min_length, task.predictor.generation.length) == (min(sizes) - 1, max(13, *sizes))
     assert started(config(tmp_path, **{"generation.min_length": 11}))[0].predictor.generation.min_length == 11
 
 
 @pytest.mark.parametrize(("truth", "guess"), [("Кошка спит дома", "кошка ест дома"), ("猫睡觉。", "猫吃觉")])
 def test_rouge_reads_any_script(truth, guess):
-    summarizer = Summarizer(led_config(generation={"max_length": 8}), small_tokenizer(), Summarizer.SETTINGS)
+    summarizer = Summarizer(led_config(generation={"max_length": 8}), small_tokenizer(), Summarizer.SETTINGS())
     scores = summarizer.score([(Example("", 0, "", truth), {"summary": guess, "loss": 1, "scored": 1})])
     assert (scores["rouge1"], scores["rouge2"]) == pytest.approx((2 / 3, 0))

@@ -14,7 +14,7 @@ from longformer_jax.layers.positions import rotate
 from longformer_jax.models.pretrained import named_arrays
 from tests.models import formula
 from tests.models.samples import TEXT, small_model
-from tests.needs import needs
+from tests.needs import needs, slow
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -29,10 +29,9 @@ def build_the_bias_head_by_head(monkeypatch):
     op._run.clear_cache()
 
 
-@needs("slow", but="relative-True-True")
 @pytest.mark.parametrize(
     ("positions", "remat", "head_by_head"),
-    [("relative", False, False), ("relative", True, True), ("rotary", True, False)],
+    [slow("relative", False, False), ("relative", True, True), slow("rotary", True, False)],
 )
 def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_head, monkeypatch):
     if head_by_head:

@@ -6,7 +6,7 @@ from longformer_jax.models.char_lm import inference
 from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.models import formula
 from tests.models.samples import TEXT, small_model
-from tests.needs import needs
+from tests.needs import slow
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -15,8 +15,7 @@ def expected_bits(model, context, text):
     return formula.bits(model.config, named_arrays(model), context, text)
 
 
-@needs("slow", but="relative-64")
-@pytest.mark.parametrize(("positions", "chunk"), [("relative", 1), ("relative", 64), ("rotary", 7)])
+@pytest.mark.parametrize(("positions", "chunk"), [slow("relative", 1), ("relative", 64), slow("rotary", 7)])
 def test_streaming_equals_one_full_pass(positions, chunk, monkeypatch):
     monkeypatch.setattr(inference, "_STREAM_CHUNK", chunk)
     model = small_model(positions)

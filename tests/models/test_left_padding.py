@@ -7,7 +7,7 @@ import pytest
 import longformer_jax as lf
 from tests.encoder.samples import call, randomized, small_config
 from tests.led.samples import led_config
-from tests.needs import needs
+from tests.needs import needs, slow_except
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -35,9 +35,8 @@ def assert_same(results, has_tokens):
     np.testing.assert_allclose(*((left[PADDING:], right[:-PADDING]) if has_tokens else (left, right)), atol=1e-4)
 
 
-@needs("slow", but="QuestionAnswering-converted")
-@pytest.mark.parametrize("name", CONFIGS)
-@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("name", slow_except(CONFIGS, "converted"))
+@pytest.mark.parametrize("head", slow_except(HEADS, "QuestionAnswering"))
 def test_an_encoders_head(head, name):
     model = randomized(getattr(lf, f"{name if name == 'ModernBert' else 'Longformer'}For{head}"), CONFIGS[name]())
     ids, mask = (x[:, None] if head == "MultipleChoice" else x for x in both_sides())

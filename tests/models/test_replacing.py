@@ -9,7 +9,7 @@ import longformer_jax as lf
 from longformer_jax.models.pretrained import named_arrays, with_arrays
 from tests.encoder.samples import SIZES, call, randomized, small_config
 from tests.led.samples import led_config
-from tests.needs import needs
+from tests.needs import needs, slow
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -43,9 +43,8 @@ def double_its_output(module):
     object.__setattr__(module, "__class__", Doubling)
 
 
-@needs("slow", but="encoder-True")
-@pytest.mark.parametrize("remat", [False, True])
-@pytest.mark.parametrize("name", ["encoder", "LED", "character LM"])
+@pytest.mark.parametrize("remat", [slow(False), True])
+@pytest.mark.parametrize("name", ["encoder", slow("LED"), slow("character LM")])
 def test_an_attentions_own_call_runs(name, remat):
     model, layer, path, run = build(name, remat)
     expected = run(doubled(model, f"{path}.attention_output.kernel"))
@@ -60,8 +59,7 @@ def test_a_layers_own_call_runs_under_remat():
     np.testing.assert_allclose(run(model), expected, atol=1e-4)
 
 
-@needs("slow", but="character")
-@pytest.mark.parametrize(("name", "part"), [("encoder", "value_global"), ("character LM", "position")])
+@pytest.mark.parametrize(("name", "part"), [slow("encoder", "value_global"), ("character LM", "position")])
 def test_a_wrapped_projection_is_called_and_not_read(name, part):
     model, layer, path, run = build(name)
     expected = run(doubled(model, *(f"{path}.attention.{part}.{x}" for x in ("kernel", "bias"))))

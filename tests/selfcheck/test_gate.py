@@ -11,6 +11,7 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import longformer_jax as lf
 from longformer_jax.attention import backends
 from longformer_jax.attention.selfcheck import children, gate, trial
+from tests.needs import needs
 from tests.selfcheck import faulty
 from tests.selfcheck.children import PASSED, WRONG, stand_in
 from tests.tasks.samples import COLOURS, command, task_config, write_lines, write_model
@@ -87,7 +88,7 @@ def test_compiling_for_an_absent_card_checks_nothing(start, monkeypatch, tmp_pat
     assert started() == []
 
 
-@pytest.mark.parametrize("entry", ["model", "command", "pipeline", "train"])
+@pytest.mark.parametrize("entry", ["model", "command", "pipeline", pytest.param("train", marks=needs("gate"))])
 def test_every_entry_point_falls_back(entry, start, monkeypatch, tmp_path, capsys):
     folder = write_model(tmp_path / "model", lf.LongformerForSequenceClassification)
     data = write_lines(tmp_path / "a.jsonl", [{"text": f"the {x} of", "label": x} for x in COLOURS * 2])

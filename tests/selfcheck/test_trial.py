@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.cards import CARDS, compile_for
+from benchmarks.tools.cards import CARDS, compile_for
 from longformer_jax.attention import op
 from longformer_jax.attention.backends import chunked
 from longformer_jax.attention.band import Band
@@ -16,7 +16,7 @@ from longformer_jax.attention.selfcheck import children, formula, trial
 from longformer_jax.cli import main
 from longformer_jax.devices.cards import Device
 from tests.attention.cases import INTERPRET, Case, slow_mosaic
-from tests.attention.test_gpu_compilation import kernels_in
+from tests.attention.compiling import kernels_in
 from tests.needs import needs
 from tests.selfcheck.children import stand_in
 

@@ -3,6 +3,7 @@
 import csv
 import json
 
+import numpy as np
 import transformers
 
 import longformer_jax as lf
@@ -96,3 +97,19 @@ def classification_arguments(home, workdir):
     changes |= {"stages.batch_size": 8, "stages.learning_rate": 0.01, "model.hidden_dropout_prob": 0.05}
     flags = [f"--config.{key}={value}" for key, value in changes.items()]
     return ["train", "--config", "classification", "--workdir", str(workdir), *flags]
+
+
+KEYS = [*COLOURS, *NAMES, *PLACES]
+
+
+def triples(folder, count=7, **changes):
+    """A query names the word after its document's, so the model has to learn that."""
+    random = np.random.default_rng(0)
+    rows = [
+        {"query": f"{KEYS[n % 7 - 1]} {'?' * (n // 7)}", "positive": text_with(random, [KEYS[n % 7]] * 3)}
+        | {"negative": text_with(random, []) if n % 2 else None}
+        for n in range(count)
+    ]
+    start = folder / "start" if (folder / "start").exists() else write_model(folder / "start")
+    data, held_out = write_lines(folder / "train.jsonl", rows), write_lines(folder / "dev.jsonl", rows[:7])
+    return task_config("retrieval", start, data, **{"data.eval_path": str(held_out), "mesh.data": 1} | changes)

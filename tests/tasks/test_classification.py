@@ -78,7 +78,7 @@ def test_transformers_gives_the_same_probabilities_and_names(home):
         )
 
 
-@needs("slow")
+@needs("gate")
 def test_a_resumed_run_equals_an_unbroken_one_without_its_starting_model(home, tmp_path):
     for name in ("start", "train.csv"):
         (shutil.copytree if name == "start" else shutil.copy)(home / name, tmp_path / name)
@@ -146,7 +146,7 @@ def test_regression_reaches_large_targets(home, tmp_path):
 )
 def test_metrics_by_hand(problem, answers, logits, expected):
     config = tiny_config(id2label=list("abc"[: len(logits[0])]), problem_type=problem)
-    classifier = Classifier(config, word_tokenizer(), Classifier.SETTINGS)
+    classifier = Classifier(config, word_tokenizer(), Classifier.SETTINGS())
     examples = [Example("", 0, "", answer) for answer in answers]
     decided = [(x, classifier.decide(x, [], [np.array(row)])) for x, row in zip(examples, logits, strict=True)]
     assert classifier.score(decided) == pytest.approx(expected | {"examples": len(answers)})
@@ -262,7 +262,7 @@ def test_a_hub_dataset_is_read_by_split_with_its_class_names(home, monkeypatch):
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     changes = {"data.eval_path": "some/reviews", "data.subset": "en", "data.eval_split": "test"}
     task, _ = started(task_config("classification", home / "start", "some/reviews", **changes))
-    firsts = [(part[0].document, part[0].answer) for part in (task.training, task.validation)]
+    firsts = [(part[0].document, part[0].answer) for part in (task.data.training, task.data.validation)]
     assert firsts == [("some/reviews en train 0", "yes"), ("some/reviews en test 0", "yes")]
 
 
@@ -306,7 +306,7 @@ def test_only_a_global_token_reaches_far_evidence():
 
 
 def test_scoring_holds_no_rows():
-    classifier = Classifier(tiny_config(num_labels=2000), word_tokenizer(), Classifier.SETTINGS)
+    classifier = Classifier(tiny_config(num_labels=2000), word_tokenizer(), Classifier.SETTINGS())
     tracemalloc.start()
     scores = classifier.score((Example("", 0, "", str(n)), {"label": str(n - n % 2)}) for n in range(200))
     peak = tracemalloc.get_traced_memory()[1]

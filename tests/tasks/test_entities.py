@@ -5,8 +5,7 @@ import itertools
 import numpy as np
 import pytest
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import longformer_jax as lf
 from longformer_jax.data.entities import Entity, Scheme, find_entities
@@ -42,7 +41,7 @@ def test_entities_that_lie_apart_survive_every_scheme(parts, names):
 
 def by_token(names, tokenizer, tags, **own):
     """Runs a tagger as if its model gave each token a fixed tag."""
-    tagger = Tagger(tiny_config(id2label=names), tokenizer, Tagger.SETTINGS | own)
+    tagger = Tagger(tiny_config(id2label=names), tokenizer, Tagger.SETTINGS().updated(own))
 
     def predict(example):
         pieces = tagger.pieces(example, 32)
@@ -137,7 +136,7 @@ def test_a_head_is_trained_further_in_its_own_scheme(row, tmp_path):
     task, stage = started(
         task_config("tagging", start, data, **{"data.eval_path": str(write_lines(tmp_path / "b.jsonl", [row]))})
     )
-    assert task._keeps_head
+    assert "classifier.weight" in task.starting_model.arrays
     assert task.predictor.config.label_names == ("I-LOC", "O")
     assert task.batch(stage, 0)["targets"][0, 1:4].tolist() == [1, 0, 0]
     assert task.baseline() == ("tagging every word I-LOC", 0)

@@ -90,7 +90,7 @@ def test_transformers_gives_the_same_probabilities_and_loss(tmp_path):
 
     rows = [row, row | {"context": "other", "choices": list("abc"), "label": 0}]  # the first then has an empty place
     task, _ = started(task_config("multiple_choice", folder, write_lines(tmp_path / "a.jsonl", rows)))
-    example = next(x for x in (*task.training, *task.validation) if len(x.choices) == 2)
+    example = next(x for x in (*task.data.training, *task.data.validation) if len(x.choices) == 2)
     batch = task.collate(task.training_rows(example, 64, None), 64, 16, np.random.default_rng(0))
     assert batch["is_choice"].tolist() == [[True, True, False]]
     losses, _ = jax.jit(task.row_losses)(lf.LongformerForMultipleChoice.from_pretrained(folder), batch, None)
@@ -99,7 +99,9 @@ def test_transformers_gives_the_same_probabilities_and_loss(tmp_path):
 
 def right_choice(label, choices, kind=None):
     values = {"id": None, "context": "", "question": "", "choices": choices, "label": label}
-    return MultipleChoicePredictor.example(Row("Here", values), {"label_kind": kind}, Tally()).answer
+    return MultipleChoicePredictor.example(
+        Row("Here", values), MultipleChoicePredictor.SETTINGS(label_kind=kind), Tally()
+    ).answer
 
 
 @pytest.mark.parametrize("label", ["no", " No", 1, "1", 1.0, "B"])

@@ -13,7 +13,6 @@ from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.models.pretrained import named_arrays, with_arrays, with_copies
 from longformer_jax.tasks import runner
 from longformer_jax.tasks.predictor import model_arguments
-from longformer_jax.tasks.starting_model import model_class
 from longformer_jax.weights.sentence_modules import SentenceModules
 from tests.encoder.samples import SIZES, call, randomized
 from tests.needs import needs
@@ -165,14 +164,14 @@ def record(task, random):
     return {"question": "who ?", "context": text, "answer": colour} if task == "qa" else {"text": text, "label": colour}
 
 
-@pytest.mark.parametrize("name", ["classification", "tagging", "qa"])
+@pytest.mark.parametrize("name", ["classification", *(pytest.param(x, marks=needs("gate")) for x in ("tagging", "qa"))])
 def test_a_packed_batch_has_the_loss_and_gradients_of_padded_rows(name, tmp_path):
     random = np.random.default_rng(0)
     data = write_lines(tmp_path / "a.jsonl", [record(name, random) for _ in range(21)])
     changes = {} if name == "qa" else {"data.class_weights": "balanced"}
     task, stage = started(task_config(name, write_model(tmp_path / "start", **LONG), data, **changes))
-    kind = model_class(task.predictor.config, task.PREDICTOR.HEAD)
-    model, training_set = randomized(kind, task.predictor.config), task._training_set(stage.length)
+    kind = task.model_class(task.predictor.config)
+    model, training_set = randomized(kind, task.predictor.config), task.tokenized(stage.length)
 
     @jax.jit
     @jax.value_and_grad

@@ -105,7 +105,7 @@ def test_transformers_gives_the_same_span_and_probability(tmp_path):
 
 
 def answerer(tokenizer):
-    return QuestionAnsweringPredictor(tiny_config(), tokenizer, QuestionAnsweringPredictor.SETTINGS)
+    return QuestionAnsweringPredictor(tiny_config(), tokenizer, QuestionAnsweringPredictor.SETTINGS())
 
 
 @pytest.mark.parametrize("family", ["roberta", "bert", "xlm-roberta"])
@@ -142,7 +142,7 @@ def test_the_targets_of_every_window_decode_to_the_original_text(tmp_path):
     task, _ = started(
         task_config("qa", tmp_path / "start", write_lines(tmp_path / "a.jsonl", rows), **{"data.overlap": 20})
     )
-    for example in task.training:
+    for example in task.data.training:
         rows = task.training_rows(example, 64, None)
         assert len(rows) > 2
         batch = task.collate(rows, 64, 16, None)
@@ -163,7 +163,7 @@ def test_the_loss_adds_up_every_mention(home, tmp_path):
             **{"data.eval_path": str(home / "train.json")},
         )
     )
-    batch = task.collate([task.training_rows(example, 32, None)[0] for example in task.training], 32, 16, None)
+    batch = task.collate([task.training_rows(example, 32, None)[0] for example in task.data.training], 32, 16, None)
     logits = np.random.default_rng(0).normal(size=(2, 2, 32))
     losses, _ = task.row_losses(lambda **_: SimpleNamespace(start_logits=logits[0], end_logits=logits[1]), batch, None)
     # [CLS] who ? [SEP] come before the context.
@@ -176,7 +176,12 @@ def test_the_loss_adds_up_every_mention(home, tmp_path):
 def test_a_flat_table_has_offsets_beside_its_answers(tmp_path):
     (tmp_path / "a.csv").write_text("question,context,answer,answer_start\nwho,Ann or Ann,Ann,7\nwhy,Ann,,\n")
     tally = Tally()
-    assert [x.answer for x in QuestionAnsweringPredictor.read(Dataset(str(tmp_path / "a.csv")), {}, tally, True)] == [
+    assert [
+        x.answer
+        for x in QuestionAnsweringPredictor.read(
+            Dataset(str(tmp_path / "a.csv")), QuestionAnsweringPredictor.SETTINGS(), tally, True
+        )
+    ] == [
         (("Ann",), ((7, 10),)),
         ((), ()),
     ]
@@ -195,15 +200,15 @@ def test_negative_windows_can_be_thinned(home):
         random = np.random.default_rng(0)
         own = [
             (bool(x.answer.texts), not row.target.any())
-            for x in task.training
+            for x in task.data.training
             for row in task.training_rows(x, 16, random)
         ]
         return [own.count(kind) for kind in ((True, False), (True, True), (False, True))], task
 
     (positive, negative, _), task = counts(None)
-    answerable = sum(bool(example.answer.texts) for example in task.training)
+    answerable = sum(bool(example.answer.texts) for example in task.data.training)
     assert negative > 2 * answerable
-    assert counts(0)[0] == [positive, 0, len(task.training) - answerable]
+    assert counts(0)[0] == [positive, 0, len(task.data.training) - answerable]
     assert counts(0.5)[0][1] == pytest.approx(answerable / 2, rel=0.3)
 
 
@@ -264,8 +269,8 @@ def test_triviaqas_aliases_are_scored_and_no_span_is_not_no_answer(home, tmp_pat
     qas = [{"id": "q", "question": "who ?", "answers": [], "aliases": ["ann", "ann lee"]}]
     data = {"data": [{"paragraphs": [{"context": text, "qas": qas} for text in ("the of", "to in")]}]}
     task, _ = started(task_config("qa", home / "start", reading.write(tmp_path / "a.json", data)))
-    assert not task.settings["may_abstain"]
-    assert [task.predictor.score([(task.validation[0], {"answer": x})])["f1"] for x in ("", "Ann Lee")] == [0, 1]
+    assert not task.settings.may_abstain
+    assert [task.predictor.score([(task.data.validation[0], {"answer": x})])["f1"] for x in ("", "Ann Lee")] == [0, 1]
 
 
 @pytest.mark.parametrize("start", [10, 8], ids=["counting CRLF as two", "as one"])
@@ -307,7 +312,10 @@ def test_covid_qas_shifted_answers_are_repaired_and_counted():
     tally = Tally()
     examples = list(
         QuestionAnsweringPredictor.read(
-            Dataset(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")), {}, tally, answers=True
+            Dataset(str(DATA / "covid_qa" / "200423_covidQA.cc-by.json.gz")),
+            QuestionAnsweringPredictor.SETTINGS(),
+            tally,
+            answers=True,
         )
     )
     assert len(examples) == 1235
@@ -316,7 +324,7 @@ def test_covid_qas_shifted_answers_are_repaired_and_counted():
 
 
 def test_a_model_from_elsewhere_abstains_and_gives_the_score_of_no_answer():
-    predictor = QuestionAnsweringPredictor(tiny_config(), word_tokenizer(), QuestionAnsweringPredictor.SETTINGS)
+    predictor = QuestionAnsweringPredictor(tiny_config(), word_tokenizer(), QuestionAnsweringPredictor.SETTINGS())
     example = Example("", 0, "in Rome", question="where")
     pieces = predictor.pieces(example, 16)  # [CLS] where [SEP] in Rome [SEP]
 

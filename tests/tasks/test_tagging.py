@@ -42,7 +42,7 @@ def documents(count):
 
 def read(path, answers=True, **settings):
     tally = Tally()
-    return list(Tagger.read(Dataset(str(path)), Tagger.SETTINGS | settings, tally, answers)), +tally.counts
+    return list(Tagger.read(Dataset(str(path)), Tagger.SETTINGS().updated(settings), tally, answers)), +tally.counts
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_transformers_gives_the_same_tags(tmp_path):
 @pytest.mark.parametrize("overlap", [0, 1, 5, 13])
 def test_windows_share_out_the_words_and_give_each_context(overlap):
     tokenizer = word_tokenizer()
-    tagger = Tagger(tiny_config(), tokenizer, {"overlap": overlap})
+    tagger = Tagger(tiny_config(), tokenizer, Tagger.SETTINGS(overlap=overlap))
     for size in range(1, 45):
         words = tuple(np.random.default_rng(size).choice([*FILLER, "Annsss", "\u200b"], size))
         pieces = tagger.pieces(Example("", 0, "", words=words), 16)
@@ -101,7 +101,7 @@ def test_windows_share_out_the_words_and_give_each_context(overlap):
 
 def test_entity_f1_by_hand():
     truth, guess = "B-A I-A O B-B B-B O O", "I-A I-A O B-B I-B O B-A"  # one of three is right
-    tagger = Tagger(tiny_config(id2label=["O", "B-A", "I-A", "B-B", "I-B"]), word_tokenizer(), {})
+    tagger = Tagger(tiny_config(id2label=["O", "B-A", "I-A", "B-B", "I-B"]), word_tokenizer(), Tagger.SETTINGS())
     scores = tagger.score([(Example("", 0, "", truth.split()), {"tags": guess.split()})] * 2)
     assert scores == pytest.approx(
         {"f1": 1 / 3, "precision": 1 / 3, "recall": 1 / 3, "accuracy": 5 / 7, "entities": 6, "examples": 2}
@@ -169,7 +169,7 @@ def test_offsets_count_a_cells_own_line_breaks(home, capsys, tmp_path):
 @pytest.mark.parametrize("names", ["o b-per i-per", "O PER-B PER-I", "o per_b per_i", "o b i", "O B-PER I-PER"])
 def test_every_spelling_of_the_tags_has_the_same_f1(names):
     outside, begin, inside = names.split()
-    tagger = Tagger(tiny_config(id2label=names.split()), word_tokenizer(), {})
+    tagger = Tagger(tiny_config(id2label=names.split()), word_tokenizer(), Tagger.SETTINGS())
     example = Example("", 0, "", [begin, inside, *[outside] * 10, begin])
 
     def f1(*tags):

@@ -16,13 +16,11 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.cli import main
 from longformer_jax.training.run.checkpoints import numbers as steps
-from tests.data.test_byte_files import zipped
+from tests.data.reading import zipped
 from tests.encoder.samples import TEXT, write_source
 from tests.needs import needs
 from tests.training.commands import Training, train, write_config
 from tests.training.runs import char_lm_config, read_metrics, results
-
-pytestmark = needs("slow")
 
 KILLS = int(os.environ.get("RANDOM_KILLS", "8"))
 STEPS = 1000
@@ -52,6 +50,7 @@ def logged(workdir):
     return log.read_bytes().count(b"\n") if log.exists() else 0
 
 
+@needs("slow")
 def test_kill_9_at_many_moments(config, unbroken, tmp_path):
     draw, saved, cut_saves = random.Random(0), 0, 0
     for kill in range(KILLS):
@@ -78,6 +77,7 @@ def test_kill_9_at_many_moments(config, unbroken, tmp_path):
     assert not [*tmp_path.rglob("*.partial"), *tmp_path.glob("checkpoints/*.*")]
 
 
+@needs("gate")
 def test_sigterm_and_ctrl_c_save_and_a_second_run_is_refused(config, unbroken, tmp_path, capsys):
     for number in (signal.SIGTERM, signal.SIGINT):
         target = max(logged(tmp_path), 20) + 10
@@ -97,6 +97,7 @@ def test_sigterm_and_ctrl_c_save_and_a_second_run_is_refused(config, unbroken, t
     assert_same_end(tmp_path, unbroken)
 
 
+@needs("gate")
 def test_a_damaged_newest_checkpoint(config, unbroken, tmp_path):
     workdir = shutil.copytree(unbroken, tmp_path / "run", ignore=shutil.ignore_patterns("model"))
     largest = max((workdir / "checkpoints" / str(STEPS)).rglob("d/*"), key=lambda path: path.stat().st_size)
@@ -122,6 +123,7 @@ def small_disk(tmp_path):
 
 
 @pytest.mark.parametrize(("free", "checkpoint_every"), [(40_000, 200), (0, 10_000)], ids=["in a save", "in the log"])
+@needs("slow")
 def test_a_full_disk(free, checkpoint_every, config, unbroken, small_disk, tmp_path):
     (launcher, disk), workdir = small_disk, small_disk[1] / "run"
     interval = f"--config.checkpoint_every={checkpoint_every}"
@@ -137,6 +139,7 @@ def test_a_full_disk(free, checkpoint_every, config, unbroken, small_disk, tmp_p
     assert_same_end(workdir, unbroken)
 
 
+@needs("gate")
 def test_a_download_that_a_kill_cut_short(tmp_path):
     contents = random.Random(0).randbytes(300_000)
     archive, requests = zipped({"enwik8": contents}), []
@@ -163,6 +166,7 @@ def test_a_download_that_a_kill_cut_short(tmp_path):
     assert (len(requests), (cache / "enwik8").stat().st_size, list(cache.glob("*.partial"))) == (2, 300_000, [])
 
 
+@needs("slow")
 def test_a_token_cache_that_a_kill_cut_short(tmp_path, monkeypatch):
     lf.convert(write_source(tmp_path / "short"), tmp_path / "long", max_length=24, window=4)
     (tmp_path / "text").write_text(TEXT * (2_000_000 // len(TEXT)), encoding="utf-8")
@@ -180,6 +184,7 @@ def test_a_token_cache_that_a_kill_cut_short(tmp_path, monkeypatch):
     assert read_metrics(tmp_path / "run")[-1]["step"] == 1
 
 
+@needs("slow")
 def test_running_out_of_memory_names_the_settings_that_help(tmp_path, capsys):
     """Dense attention here asks for more than any address space holds."""
     (tmp_path / "text").write_bytes(bytes(3_000_000))

@@ -5,15 +5,15 @@ import re
 import pytest
 
 import longformer_jax as lf
-from benchmarks.cards import card_mesh
-from benchmarks.encoder_workloads import mlm_program
-from benchmarks.hlo import launches
-from benchmarks.million_tokens import compile_step
-from benchmarks.steps import shipped_step
-from benchmarks.training_memory import fit_stage
+from benchmarks.memory.million_tokens import compile_step
+from benchmarks.memory.stages import fit_stage
+from benchmarks.tools.cards import card_mesh
+from benchmarks.tools.encoder_workloads import mlm_program
+from benchmarks.tools.hlo import launches
+from benchmarks.tools.steps import shipped_step
 from longformer_jax.training.config import split_stages
 from longformer_jax.training.step import StageProgram
-from tests.attention.test_gpu_compilation import KERNELS, kernels_in
+from tests.attention.compiling import KERNELS, kernels_in
 from tests.meshes import collectives
 from tests.needs import needs
 

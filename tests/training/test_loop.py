@@ -19,7 +19,7 @@ from longformer_jax.training.config import resolve, split_stages
 from longformer_jax.training.optimizer import learning_rate_schedule
 from longformer_jax.training.step import StageProgram
 from tests.meshes import mesh_of
-from tests.needs import needs
+from tests.needs import slow
 from tests.training.runs import Regression, char_lm_config, one_device, read_metrics, regression_config, results
 
 
@@ -186,8 +186,7 @@ def test_nothing_is_moved_unless_an_earlier_checkpoint_takes_over(error, message
     assert (saved_steps(unbroken), len(read_metrics(unbroken))) == ([5, 6, 9], 9)
 
 
-@needs("slow", but="batch")
-@pytest.mark.parametrize("during", ["batch", "evaluate"])
+@pytest.mark.parametrize("during", ["batch", slow("evaluate")])
 def test_a_signal_saves_the_step_and_cuts_an_evaluation_short(during, unbroken, tmp_path, monkeypatch):
     own, calls, before = getattr(Regression, during), [], signal.getsignal(signal.SIGTERM)
 

@@ -12,8 +12,8 @@ import safetensors.numpy
 from flax import nnx
 
 import longformer_jax as lf
-from benchmarks.cards import card_mesh
-from benchmarks.steps import shipped_step
+from benchmarks.tools.cards import card_mesh
+from benchmarks.tools.steps import shipped_step
 from longformer_jax.cli.overrides import with_overrides
 from longformer_jax.errors import UsageError
 from longformer_jax.models.pretrained import named_arrays, with_arrays, with_copies
@@ -23,16 +23,15 @@ from longformer_jax.training.run import checkpoints
 from longformer_jax.training.run.model import model_folder
 from longformer_jax.training.run.workdir import Workdir
 from longformer_jax.training.step import StageProgram
-from tests.encoder.samples import TEXT, edit_config, edit_tensors, randomized, write_source
+from tests.encoder.samples import MODERN, TEXT, edit_config, edit_tensors, randomized, write_source
 from tests.led.samples import write_bart
-from tests.needs import ROOT, needs
+from tests.needs import ROOT, needs, slow_except
 from tests.tasks.samples import COLOURS, started, task_config, text_with, tiny_config, write_lines, write_model
 from tests.training.runs import one_device, regression_config, results
 
 IDS = np.array([[2, 7, 9, 11, 6, 5, 12, 8, 13, 3]])
 LED = {"vocab_size": 20, "d_model": 24, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
 LED |= {"encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "max_encoder_position_embeddings": 16}
-MODERN = {"vocab_size": 20, "pad_token_id": 0, "hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 16}
 CHARACTERS = {"hidden_size": 16, "num_attention_heads": 2, "num_hidden_layers": 1, "intermediate_size": 8}
 # In one layer, the first token alone reaches a classifier, and it is global.
 LOCAL = tuple(f"layers.0.attention.{name}." for name in ("query", "key", "value"))
@@ -74,8 +73,7 @@ def result(output):
     return output.logits if hasattr(output, "logits") else output.last_hidden_state
 
 
-@needs("slow", but="^classifier")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "classifier"))
 def test_the_factors_act_and_learn_as_their_product_would(name, full_precision):
     adapted = adaptation(model := randomized(*MODELS[name]()), lora={"rank": 2, "alpha": 3})
     params = trained_at_random(adapted)
@@ -115,8 +113,7 @@ def assert_same_weights(ours, wanted):
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), named_arrays(ours), named_arrays(wanted))
 
 
-@needs("slow", but="^(classifier|ModernBERT)")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_except(MODELS, "classifier", "ModernBERT"))
 def test_an_adapter_opens_here_as_the_merged_model_even_after_a_move(tmp_path, name):
     wanted = write_adapter(tmp_path / "first", name, **{"targets": "value,output"} if name == "ModernBERT" else {})
     assert_same_weights(lf.load_model((tmp_path / "first").rename(tmp_path / "moved") / "adapter"), wanted)

@@ -49,6 +49,7 @@ def evaluate(capsys, model, data):
     return json.loads(capsys.readouterr().out)
 
 
+@needs("gate")
 def test_training_lowers_the_score_and_evaluate_agrees_with_the_formula(home, capsys):
     model = lf.LongformerForMaskedLM.from_pretrained(home / "run" / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(home / "run" / "model")
@@ -144,7 +145,7 @@ def test_a_mistake_is_named_and_leaves_no_run(home, tmp_path, changes, message):
 def test_training_on_short_sequences_keeps_the_sources_positions(home):
     task = MaskedLMTask(resolve(mlm_config(home, **{"stages.length": 8})))
     task.start(str(home / "short"))
-    assert task.model_config.max_length == SOURCE_LENGTH
+    assert task.starting_model.config.max_length == SOURCE_LENGTH
 
 
 def test_too_little_text_is_named(home, tmp_path):

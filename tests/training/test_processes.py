@@ -10,11 +10,11 @@ from flax import nnx
 import longformer_jax as lf
 from longformer_jax.training.run.checkpoints import numbers as steps
 from tests.needs import needs
-from tests.tasks.test_retrieval import KEYS, triples
+from tests.tasks.samples import KEYS, triples
 from tests.training.commands import PATIENCE, Training, peer_arguments, write_config
 from tests.training.runs import BestCharLM, char_lm_config, results
 
-pytestmark = [needs("slow"), pytest.mark.usefixtures("full_precision")]
+pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 def long_config(**changes):
@@ -32,6 +32,7 @@ def two_processes(config, workdir, *arguments):
         yield [stack.enter_context(Training(config, workdir, *own, *arguments, **devices)) for own in peer_arguments(2)]
 
 
+@needs("slow")
 def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_dies(tmp_path):
     workdir, config = tmp_path / "run", write_config(tmp_path, long_config(), "import tests.training.runs")
     mesh = ("--config.mesh.fsdp=2", "--config.mesh.sequence=2")
@@ -68,6 +69,7 @@ def test_a_run_passes_between_one_device_four_and_two_processes_of_which_one_die
     assert len(list((workdir / "tensorboard").iterdir())) == 6  # one for each start
 
 
+@needs("gate")
 def test_retrieval_with_lora_on_two_processes_is_that_on_one_device(tmp_path):
     """Half of a query's negatives lie on the other process, and so do half of the frozen weights."""
     config = triples(tmp_path, count=14, **{"lora.rank": 2, "stages.epochs": 2, "dtype": "float32"})
@@ -94,6 +96,7 @@ def test_retrieval_with_lora_on_two_processes_is_that_on_one_device(tmp_path):
         ("--workdir=elsewhere", "not process 0's folder"),
     ],
 )
+@needs("slow")
 def test_processes_that_differ_all_say_so(change, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     config = write_config(tmp_path, long_config(init_from="model"), "import tests.training.runs")

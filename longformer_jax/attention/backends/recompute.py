@@ -3,14 +3,14 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from longformer_jax.attention.band import by_dilation, take_heads
 from longformer_jax.attention.call import Operands, Relative, Settings, Tokens, times_validity
@@ -76,7 +76,7 @@ def _results(passes: Passes, settings: Settings, operands: Operands, tokens: Tok
     )
 
 
-def _forward(passes: Passes, settings: Settings, operands: Any, tokens: Any) -> tuple[Array, tuple[Any, ...]]:
+def _forward(passes: Passes, settings: Settings, operands: PyTree, tokens: PyTree) -> tuple[Array, tuple[PyTree, ...]]:
     # A fixed bias, such as ALiBi, needs no gradient array. None or () carries that fact as static structure.
     learned_bias = () if operands.bias is not None and operands.bias.perturbed else None
     operands, tokens = custom_vjp_primal_tree_values((operands, tokens))
@@ -84,7 +84,9 @@ def _forward(passes: Passes, settings: Settings, operands: Any, tokens: Any) -> 
     return out, (operands, tokens, out, normalizer, learned_bias)
 
 
-def _backward(passes: Passes, settings: Settings, saved: tuple[Any, ...], d_out: Any) -> tuple[Operands | None, None]:
+def _backward(
+    passes: Passes, settings: Settings, saved: tuple[PyTree, ...], d_out: PyTree
+) -> tuple[Operands | None, None]:
     if isinstance(d_out, SymbolicZero):
         return None, None
     operands, tokens, out, normalizer, learned_bias = saved

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PyTree
 
 from longformer_jax.attention import backends
 from longformer_jax.attention.band import Band
@@ -26,6 +27,7 @@ from longformer_jax.attention.selfcheck import formula, gate
 from longformer_jax.attention.selfcheck.children import REACHED_THE_DEVICE
 from longformer_jax.devices.cards import COMPILER_OPTIONS, local_device, target_device
 from longformer_jax.devices.sharding import SequenceShard, read_rows
+from longformer_jax.files import JsonDict
 
 # For each token's relative error. A card multiplies float32 as TF32, which keeps 10 bits and cuts off the rest.
 TOLERANCE = {"float32": 1e-2, "float16": 5e-3, "bfloat16": 4e-2}
@@ -48,6 +50,8 @@ EVERY_FEATURE = (
 
 _REPEATS = 3  # a race need not show the first time
 _DROPOUT_RATE = 0.1
+
+Named = dict[str, PyTree]  # a call's arrays, or their gradients
 
 
 class Call(NamedTuple):
@@ -88,7 +92,7 @@ class Call(NamedTuple):
         return Band.parse(self.window, dilation, "causal" in self.kind.features, self.heads)
 
 
-def describe_devices() -> dict[str, Any]:
+def describe_devices() -> JsonDict:
     device = jax.local_devices()[0]
     request = backends.Request(target_device(), "bfloat16", 64)
     return {
@@ -99,7 +103,7 @@ def describe_devices() -> dict[str, Any]:
     }
 
 
-def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> dict[str, Any]:
+def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> JsonDict:
     """Compares outputs and gradients with the formula. A run on the device that takes `seconds` ends the process."""
     worst = 0.0
     for kind in kinds:
@@ -124,7 +128,7 @@ def every_feature(name: str) -> list[CallKind]:
     ]
 
 
-def try_backend(name: str, seconds: float | None = None) -> dict[str, Any]:
+def try_backend(name: str, seconds: float | None = None) -> JsonDict:
     """If it is right, both passes are timed."""
     result, kind = (
         try_calls(every_feature(name), seconds),
@@ -161,7 +165,7 @@ def _native(dtype: str) -> str:
     return target_device().usual_dtype if dtype == "bfloat16" else dtype
 
 
-def _expected(call: Call, arrays: dict[str, Any], tokens: dict[str, Any], row: int, head: int) -> dict[str, Any]:
+def _expected(call: Call, arrays: Named, tokens: Named, row: int, head: int) -> Named:
     own = {name: _of_head(call, name, x, head) for name, x in arrays.items()}
     own = {name: (x if name in Relative._fields else x[row]).astype(np.float32) for name, x in own.items()}
     segments = np.zeros(call.length, int)
@@ -217,9 +221,9 @@ def _time_limit(seconds: float | None) -> Iterator[None]:
         faulthandler.cancel_dump_traceback_later()
 
 
-def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
+def _inputs(call: Call) -> tuple[Named, Named]:
     random, features, head_dim = np.random.default_rng(0), call.kind.features, call.kind.head_dim
-    shapes: dict[str, Any] = dict.fromkeys(
+    shapes: dict[str, tuple[int, ...]] = dict.fromkeys(
         ("query", "key", "value", "d_out"), (call.batch, call.length, call.heads, head_dim)
     )
     shapes |= dict.fromkeys(("key", "value"), (call.batch, call.length, call.heads // call.group, head_dim))
@@ -236,7 +240,7 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     for name in ("query", "key", "value", "d_out"):
         arrays[name][[row for row in range(call.batch) if row not in call.sound_rows]] = np.nan
 
-    tokens: dict[str, Any] = {}
+    tokens: Named = {}
     positions, rows = np.arange(call.length), np.arange(call.batch)[:, None]
     if "padding" in features:
         tokens["attention_mask"] = positions < call.length - 1 - rows * (call.length // 20)
@@ -253,17 +257,17 @@ def _inputs(call: Call) -> tuple[dict[str, Any], dict[str, Any]]:
     return arrays, tokens
 
 
-def _program(call: Call) -> Callable[..., dict[str, Any]]:
+def _program(call: Call) -> Callable[..., Named]:
     """From the arrays and the tokens' description, the output and the gradients."""
-    options: dict[str, Any] = {
+    options: JsonDict = {
         "scale": call.kind.head_dim**-0.5,
         "dropout_rate": _DROPOUT_RATE if "dropout" in call.kind.features else 0.0,
         "global_rows": "global_keys" not in call.kind.features,
         "implementation": call.kind.backend,
     }
 
-    def run(arrays: dict[str, Any], tokens: dict[str, Any]) -> dict[str, Any]:
-        def op(x: dict[str, Any]) -> jax.Array:
+    def run(arrays: Named, tokens: Named) -> Named:
+        def op(x: Named) -> jax.Array:
             relative = Relative(x["distances"], x["shift"]) if "distances" in x else None
             start, bias = call.query_start, x["bias"][:, :, call.query_start :] if "bias" in x else None
             operands = Operands(x["query"][:, start:], x["key"], x["value"], bias, relative)
@@ -276,14 +280,14 @@ def _program(call: Call) -> Callable[..., dict[str, Any]]:
         out, pullback = jax.vjp(op, inputs)
         return {"output": out} | pullback(arrays["d_out"])[0]
 
-    def in_halves(*arguments: dict[str, Any]) -> dict[str, Any]:
+    def in_halves(*arguments: Named) -> Named:
         results = jax.vmap(run)(*jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), arguments))
         return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), results)
 
     return in_halves if "vmapped" in call.kind.features else run
 
 
-def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Callable[[], dict[str, Any]]:
+def _compiled(call: Call, arrays: Named, tokens: Named) -> Callable[[], Named]:
     if "poisoned" in call.kind.features:  # the allocator then puts the arrays into what this leaves behind
         jnp.full(8 * arrays["query"].size, jnp.nan).block_until_ready().delete()
     arguments = jax.device_put((arrays, tokens))
@@ -293,7 +297,7 @@ def _compiled(call: Call, arrays: dict[str, Any], tokens: dict[str, Any]) -> Cal
     return lambda: compiled(*arguments)
 
 
-def _projected_rows(call: Call, operands: Operands, tokens: dict[str, Any]) -> jax.Array | None:
+def _projected_rows(call: Call, operands: Operands, tokens: Named) -> jax.Array | None:
     """From the band's own projections, so that the formula holds as it is."""
     arrays = TokenArrays._make([*(tokens.get(name) for name in TokenArrays._fields[:-1]), jnp.int32(0)])
     described: Any = describe_tokens(SequenceShard(call.length), call.batch, arrays)
@@ -304,7 +308,7 @@ def _projected_rows(call: Call, operands: Operands, tokens: dict[str, Any]) -> j
     return attend_rows_in_kernel(settings, rows, operands.key, operands.value, described, call.kind.backend)
 
 
-def _answer(seconds: str, *names: str) -> dict[str, Any]:
+def _answer(seconds: str, *names: str) -> JsonDict:
     with _time_limit(float(seconds)):
         if kind := os.environ.get("LONGFORMER_JAX_TRIAL_DEVICE"):
             jax.config.update("jax_default_device", local_device(kind))

@@ -4,15 +4,18 @@ import csv
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from longformer_jax.data.readers import files as text_files
 from longformer_jax.data.readers.columns import Columns, find_columns, has_columns, plain, require_columns
 from longformer_jax.data.readers.files import BOM, read_lines
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, first_line, option
+from longformer_jax.files import JsonDict
 
-Records = Iterator[tuple[str, Sequence[str], Sequence[Any]]]  # each with its place, its columns' names and its values
+Records = Iterator[
+    tuple[str, Sequence[str], Sequence[object]]
+]  # each with its place, its columns' names and its values
 
 SEMICOLONS = "CSV with semicolons"
 _ONE_COLUMN = "\x1f"  # a delimiter that no text has
@@ -122,7 +125,7 @@ def _find_header(lines: list[_Line], path: Path, data: Dataset, required: Column
     def is_wordy(line: _Line) -> bool:
         return any(len(cell.split()) > 3 for cell in line.cells)
 
-    def likelihood(line: _Line) -> tuple[Any, ...]:
+    def likelihood(line: _Line) -> tuple[int, ...]:
         named = sum(bool(find_columns(role, names, line.cells)) for role, names in required.items())
         heads_a_table = len(line.cells) > 1 and not (line.spaced or is_wordy(line))
         return named, _known(line, required), heads_a_table, -line.number, len(line.cells)
@@ -227,7 +230,7 @@ def _split_rows(path: Path, data: Dataset, header: _Line, quoting: bool) -> Iter
                 raise _MalformedError(f"{too_long} Is a quotation mark left open?")
             yield line
 
-    dialect: dict[str, Any] = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
+    dialect: JsonDict = {"delimiter": header.delimiter, "skipinitialspace": header.spaced}
     reader = csv.reader(lines(), quotechar='"' if quoting else None, strict=True, **dialect)
     while True:
         usual_limit = csv.field_size_limit(2 * text_files.LONGEST_RECORD)  # the setting is the whole process's
@@ -259,5 +262,5 @@ def _filled(cells: list[str]) -> list[str]:
     return cells[: next((at for at in range(len(cells), 0, -1) if cells[at - 1].strip()), 0)]
 
 
-def _cell_text(value: Any) -> str:
+def _cell_text(value: object) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)

@@ -11,15 +11,16 @@ from longformer_jax.data.readers.files import NoDocumentError, read_text
 from longformer_jax.data.readers.locations import Dataset, table_kind
 from longformer_jax.data.readers.tables import Row, from_each, is_mostly_prose, read_rows
 from longformer_jax.errors import UsageError, option
+from longformer_jax.settings import setting
 
 Blocks = Iterator[str | None]  # a document's text in any number of blocks, then None
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus(Dataset):
-    text_column: str = "text"
-    document_separator: str | None = None
-    split_special_tokens: bool = False
+    text_column: str = setting("text", "A column's name, or its number from 1.", 1)
+    document_separator: str | None = setting(None, "Splits a text file. It may be spelled with a backslash.", 1)
+    split_special_tokens: bool | None = setting(None, "Whether a special token that you added is read as text.")
 
     def read(self) -> Blocks:
         files, tally = self.files(), Tally()

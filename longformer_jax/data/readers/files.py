@@ -16,12 +16,11 @@ import chardet
 import fsspec
 import numpy as np
 
+from longformer_jax.data.readers.locations import ARCHIVES, COMPRESSIONS
 from longformer_jax.errors import UsageError, option
 
 logger = logging.getLogger(__name__)
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
-ARCHIVES = (".tar", ".tgz", ".7z", ".rar", ".zst")
 BOM = "\N{BYTE ORDER MARK}"
 LONGEST_RECORD = 50_000_000  # characters in a row of a table; a long novel has 3 million
 

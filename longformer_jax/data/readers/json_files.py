@@ -1,4 +1,4 @@
-"""Streams the records in a JSON file: one on each line, in a list, as pandas writes them, or nested as SQuAD's are."""
+"""Reads the records in a JSON file: one on each line, in a list, as pandas writes them, or nested as SQuAD's are."""
 
 import itertools
 import json
@@ -15,135 +15,93 @@ from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 
 _VISIBLE = re.compile(rf"[^\s{text_files.BOM}]")
+_DECODER = json.JSONDecoder()
 _WRAPPERS = ("data", "texts", "documents", "docs", "rows", "records", "items", "examples", "inputs")
-_LONGEST_TOKEN = 32  # near the end of what has been read, a number or a word may only seem whole or wrong
-
-
-class _Parser:
-    """`json`'s own, on a moving buffer. ijson would refuse NaN and the largest ids."""
-
-    def __init__(self, path: Path, encoding: str | None) -> None:
-        self._path, self._blocks, self._decode = (
-            path,
-            text_files.read_text(path, encoding),
-            json.JSONDecoder().raw_decode,
-        )
-        self._text, self._at, self.line = "", 0, 1
-
-    def peek(self) -> str:
-        """The next visible character, or "" at the end."""
-        while not (match := _VISIBLE.search(self._text, self._at)) and self._read_more():
-            pass
-        self._advance(match.start() if match else len(self._text))
-        return match[0] if match else ""
-
-    def value(self, lazily: bool = True) -> Any:
-        """A list that is too long to hold comes as an iterator, and ends the object that it is in."""
-        start, line = self.peek(), self.line
-        while True:
-            try:
-                (value, end), problem = self._decode(self._text, self._at), ""
-            except json.JSONDecodeError as error:
-                end, problem = len(self._text) if error.msg.startswith("Unterminated") else error.pos, error.msg
-            except (ValueError, RecursionError):
-                raise self._invalid("It is nested too deeply, or a number is too long") from None
-            if end - self._at > text_files.LONGEST_RECORD:
-                break
-            if end + _LONGEST_TOKEN < len(self._text) or not self._read_more():
-                self._advance(end)
-                if problem:
-                    raise self._invalid(problem, line if end == len(self._text) or line + 1 == self.line else None)
-                return value
-        too_long = UsageError(f"{text_files.too_long(f'The record at line {line} of {self._path}')} Split it.")
-        if start == "[":
-            return self.items() if lazily else list(self.items())
-        if start != "{":
-            raise too_long
-
-        def rest() -> Iterator[Any]:
-            if any(isinstance(self.value(lazily=False), list) for _ in keys):
-                raise too_long
-            yield from ()
-
-        fields, keys = {}, self._members("}")
-        for key in keys:
-            fields[key] = self.value(lazily and self.peek() == "[")
-            if isinstance(fields[key], Iterator):
-                return {key: itertools.chain(fields.pop(key), rest())} | fields
-        return fields
-
-    def items(self) -> Iterator[Any]:
-        return (self.value() for _ in self._members("]"))
-
-    def _members(self, closing: str) -> Iterator[Any]:
-        """Each key, with the parser at its value."""
-        self._take("[{")
-        mark = self._take(closing) if self.peek() == closing else ","
-        while mark == ",":
-            yield (self.value(), self._take(":"))[0] if closing == "}" else None
-            mark = self._take(f",{closing}")
-
-    def _take(self, marks: str) -> str:
-        if not (mark := self.peek()) or mark not in marks:
-            raise self._invalid(f"Expecting {' or '.join(marks)}")
-        self._at += 1
-        return mark
-
-    def _advance(self, end: int) -> None:
-        self.line, self._at = self.line + self._text.count("\n", self._at, end), end
-
-    def _read_more(self) -> bool:
-        """Doubles what is held, so that a long value is parsed only a few times."""
-        parts, size = [self._text[self._at :]], 0
-        while size <= len(parts[0]) and (block := next(self._blocks, None)) is not None:
-            parts.append(block)
-            size += len(block)
-        if len(parts) > 1:
-            self._text, self._at = "".join(parts), 0
-        return len(parts) > 1
-
-    def _invalid(self, problem: str, line: int | None = None) -> UsageError:
-        return UsageError(f"Line {line or self.line} of {self._path} is not valid JSON ({problem}). Repair it.")
+_LONGEST_VALUE = 10**9  # characters. A file that is one value is held whole, in several times that memory.
 
 
 def read_json_file(path: Path, data: Dataset, required: Columns) -> tuple[str, Records]:
     def records() -> Records:
-        parser, is_first = _Parser(path, data.encoding), True
-        while start := parser.peek():
-            place, value = f"Line {parser.line} of {path}", parser.items() if start == "[" else parser.value()
-            if isinstance(value, dict) and is_first and (_has_iterator(value) or not parser.peek()):
+        top = list(itertools.islice(values := _values(path, data.encoding), 2))
+        for line, value in itertools.chain(top, values):
+            if isinstance(value, dict) and len(top) == 1:
                 value = _unwrapped(value, path, data.subset, required)
-            if isinstance(value, list | Iterator):
+            if isinstance(value, list):
                 for number, item in enumerate(value, 1):
                     yield from _flattened(item, f"Record {number} of {path}", required, {})
             elif value != {}:
-                yield from _flattened(value, place, required, {})
-            is_first = False
+                yield from _flattened(value, f"Line {line} of {path}", required, {})
 
     return "JSON", records()
 
 
-def _unwrapped(whole: JsonDict, path: Path, key: str | None, required: Columns) -> Any:
+def _values(path: Path, encoding: str | None) -> Iterator[tuple[int, object]]:
+    """Each with its line. They are streamed if the first has a line to itself. pyarrow would round the largest ids."""
+
+    def too_long(number: int) -> UsageError:
+        return UsageError(f"{text_files.too_long(f'The record at line {number} of {path}')} Split it.")
+
+    lines = enumerate(text_files.read_text(path, encoding, most=text_files.LONGEST_RECORD + 1), 1)
+    number, first = next(((n, line) for n, line in lines if _VISIBLE.search(line)), (1, ""))
+    try:
+        values = list(_decoded(first, number, path))
+    except UsageError:
+        if len(first) > text_files.LONGEST_RECORD and ".json" not in map(str.lower, path.suffixes):
+            raise too_long(number) from None
+        parts, size = [first], len(first)
+        for _, part in lines:
+            parts.append(part)
+            if (size := size + len(part)) > _LONGEST_VALUE:
+                raise UsageError(
+                    f"{path} has over {_LONGEST_VALUE:,} characters, and no whole record on line {number}. "
+                    "Save it as JSON Lines."
+                ) from None
+        values = list(_decoded("".join(parts), number, path))
+    yield from values
+    for number, line in lines:
+        if len(line) > text_files.LONGEST_RECORD:
+            raise too_long(number)
+        yield from _decoded(line, number, path)
+
+
+def _decoded(text: str, line: int, path: Path) -> Iterator[tuple[int, object]]:
+    first, start, end = line, 0, 0
+    while visible := _VISIBLE.search(text, end):
+        line, start = line + text.count("\n", start, visible.start()), visible.start()
+        try:
+            value, end = _DECODER.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            at = first + text.count("\n", 0, error.pos)  # a record that is cut off shows only on the next line
+            problem = f"Line {line if at == line + 1 else at} of {path} is not valid JSON ({error.msg})"
+            raise UsageError(f"{problem}. Repair it.") from None
+        except (ValueError, RecursionError):
+            raise UsageError(
+                f"Line {line} of {path} is nested too deeply, or has too long a number. Repair it."
+            ) from None
+        yield line, value
+
+
+def _unwrapped(whole: JsonDict, path: Path, key: str | None, required: Columns) -> object:
     """The records in a file that is one object, or the object if it is itself a record."""
     values = list(whole.values())
     if key in whole:
         return _unwrapped(whole[key], path, None, required) if isinstance(whole[key], dict) else whole[key]
     if {"columns", "data"} <= whole.keys() <= {"columns", "data", "index"}:  # pandas' orient="split"
-        return (dict(zip(whole["columns"], row, strict=False)) for row in whole["data"])
+        return [dict(zip(whole["columns"], row, strict=False)) for row in whole["data"]]
     if not has_columns(required, list(whole)):
         if values and all(isinstance(x, dict) and has_columns(required, list(x)) for x in values):  # keyed by id
             if whole.keys() & {"train", "test", "dev", "validation", "data"}:
                 raise UsageError(f"{path} has records under {list(whole)[:9]}. Set {option('subset')} to one of them.")
             return [x if name == str(n) else {"id": name} | x for n, (name, x) in enumerate(whole.items())]
-        lists = [name for name, x in whole.items() if isinstance(x, Iterator) or (isinstance(x, list) and x)]
-        tables = [name for name in lists if isinstance(whole[name], Iterator) or isinstance(whole[name][0], dict)]
+        lists = [name for name, x in whole.items() if isinstance(x, list) and x]
+        tables = [name for name in lists if isinstance(whole[name][0], dict)]
         if _nested_key(whole, required) or not (tables or (len(lists) == len(required) == 1 and lists[0] in _WRAPPERS)):
             return whole
         if len(tables) > 1:
             raise UsageError(f"{path} has records under {tables}. Set {option('subset')} to one of them.")
         return whole[(tables or lists)[0]]
     if all(isinstance(x, dict) and x.keys() == values[0].keys() for x in values):  # pandas' default
-        return ({name: column[row] for name, column in whole.items()} for row in values[0])
+        return [{name: column[row] for name, column in whole.items()} for row in values[0]]
     if all(isinstance(x, list) and len(x) == len(values[0]) for x in values) and ".json" in map(
         str.lower, path.suffixes
     ):
@@ -153,12 +111,8 @@ def _unwrapped(whole: JsonDict, path: Path, key: str | None, required: Columns) 
             raise UsageError(
                 f"{path} may hold many texts, or one in parts. For many, set {option('subset')} to {min(whole)}."
             )
-        return (dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True))
+        return [dict(zip(whole, row, strict=True)) for row in zip(*values, strict=True)]
     return whole
-
-
-def _has_iterator(record: JsonDict) -> bool:
-    return any(isinstance(value, Iterator) for value in record.values())
 
 
 def _nested_key(record: JsonDict, required: Columns) -> str | None:
@@ -167,10 +121,10 @@ def _nested_key(record: JsonDict, required: Columns) -> str | None:
         return None
     inner, is_whole = record.get("paragraphs"), has_columns(required, list(record))
     has_questions = isinstance(inner, list) and all(isinstance(x, dict) and "qas" in x for x in inner[:1])
-    if isinstance(inner, Iterator) or (has_questions and (inner or not is_whole)):
+    if has_questions and (inner or not is_whole):
         return "paragraphs"
     keys = ("qas",) if is_whole or "question" not in required else ("qas", "questions")
-    return next((key for key in keys if isinstance(record.get(key), list | Iterator)), None)
+    return next((key for key in keys if isinstance(record.get(key), list)), None)
 
 
 def _flattened(record: Any, place: str, required: Columns, inherited: JsonDict) -> Records:
@@ -181,8 +135,6 @@ def _flattened(record: Any, place: str, required: Columns, inherited: JsonDict) 
         raise text_files.NoDocumentError(f"{place} is not a JSON object. Give each record named fields.")
     record = inherited | record | ({"answers": []} if record.get("is_impossible") is True else {})
     if (key := _nested_key(record, required)) is None:
-        if _has_iterator(record):
-            raise UsageError(f"{text_files.too_long(place)} Split it.")
         yield place, list(record), list(record.values())
         return
     children, shared = record[key], {name: x for name, x in record.items() if name not in (key, "id", "_id")}

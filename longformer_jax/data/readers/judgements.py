@@ -3,9 +3,9 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
 from longformer_jax.data.labels import decimal_in
@@ -14,8 +14,9 @@ from longformer_jax.data.readers.files import read_lines
 from longformer_jax.data.readers.locations import Dataset, table_kind
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.errors import UsageError, option
+from longformer_jax.files import Json
 
-Settings = Mapping[str, Any]  # where `ROLE_column` may name a column
+Settings = Json  # where `ROLE_column` may name a column
 
 TABLE_COLUMNS = {
     "query": ("query", "question", "anchor"),
@@ -116,14 +117,14 @@ def _with_ids(data: Dataset, names: tuple[str, ...], settings: Settings, tally: 
         raise UsageError(f"{data.path} holds no {what}: it has no row from line 1 on. Check the path.")
 
 
-def _id(value: Any, place: str, role: str) -> str:
+def _id(value: object, place: str, role: str) -> str:
     value = value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
     if not (text := text_in(value, place, role).strip()):
         raise UsageError(f"{place} has no {role}. Give it one, or take the row out.")
     return text
 
 
-def _grade(value: Any, place: str) -> float:
+def _grade(value: object, place: str) -> float:
     text = str(value).strip().lower()
     if (grade := decimal_in({"true": "1", "false": "0"}.get(text, text))) is None:
         raise UsageError(f"{place} has the score {value!r:.40}. Give a number: above 0 if the document is relevant.")

@@ -4,27 +4,28 @@ import dataclasses
 import mimetypes
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import Literal, Self
 
-from longformer_jax.data.readers.files import ARCHIVES, COMPRESSIONS
-from longformer_jax.errors import UsageError, one_of, option, whole_number
-from longformer_jax.files import could_be_on_hub
+from longformer_jax.errors import UsageError
+from longformer_jax.files import Json, could_be_on_hub
+from longformer_jax.settings import Checked, setting
 
+COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz", ".zip": "zip"}
+ARCHIVES = (".tar", ".tgz", ".7z", ".rar", ".zst")
 TABLE_KINDS = {
     **dict.fromkeys((".csv", ".tsv"), "delimited"),
     **dict.fromkeys((".jsonl", ".jsonlines", ".ndjson", ".json"), "json"),
     **dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "spreadsheet"),
     ".parquet": "parquet",
 }
-FORMATS = ("table", "text", "conll")
 # Read as text, these would train on their markup or their packing.
 _REFUSED = (".arrow", ".pdf", ".doc", ".docx", ".pptx", ".odt", ".epub", ".zip", *ARCHIVES)
 
 
 @dataclasses.dataclass(frozen=True)
-class Dataset:
+class Dataset(Checked):
     """Where data is, and the options that settle how to read it.
 
     What `is_verified` belongs to a resumed run, whose fingerprint tells whether it is read as before. A doubt about it
@@ -32,32 +33,20 @@ class Dataset:
     """
 
     path: str
-    encoding: str | None = None
-    subset: str | None = None
+    encoding: str | None = setting(None, "Of the files; by default UTF-8, or what a file shows.", 1)
+    subset: str | None = setting(
+        None, "Of a hub dataset; or a workbook's sheet, or the key of a JSON file's records.", 1
+    )
     split: str = "train"
-    format: str | None = None
-    header_line: int | None = None
-    quoting: bool | None = None
+    format: Literal["table", "text", "conll"] | None = setting(None, "Where a file's suffix does not tell.")
+    header_line: int | None = setting(None, "Of a table, from 1. 0 is no header.", 0)
+    quoting: Literal[True, False] | None = setting(None, "Whether a cell may be in quotation marks.")
     is_verified: bool = False
 
-    def __post_init__(self) -> None:
-        for name, value in dataclasses.asdict(self).items():
-            is_text = name not in ("header_line", "quoting", "is_verified", "split_special_tokens")
-            if is_text and value is not None and not (isinstance(value, str) and value):
-                raise UsageError(f"{option(name)} must be a piece of text, not {value!r}.")
-        one_of(option("format"), self.format, (None, *FORMATS))
-        one_of(option("quoting"), self.quoting, (None, True, False))
-        if self.header_line is not None:
-            whole_number(option("header_line"), self.header_line, 0)
-
     @classmethod
-    def with_options(cls, options: Mapping[str, Any], path: str, split: str, is_verified: bool = False) -> Self:
+    def with_options(cls, options: Json, path: str, split: str, is_verified: bool = False) -> Self:
         """`options` may hold other things too, and None keeps a default."""
-        given: dict[str, Any] = {
-            x.name: options[x.name] for x in dataclasses.fields(cls) if options.get(x.name) is not None
-        }
-        given |= {"path": path, "split": split, "is_verified": is_verified}
-        return cls(**given)
+        return cls(path).updated({**options, "path": path, "split": split, "is_verified": is_verified})
 
     def files(self) -> list[Path]:
         """Empty for a hub dataset."""
@@ -75,10 +64,9 @@ class Dataset:
         return os.fsencode(name).decode(errors="backslashreplace")
 
 
-READING_OPTIONS = ("encoding", "subset", "format", "header_line", "quoting")
-
-
 def find_files(name: str) -> list[Path]:
+    if not name:
+        raise UsageError("The data's path is empty. Give a file, a folder or the name of a dataset on the hub.")
     path = Path(name).expanduser()
     if path.is_file():
         return [path]

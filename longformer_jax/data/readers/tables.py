@@ -6,7 +6,7 @@ import itertools
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from longformer_jax.data.examples import Tally
 from longformer_jax.data.readers import files as text_files
@@ -16,7 +16,7 @@ from longformer_jax.data.readers.files import NoDocumentError
 from longformer_jax.data.readers.json_files import read_json_file
 from longformer_jax.data.readers.locations import Dataset, table_kind
 from longformer_jax.errors import UsageError, first_line, option
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 
 Item = TypeVar("Item")
 
@@ -100,7 +100,7 @@ def select(
         )
 
 
-def numbered(records: Iterable[Mapping[str, Any]], unit: str, suffix: str = "", start: int = 1) -> Records:
+def numbered(records: Iterable[Json], unit: str, suffix: str = "", start: int = 1) -> Records:
     return ((f"{unit} {n}{suffix}", list(map(str, x)), list(x.values())) for n, x in enumerate(records, start))
 
 
@@ -191,7 +191,9 @@ def _parquet_rows(path: Path) -> Iterator[JsonDict]:
                 table = parquet.ParquetFile(file)
                 rows = (row for batch in table.iter_batches(_PARQUET_ROWS) for row in batch.to_pylist())
                 is_of_datasets = b"huggingface" in (table.schema_arrow.metadata or {})
-                yield from _with_names(rows, is_of_datasets and datasets.Features.from_arrow_schema(table.schema_arrow))
+                yield from _with_names(
+                    rows, datasets.Features.from_arrow_schema(table.schema_arrow) if is_of_datasets else None
+                )
         except (ArrowException, OSError) as error:
             raise UsageError(f"{path} cannot be read ({first_line(error)}). Fetch it again.") from None
 
@@ -209,7 +211,7 @@ def _hub_rows(data: Dataset) -> Iterator[JsonDict]:
         ) from None
 
 
-def _with_names(records: Iterable[JsonDict], features: Any) -> Iterator[JsonDict]:
+def _with_names(records: Iterable[JsonDict], features: Json | None) -> Iterator[JsonDict]:
     """A dataset stores a class as a number, and -1 where it is unknown."""
     features = {column: getattr(kind, "feature", kind) for column, kind in (features or {}).items()}
     classes = {column: dict(enumerate(kind.names)) for column, kind in features.items() if hasattr(kind, "names")}

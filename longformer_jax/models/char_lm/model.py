@@ -14,14 +14,13 @@ from longformer_jax.attention import checks
 from longformer_jax.attention.band import Band
 from longformer_jax.devices.sharding import by_token, gathered
 from longformer_jax.errors import UsageError
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers import inputs
 from longformer_jax.layers.config import BandedConfig
 from longformer_jax.layers.dense import DType, Linear, look_up, vocabulary_logits
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.self_attention import Context, LayerCache, SelfAttention, call_layer
 from longformer_jax.models.pretrained import Pretrained
-from longformer_jax.weights.folder import Json
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -106,6 +105,7 @@ class CharLM(Pretrained):
         dtype: The dtype of matmuls; float32 by default. Weights, the residual stream and logits stay float32.
         implementation: The attention back end, as in `banded_attention`.
         remat: Recompute each layer in the backward pass instead of keeping its activations.
+        residual_dtype: Only float32.
 
     Example:
         >>> import longformer_jax as lf, numpy as np
@@ -128,7 +128,10 @@ class CharLM(Pretrained):
         dtype: DType = None,
         implementation: str | None = None,
         remat: bool = False,
+        residual_dtype: DType = None,
     ) -> None:
+        if jnp.dtype(residual_dtype or "float32") != jnp.float32:
+            raise UsageError("The character LM keeps its hidden states in float32. Leave out residual_dtype.")
         dtype = inputs.compute_dtype(dtype, implementation)
         self.config, self.dtype, self.remat = config, dtype, remat
         normal = nnx.initializers.normal(config.initializer_range)

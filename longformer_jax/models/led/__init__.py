@@ -8,6 +8,6 @@ FAMILY = Family(
     name="LED",
     classes={"generation": LEDForConditionalGeneration},
     model_types=("led",),
-    lengthener=BartLengthener,
+    lengthener=BartLengthener(),
     refused_heads=("Classification", "QuestionAnswering"),
 )

@@ -1,28 +1,14 @@
-"""LED's config and its generation settings, and how they read and write transformers' files."""
+"""LED's config, and how it reads and writes transformers' files."""
 
 import dataclasses
-import json
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
-from longformer_jax.errors import UsageError, one_of, real_number, suggestion, whole_number
-from longformer_jax.files import JsonDict
-from longformer_jax.layers.config import FORMAT_VERSION, ModelConfig, from_fields, refused_by_transformers
+from longformer_jax.errors import UsageError, real_number, whole_number
+from longformer_jax.files import Json, JsonDict
+from longformer_jax.layers.config import FORMAT_VERSION, ModelConfig, PerLayer, from_fields, refused_by_transformers
 from longformer_jax.models.longformer.config import POOLING_FIELDS, LongformerConfig, PoolingFields
-from longformer_jax.weights.folder import Json
-
-_USUAL_LENGTH = 21
-# Settings of transformers that would change its output, with the values at which they do nothing.
-_ONLY_IN_SAMPLING = {"min_p": 0, "top_h": None, "typical_p": 1, "epsilon_cutoff": 0, "eta_cutoff": 0}
-_NOT_FOLLOWED = {
-    **dict.fromkeys(("sequence_bias", "exponential_decay_length_penalty", "force_words_ids", "constraints")),
-    **dict.fromkeys(("stop_strings", "forced_decoder_ids", "max_time", "watermarking_config", "dola_layers")),
-    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha"), 0),
-    **dict.fromkeys(("encoder_repetition_penalty", "num_beam_groups", "guidance_scale"), 1),
-    **dict.fromkeys(("renormalize_logits", "token_healing"), False),
-    **_ONLY_IN_SAMPLING,
-}
-
+from longformer_jax.weights.generation import TOKEN_IDS, GenerationSettings
 
 # What a key that a config.json leaves out means to transformers, where that is not our default.
 _TRANSFORMERS_DEFAULTS = {"d_model": 1024, "attention_window": 512} | {
@@ -30,125 +16,6 @@ _TRANSFORMERS_DEFAULTS = {"d_model": 1024, "attention_window": 512} | {
     for side in ("encoder", "decoder")
     for name, size in (("layers", 12), ("attention_heads", 16), ("ffn_dim", 4096))
 }
-_TOKEN_IDS = ("pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id")
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class GenerationSettings:
-    """The lengths count the start token. `kept` has a checkpoint's other settings, each as JSON."""
-
-    max_length: int | None = None
-    min_length: int = 0
-    num_beams: int = 1
-    length_penalty: float = 1.0
-    early_stopping: bool | str = False
-    no_repeat_ngram_size: int = 0
-    repetition_penalty: float = 1.0
-    forced_bos_token_id: int | None = None
-    forced_eos_token_id: int | None = None
-    do_sample: bool = False
-    temperature: float = 1.0
-    top_k: int = 50
-    top_p: float = 1.0
-    bad_words_ids: Any = ()
-    suppress_tokens: Any = ()
-    begin_suppress_tokens: Any = ()
-    kept: tuple[tuple[str, str], ...] = ()
-
-    def __post_init__(self) -> None:
-        least = {"max_length": 2, "min_length": 0, "num_beams": 1, "no_repeat_ngram_size": 0, "top_k": 0}
-        for name, minimum in (least | {"forced_bos_token_id": 0, "forced_eos_token_id": 0}).items():
-            if getattr(self, name) is not None or getattr(type(self), name) is not None:
-                object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum))
-        for name, lowest in (
-            ("length_penalty", -100),
-            ("repetition_penalty", 1e-6),
-            ("temperature", 1e-6),
-            ("top_p", 0),
-        ):
-            object.__setattr__(self, name, real_number(name, getattr(self, name), lowest))
-        one_of("early_stopping", self.early_stopping, (True, False, "never"))
-        one_of("do_sample", self.do_sample, (True, False))
-        for name in ("suppress_tokens", "begin_suppress_tokens"):
-            object.__setattr__(self, name, _ids(name, getattr(self, name)))
-        words = self.bad_words_ids or ()
-        words = tuple(_ids("Each of bad_words_ids", x) for x in (words if isinstance(words, list | tuple) else [words]))
-        object.__setattr__(self, "bad_words_ids", tuple(filter(None, words)))
-
-    @property
-    def others(self) -> JsonDict:
-        return {name: json.loads(value) for name, value in self.kept}
-
-    def not_followed(self) -> list[str]:
-        """Those of the others that would change transformers' output, and our own whose values we cannot use."""
-        return [
-            name
-            for name, value in self.others.items()
-            if name in GENERATION_KEYS or value != _NOT_FOLLOWED.get(name, value)
-            if self.do_sample or name not in (*_ONLY_IN_SAMPLING, "temperature", "top_k", "top_p")
-        ]
-
-    @property
-    def length(self) -> int:
-        return self.max_length or _USUAL_LENGTH
-
-    @classmethod
-    def from_dict(cls, stored: Json) -> Self:
-        """From generation_config.json, or from an older config.json. It opens whatever transformers opens."""
-        given = {name: x for name, x in stored.items() if x not in (None, [], _NOT_FOLLOWED.get(name))}
-        kept = [
-            name
-            for name in given.keys() - {*GENERATION_KEYS, *_TOKEN_IDS, "transformers_version", "_from_model_config"}
-            if "model_type" not in stored or name in (*_NOT_FOLLOWED, "num_return_sequences", "diversity_penalty")
-        ]
-        settings = cls()
-        for name in (name for name in GENERATION_KEYS if name in given):
-            value = given[name]
-            if name.startswith("forced_") and isinstance(value, list) and len(value) == 1:
-                (value,) = value
-            change = {name: int(value) if isinstance(value, float) and value.is_integer() else value}
-            if name == "temperature" and value == 0:  # as other programs say "do not sample"
-                change = {"do_sample": False}
-            elif name == "top_k" and value == -1:
-                change = {"top_k": 0}
-            try:
-                settings = settings.changed(change)
-            except (UsageError, TypeError):
-                kept.append(name)
-        return dataclasses.replace(settings, kept=tuple((name, json.dumps(given[name])) for name in sorted(kept)))
-
-    def to_dict(self) -> JsonDict:
-        """What differs from the defaults: transformers warns of a setting that the others make idle."""
-        own = {name: x for name, x in dataclasses.asdict(self).items() if x != getattr(type(self), name)}
-        return json.loads(json.dumps({name: x for name, x in own.items() if name != "kept"})) | self.others
-
-    def changed(self, changes: Mapping[str, Any], prefix: int = 1) -> Self:
-        """New tokens are counted after a `prefix` of that length."""
-        kept = tuple(pair for pair in self.kept if pair[0] not in changes)
-        changes = {
-            name: x
-            for name, x in changes.items()
-            if x is not None or name in GENERATION_KEYS or name not in self.others
-        }
-        for name in changes.keys() - GENERATION_KEYS:
-            raise UsageError(f"There is no generation setting {name}. {suggestion(name, GENERATION_KEYS)}")
-        for end in ("min", "max"):
-            if (count := changes.pop(f"{end}_new_tokens", None)) is not None:
-                changes[f"{end}_length"] = whole_number(f"{end}_new_tokens", count, int(end == "max")) + prefix
-        return dataclasses.replace(self, **changes, kept=kept)
-
-
-def _ids(name: str, given: Any) -> tuple[int, ...]:
-    if not isinstance(given, list | tuple | None):
-        raise UsageError(f"{name} must be a list of token ids, not {given!r}.")
-    return tuple(whole_number(name, id, 0) for id in given or ())
-
-
-GENERATION_KEYS = (
-    *(field.name for field in dataclasses.fields(GenerationSettings) if field.name != "kept"),
-    "min_new_tokens",
-    "max_new_tokens",
-)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -175,8 +42,8 @@ class LEDConfig(PoolingFields, ModelConfig):
     decoder_ffn_dim: int = 3072
     max_encoder_position_embeddings: int = 16384
     max_decoder_position_embeddings: int = 1024
-    attention_window: Any = 1024
-    attention_dilation: Any = 1
+    attention_window: PerLayer = 1024
+    attention_dilation: PerLayer = 1
     activation_function: str = "gelu"
     dropout: float = 0.1
     attention_dropout: float = 0.0
@@ -189,11 +56,11 @@ class LEDConfig(PoolingFields, ModelConfig):
     generation: Any = None
 
     def __post_init__(self) -> None:
-        values: dict[str, Any] = {}
+        values: dict[str, object] = {}
         for field in dataclasses.fields(self):
             if field.type is int:
                 values[field.name] = whole_number(
-                    field.name, getattr(self, field.name), int(field.name not in _TOKEN_IDS)
+                    field.name, getattr(self, field.name), int(field.name not in TOKEN_IDS)
                 )
             elif field.type is float:
                 values[field.name] = real_number(field.name, getattr(self, field.name), 0, below=1)
@@ -209,7 +76,7 @@ class LEDConfig(PoolingFields, ModelConfig):
         }
         for name, value in values.items():
             object.__setattr__(self, name, value)
-        for name in _TOKEN_IDS:
+        for name in TOKEN_IDS:
             if getattr(self, name) >= self.vocab_size:
                 raise UsageError(f"{name} ({getattr(self, name)}) must be below vocab_size ({self.vocab_size}).")
 
@@ -243,7 +110,7 @@ class LEDConfig(PoolingFields, ModelConfig):
     def to_dict(self) -> JsonDict:
         """What config.json holds, and under "generation" what generation_config.json does."""
         fields = dataclasses.asdict(self) | {"format_version": FORMAT_VERSION, "is_encoder_decoder": True}
-        fields["generation"] = self.generation.to_dict() | {name: getattr(self, name) for name in _TOKEN_IDS}
+        fields["generation"] = self.generation.to_dict() | {name: getattr(self, name) for name in TOKEN_IDS}
         if self.attention_dilation != 1 or self.pooling_layers:
             return refused_by_transformers(self.MODEL_TYPE, fields)
         fields = {name: x for name, x in fields.items() if name not in ("attention_dilation", *POOLING_FIELDS)}

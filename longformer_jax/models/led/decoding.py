@@ -1,17 +1,17 @@
 """Greedy, sampled and beam decoding, each in one loop. The rules are those of transformers' `generate`."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PyTree
 
-from longformer_jax.models.led.config import GenerationSettings
+from longformer_jax.weights.generation import GenerationSettings
 
 # (cache, each row's last token, its position) -> (the next logits, cache). A cache's arrays start with rows.
-Step = Callable[[Any, Array, Array], tuple[Array, Any]]
+Step = Callable[[PyTree, Array, Array], tuple[Array, PyTree]]
 
 
 class SpecialTokens(NamedTuple):
@@ -33,7 +33,7 @@ class _Beams(NamedTuple):
 
 def decode(
     step: Step,
-    cache: Any,
+    cache: PyTree,
     prefix: Int[Array, "batch given"],
     special: SpecialTokens,
     settings: GenerationSettings,
@@ -57,14 +57,14 @@ def decode(
 
 def _one_at_a_time(
     step: Step,
-    cache: Any,
+    cache: PyTree,
     tokens: Array,
     given: int,
     special: SpecialTokens,
     settings: GenerationSettings,
     keys: Array | None,
 ) -> tuple[Array, Array]:
-    def advance(state: Any) -> Any:
+    def advance(state: PyTree) -> PyTree:
         size, ended, sound, tokens, cache = state
         logits, cache = step(cache, tokens[:, size - 1], size - 1)
         scores = _constrained(logits, tokens, size, given, special, settings)
@@ -82,11 +82,11 @@ def _one_at_a_time(
 
 
 def _beam_search(
-    step: Step, cache: Any, tokens: Array, given: int, special: SpecialTokens, settings: GenerationSettings
+    step: Step, cache: PyTree, tokens: Array, given: int, special: SpecialTokens, settings: GenerationSettings
 ) -> tuple[Array, Array]:
     (batch, length), width, penalty = tokens.shape, settings.num_beams, settings.length_penalty
 
-    def advance(state: Any) -> Any:
+    def advance(state: PyTree) -> PyTree:
         size, closed, sound, live, done, cache = state
         rows = live.tokens.reshape(batch * width, length)
         logits, cache = step(cache, rows[:, size - 1], size - 1)
@@ -117,7 +117,7 @@ def _beam_search(
     return state[4].tokens, state[2]
 
 
-def _is_open(settings: GenerationSettings) -> Callable[[Any], Array]:
+def _is_open(settings: GenerationSettings) -> Callable[[PyTree], Array]:
     return lambda state: (state[0] < settings.length) & ~state[1].all()
 
 

@@ -5,33 +5,32 @@ from collections.abc import Mapping
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
-from longformer_jax.layers.config import BandedConfig
+from longformer_jax.files import Json
 from longformer_jax.models.dense_formula import DenseLayers
 from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.led.model import LEDForConditionalGeneration
 from longformer_jax.models.led.names import DECODER_POSITIONS, NAMES, POSITIONS
-from longformer_jax.models.lengthen import TableLengthener, as_float32, global_copies
+from longformer_jax.models.lengthen import Compared, Encoding, Original, Plan, Request, as_float32, left_out
+from longformer_jax.models.longformer.config import LongformerConfig
+from longformer_jax.models.position_table import TableLengthener, lengthen_positions
 from longformer_jax.models.pretrained import Checkpoint, assemble
-from longformer_jax.weights.folder import Arrays, Json, read_arrays
+from longformer_jax.weights.folder import Source, read_arrays
 from longformer_jax.weights.tokenizer import Tokenizer
 
 _RESERVED_ROWS = 2  # in each of BART's position tables; transformers' LED has none
 
 
-class BartLengthener(TableLengthener):
+class BartLengthener(TableLengthener[LEDConfig, Original[LEDConfig]]):
     SHORT_TYPES = ("bart",)
+    NEEDS_MASK_TOKEN = False  # bart-large-cnn lacks it
     USUAL_LENGTH = 16384
+    POSITIONS = POSITIONS
     ATTENTION = "encoder.layers.{}.self_attn.longformer_self_attn"
 
-    config: LEDConfig
-    NEEDS_MASK_TOKEN = False  # bart-large-cnn lacks it
-
-    @classmethod
-    def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[LEDConfig, bool]:
+    def as_long_config(self, stored: Json, tokenizer: Tokenizer | None) -> tuple[LEDConfig, bool]:
         if stored["model_type"] != "bart":
             return LEDConfig.from_dict(stored), False
         if stored.get("scale_embedding") or "attention_window" in stored:
@@ -42,50 +41,57 @@ class BartLengthener(TableLengthener):
         fields |= {"max_encoder_position_embeddings": length, "max_decoder_position_embeddings": length}
         return LEDConfig.from_dict(fields | {"model_type": "led", "attention_window": LEDConfig.attention_window}), True
 
-    @property
-    def layers(self) -> BandedConfig:
-        return self.config.encoder
+    def layers(self, config: LEDConfig) -> LongformerConfig:
+        return config.encoder
 
-    @property
-    def _reserved(self) -> int:
-        return _RESERVED_ROWS * self.is_short
+    def read(self, source: Source, stored: Json, tokenizer: Tokenizer, encoder_only: bool) -> Original[LEDConfig]:
+        (config, is_short), arrays = self.as_long_config(stored, None), NAMES.canonical(read_arrays(source), tied=True)
+        dropped, head = (
+            list(filter(NAMES.is_head, arrays)),
+            " or ".join(stored.get("architectures") or ["another task"]),
+        )
+        original = Original(
+            name=source.name,
+            config=config,
+            is_short=is_short,
+            arrays={name: as_float32(x) for name, x in arrays.items() if name not in dropped},
+            architectures=(LEDForConditionalGeneration.__name__,),
+            left_out=left_out(dropped, "an LED has no place for them"),
+            lost_head=head if dropped and not encoder_only else None,
+            reserved=_RESERVED_ROWS * is_short,
+        )
+        for name, rows in {
+            POSITIONS: config.max_length,
+            DECODER_POSITIONS: config.max_decoder_position_embeddings,
+        }.items():
+            original.require_shape(name, (original.reserved + rows, config.d_model))
+        return original
 
-    def resized(self, length: int, changes: Json) -> LEDConfig:
-        return dataclasses.replace(self.config, max_encoder_position_embeddings=length, **changes)
+    def plan(self, original: Original[LEDConfig], request: Request) -> Plan[LEDConfig]:
+        length, changes = self.length_and_changes(original, request)
+        config = dataclasses.replace(original.config, max_encoder_position_embeddings=length, **changes)
+        return Plan(config, request.positions or "copy", request.seed)
 
-    def read(self) -> tuple[Arrays, np.ndarray]:
-        arrays = NAMES.canonical(read_arrays(self.source), tied=True)
-        self.leave_out(dropped := list(filter(NAMES.is_head, arrays)), "an LED has no place for them")
-        if dropped and not self.encoder_only:
-            self.lost_head = " or ".join(self.stored.get("architectures") or ["another task"])
-        self._arrays = {name: as_float32(x) for name, x in arrays.items() if name not in dropped}
-        sizes = {POSITIONS: self.config.max_length, DECODER_POSITIONS: self.config.max_decoder_position_embeddings}
-        for name, rows in sizes.items():
-            self.require_shape(self._arrays, name, (self._reserved + rows, self.config.d_model))
-        arrays = self._arrays | {name: self._arrays[name][self._reserved :] for name in sizes}
-        return (global_copies(arrays) if self.is_short else {}) | arrays, arrays[POSITIONS]
+    def apply(self, original: Original[LEDConfig], plan: Plan[LEDConfig]) -> Checkpoint:
+        config, arrays = plan.config, self.with_new_attention(original, plan.config)
+        rows = lengthen_positions(
+            self.position_rows(original), config.max_length, plan.positions, config.init_std, plan.seed
+        )
+        tables = {POSITIONS: rows, DECODER_POSITIONS: arrays[DECODER_POSITIONS][original.reserved :]}
+        return Checkpoint(config, arrays | tables, original.architectures)
 
-    def checkpoint(self, config: LEDConfig, arrays: Arrays, rows: np.ndarray) -> Checkpoint:
-        return Checkpoint(config, arrays | {POSITIONS: rows}, (LEDForConditionalGeneration.__name__,))
-
-    def beyond_transformers(self, config: LEDConfig) -> list[str]:
-        return config.encoder.beyond_transformers
-
-    def outputs(
-        self, long: Checkpoint, encoding: Mapping[str, list[int]]
-    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
-        config = long.config
-        count = self.sample_length(config.encoder, config.max_length, self.config.max_length)
+    def outputs(self, original: Original[LEDConfig], plan: Plan, long: Checkpoint, encoding: Encoding) -> Compared:
+        config, count = long.config, self.sample_length(original, long.config)
         ids = np.array(encoding["input_ids"][:count])
         targets = np.r_[config.decoder_start_token_id, ids[::-1]][: config.max_decoder_position_embeddings]
-        neutral = self.neutral(long, POSITIONS, 0, self._arrays[POSITIONS][self._reserved :][:count])
-        model = assemble(LEDForConditionalGeneration, neutral, self.source.name, implementation="chunked")
+        neutral = self.neutral(original, plan, long, count)
+        model = assemble(LEDForConditionalGeneration, neutral, original.name, {"implementation": "chunked"})
         # A trained LED's global projections are its own, so no token is global.
-        given = {"decoder_input_ids": targets[None], "global_indices": np.array([[0 if self.is_short else -1]])}
+        given = {"decoder_input_ids": targets[None], "global_indices": np.array([[0 if original.is_short else -1]])}
         with jax.default_matmul_precision("highest"):
             out = cards.jit(lambda model: model(ids[None], **given))(model)
         heads = (config.encoder_attention_heads, config.decoder_attention_heads)
-        dense = _dense_forward(self._arrays, ids, targets, self._reserved, heads, config.activation_function)
+        dense = _dense_forward(original.arrays, ids, targets, original.reserved, heads, config.activation_function)
         return len(ids), [out.encoder_last_hidden_state[0], out.logits[0]], list(dense)
 
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import ArrayLike
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from longformer_jax.attention import checks
 from longformer_jax.attention.checks import PerToken
@@ -22,12 +22,13 @@ from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, layer_norm, look_up_tokens, named_dtype, new_table, vocabulary_logits
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.self_attention import Context
-from longformer_jax.models.led.config import GenerationSettings, LEDConfig
+from longformer_jax.models.led.config import LEDConfig
 from longformer_jax.models.led.decoder import DecoderLayer, Memory
 from longformer_jax.models.led.decoding import SpecialTokens, decode
 from longformer_jax.models.led.names import NAMES
 from longformer_jax.models.longformer.encoder import EncoderLayer, run_layers
 from longformer_jax.models.pretrained import Pretrained
+from longformer_jax.weights.generation import GenerationSettings
 from longformer_jax.weights.tokenizer import IGNORE_INDEX
 
 logger = logging.getLogger(__name__)
@@ -157,7 +158,7 @@ class LEDForConditionalGeneration(Pretrained):
         decoder_input_ids: PerToken | None = None,
         num_return_sequences: int | None = None,
         key: Array | None = None,
-        **settings: Any,
+        **settings: object,
     ) -> Array:
         """Decodes `[batch * num_return_sequences, max_length]` ids: the start token, the output, and padding.
 
@@ -322,7 +323,7 @@ def check_generation(config: LEDConfig, settings: GenerationSettings) -> None:
 
 
 def generate_with_logits(
-    model: LEDForConditionalGeneration, batch: Mapping[str, Any], settings: GenerationSettings, keys: Array
+    model: LEDForConditionalGeneration, batch: Mapping[str, PyTree], settings: GenerationSettings, keys: Array
 ) -> tuple[Array, Array | None]:
     """What `generate` gives and, if the batch has `labels`, their logits, from one pass of the encoder."""
     ids, context = model._read(batch["input_ids"], None, batch["attention_mask"], None, batch["global_indices"], None)

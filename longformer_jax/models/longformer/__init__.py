@@ -15,5 +15,5 @@ FAMILY = Family(
         "multiple_choice": encoder.LongformerForMultipleChoice,
     },
     model_types=("longformer",),
-    lengthener=EncoderLengthener,
+    lengthener=EncoderLengthener(),
 )

@@ -7,11 +7,10 @@ from typing import Any, Self
 
 from longformer_jax.attention.band import Band
 from longformer_jax.errors import UsageError, one_of, whole_number
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.layers.plan import InputPlan
-from longformer_jax.weights.folder import Json
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ class PoolingFields:
 POOLING_FIELDS = tuple(field.name for field in dataclasses.fields(PoolingFields))
 
 
-def _layers(given: Any, count: int) -> tuple[int, ...]:
+def _layers(given: object, count: int) -> tuple[int, ...]:
     if isinstance(given, str):
         one_of("pooling_layers", given, ("auto",))
         first = count * 14 // 24  # the paper takes the 15th to 20th of 24
@@ -111,7 +110,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         classifier_activation: Of the sequence classifier and the pooler. DistilBERT's is "relu" and ELECTRA's "gelu".
         embedding_size: Of the embeddings, where they are narrower than the layers, as ELECTRA's may be.
         relative_attention_num_buckets: Adds MPNet's learned bias for the distance between two tokens.
-        pooling_layers: Those with Poolingformer's second level. docs/poolingformer.md has the `pooling_` fields.
+        pooling_layers: Those with Poolingformer's second level. `PoolingFields` has the other `pooling_` fields.
     """
 
     MODEL_TYPE = "longformer_jax"

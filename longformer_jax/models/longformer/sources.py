@@ -2,14 +2,15 @@
 
 import dataclasses
 import re
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from longformer_jax.errors import UsageError
+from longformer_jax.files import Json
 from longformer_jax.models.longformer.config import LongformerConfig
 from longformer_jax.models.longformer.names import NAMES
-from longformer_jax.weights.folder import Arrays, Json
+from longformer_jax.weights.folder import Arrays
 from longformer_jax.weights.names import Rules
 from longformer_jax.weights.tokenizer import Tokenizer
 
@@ -104,13 +105,32 @@ SOURCE_TYPES = {
 }
 LONG = SourceType("(Roberta|XLMRoberta|Camembert|Longformer)")  # the authors' code kept RoBERTa's names
 
-# The dense layers of each head, by the end of its class's name.
-HEAD_LAYERS = {
-    "ForSequenceClassification": ("classifier.dense", "classifier.out_proj"),
-    "ForTokenClassification": ("classifier",),
-    "ForQuestionAnswering": ("qa_outputs",),
-    "ForMultipleChoice": ("pooler.dense", "classifier"),
+
+class Recipe(NamedTuple):
+    """How a short model with this head is made long. A head that is tuned on short text is harmed by the rows past it.
+
+    Attributes:
+        layers: The head's dense layers.
+        window: With `inner` positions, in place of the usual one.
+        first_row: Of those that are repeated. None leaves a sixteenth of them for a question.
+    """
+
+    layers: tuple[str, ...] = ()
+    window: int | None = None
+    positions: str = "inner"
+    first_row: int | None = None
+
+
+# By the end of the class's name. benchmarks/README.md has the figures.
+RECIPES = {
+    "Model": Recipe(),
+    "ForMaskedLM": Recipe(positions="copy"),
+    "ForSequenceClassification": Recipe(("classifier.dense", "classifier.out_proj")),
+    "ForTokenClassification": Recipe(("classifier",), window=256, first_row=8),
+    "ForQuestionAnswering": Recipe(("qa_outputs",), window=384),
+    "ForMultipleChoice": Recipe(("pooler.dense", "classifier")),
 }
+EMBEDDER = Recipe(window=128)  # a wider one blurs the passages, and finds less with one vector too
 
 
 def as_longformer(stored: Json, tokenizer: Tokenizer | None) -> LongformerConfig:
@@ -124,9 +144,9 @@ def as_longformer(stored: Json, tokenizer: Tokenizer | None) -> LongformerConfig
     fields |= {ours: fields[own] for ours, own in kind.keys.items() if own in fields} | {"sep_token_id": separator}
     if kind.counts_from_zero:
         # BERT never reads its pad_token_id, so it may be wrong. A Longformer skips that token when it counts positions.
-        pad: Any = fields.get("pad_token_id", 0) if padding is None else padding
+        pad = fields.get("pad_token_id", 0) if padding is None else padding
         fields |= {"pad_token_id": pad, "max_position_embeddings": fields.get("max_position_embeddings", 512) + pad + 1}
-    own: dict[str, Any] = {}
+    own: dict[str, object] = {}
     if name == "distilbert":
         own = {"layer_norm_eps": 1e-12, "type_vocab_size": 2}  # its tokenizer may give token types all the same
     elif name == "electra" and fields["embedding_size"] != fields["hidden_size"]:
@@ -152,7 +172,7 @@ def head_named(kind: SourceType, stored: Json) -> str:
     """
     named = (re.fullmatch(rf"(?:TF|Flax)?{kind.classes}(For\w+)", x) for x in stored.get("architectures") or ())
     head = next((match[match.lastindex or 0] for match in named if match), "")
-    return head if head in HEAD_LAYERS else ""
+    return head if RECIPES.get(head, Recipe()).layers else ""
 
 
 def task_head(kind: SourceType, stored: Json, arrays: Arrays) -> tuple[str, Arrays] | None:
@@ -163,8 +183,8 @@ def task_head(kind: SourceType, stored: Json, arrays: Arrays) -> tuple[str, Arra
         summary = (stored.get("summary_type", "first"), stored.get("summary_activation", "gelu"))
         if summary != ("first", "gelu"):
             return None
-    layers = HEAD_LAYERS[head]
-    sources = HEAD_LAYERS["ForMultipleChoice"] if kind.pools and head == "ForSequenceClassification" else layers
+    layers = RECIPES[head].layers
+    sources = RECIPES["ForMultipleChoice"].layers if kind.pools and head == "ForSequenceClassification" else layers
     names = {f"{x}.{part}": f"{y}.{part}" for x, y in zip(layers, sources, strict=True) for part in ("weight", "bias")}
     if not set(names.values()) <= arrays.keys():
         return None

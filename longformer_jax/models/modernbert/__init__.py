@@ -15,5 +15,5 @@ FAMILY = Family(
         "multiple_choice": encoder.ModernBertForMultipleChoice,
     },
     model_types=("modernbert",),
-    lengthener=ModernBertLengthener,
+    lengthener=ModernBertLengthener(),
 )

@@ -9,10 +9,10 @@ import numpy as np
 
 from longformer_jax.attention.band import FULL_REACH, Band
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import NEWEST_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
-from longformer_jax.weights.folder import Arrays, Json
+from longformer_jax.weights.folder import Arrays
 from longformer_jax.weights.names import NameTable
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -1,60 +1,71 @@
 """Raises a ModernBERT's limit, or gives its full layers a window. Its positions are rotary, so no weight changes."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from longformer_jax.devices import cards
 from longformer_jax.errors import UsageError
+from longformer_jax.files import Json
 from longformer_jax.models.dense_formula import DenseLayers, dense_activation
-from longformer_jax.models.lengthen import Lengthener, as_float32
+from longformer_jax.models.lengthen import Compared, Encoding, Lengthener, Original, Plan, Request, as_float32, left_out
 from longformer_jax.models.modernbert import encoder
 from longformer_jax.models.modernbert.config import FULL, NAMES, ModernBertConfig
 from longformer_jax.models.pretrained import Checkpoint, assemble, read_checkpoint
-from longformer_jax.weights.folder import Json
+from longformer_jax.weights.folder import Source
 from longformer_jax.weights.tokenizer import Tokenizer
 
 
-class ModernBertLengthener(Lengthener[ModernBertConfig]):
-    @classmethod
-    def as_long_config(cls, stored: Json, tokenizer: Tokenizer | None) -> tuple[ModernBertConfig, bool]:
+class ModernBertLengthener(Lengthener[ModernBertConfig, Original[ModernBertConfig]]):
+    def as_long_config(self, stored: Json, tokenizer: Tokenizer | None) -> tuple[ModernBertConfig, bool]:
         return ModernBertConfig.from_dict(stored), False
 
-    def lengthen(self, length: int | None, changes: Json, positions: str | None, seed: int) -> Checkpoint:
-        if positions not in (None, "copy"):
+    def check(self, name: str, config: ModernBertConfig, request: Request) -> None:
+        if request.positions not in (None, "copy"):
             raise UsageError("ModernBERT has rotary positions, and so no table to extend. Leave out the positions.")
-        fields = {"max_position_embeddings": length or self.config.max_length, **changes}
-        config, arrays, named = read_checkpoint(encoder.ModernBertModel, self.source, fields)
-        if self.encoder_only or not any(hasattr(encoder, name) for name in named):
-            dropped = list(filter(NAMES.is_head, arrays))
-            head = " or ".join(named) or "a class that config.json does not name"
-            self.lost_head = head if dropped and not self.encoder_only else None
-            self.leave_out(dropped, f"the head of {head}")
-            arrays, named = {name: x for name, x in arrays.items() if name not in dropped}, ("ModernBertModel",)
-        self._arrays = {name: as_float32(x) for name, x in arrays.items()}
-        return Checkpoint(config, self._arrays, named)
+        dataclasses.replace(config, **request.changes)
 
-    def as_source(self, long: Checkpoint) -> tuple[Checkpoint, int] | None:
-        is_changed = long.config.attention_window != self.config.attention_window
-        return (long._replace(config=self.config), self.config.max_length) if is_changed else None
+    def read(self, source: Source, stored: Json, tokenizer: Tokenizer, encoder_only: bool) -> Original:
+        config, arrays, named = read_checkpoint(encoder.ModernBertModel, source, {})
+        keeps_head = not encoder_only and any(hasattr(encoder, name) for name in named)
+        dropped = [] if keeps_head else list(filter(NAMES.is_head, arrays))
+        head = " or ".join(named) or "a class that config.json does not name"
+        return Original(
+            name=source.name,
+            config=config,
+            is_short=False,
+            arrays={name: as_float32(x) for name, x in arrays.items() if name not in dropped},
+            architectures=named if keeps_head else ("ModernBertModel",),
+            left_out=left_out(dropped, f"the head of {head}"),
+            lost_head=head if dropped and not encoder_only else None,
+        )
 
-    def notes(self, config: ModernBertConfig) -> list[str]:
-        if config.attention_window is not None:
+    def plan(self, original: Original, request: Request) -> Plan[ModernBertConfig]:
+        length = request.length or original.config.max_length
+        return Plan(dataclasses.replace(original.config, max_position_embeddings=length, **request.changes))
+
+    def apply(self, original: Original, plan: Plan) -> Checkpoint:
+        return Checkpoint(plan.config, original.arrays, original.architectures)
+
+    def as_original(self, original: Original, plan: Plan, long: Checkpoint) -> tuple[Checkpoint, int] | None:
+        is_changed = long.config.attention_window != original.config.attention_window
+        return (long._replace(config=original.config), original.config.max_length) if is_changed else None
+
+    def notes(self, original: Original, plan: Plan) -> list[str]:
+        if plan.config.attention_window is not None:
             return ["transformers has no window in the full layers, and will refuse this folder."]
         return ["It keeps its full attention, whose cost is quadratic in the length. --window makes it linear."]
 
-    def outputs(
-        self, long: Checkpoint, encoding: Mapping[str, list[int]]
-    ) -> tuple[int, list[ArrayLike], list[ArrayLike]]:
+    def outputs(self, original: Original, plan: Plan, long: Checkpoint, encoding: Encoding) -> Compared:
         config = long.config
         ids = np.array(encoding["input_ids"][: min(64, 1 + (config.attention_window or 128) // 2)])
         headless = Checkpoint(config, {name: x for name, x in long.arrays.items() if not NAMES.is_head(name)})
-        model = assemble(encoder.ModernBertModel, headless, self.source.name, implementation="chunked")
+        model = assemble(encoder.ModernBertModel, headless, original.name, {"implementation": "chunked"})
         with jax.default_matmul_precision("highest"):
             hidden = cards.jit(lambda model: model(ids[None]).last_hidden_state[0])(model)
-        return len(ids), [hidden], [_dense_encoder(self._arrays, self.config, ids)]
+        return len(ids), [hidden], [_dense_encoder(original.arrays, original.config, ids)]
 
 
 def _dense_encoder(arrays: Mapping[str, np.ndarray], config: ModernBertConfig, ids: np.ndarray) -> np.ndarray:

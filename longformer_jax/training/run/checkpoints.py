@@ -3,12 +3,13 @@
 import errno
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import PyTree
 
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError, first_line, is_out_of_memory
@@ -17,7 +18,7 @@ from longformer_jax.files import JsonDict
 logger = logging.getLogger(__name__)
 
 
-Items = dict[str, Any]  # trees of arrays, by name
+Items = dict[str, PyTree]  # trees of arrays, by name
 
 # These say nothing against the checkpoint, so a run must not go back for them.
 _NO_DAMAGE = tuple(map(os.strerror, (errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ESTALE, errno.ETIMEDOUT)))
@@ -99,7 +100,7 @@ class CheckpointWriter:
             self._checkpointer.close()
 
 
-def checksum(array: Any) -> int:
+def checksum(array: jax.Array | np.ndarray) -> int:
     """A sum of the values' bits, which does not depend on how they are split."""
     values = np.asarray(array)
     return int(values.view(f"u{values.itemsize}").sum(dtype=np.uint64))
@@ -129,5 +130,5 @@ def _own_checksums(items: Items) -> dict[str, int]:
     return {name: sum(map(total, jax.tree.leaves(tree))) for name, tree in items.items()}
 
 
-def _added(checksums: Any) -> dict[str, int]:
+def _added(checksums: Sequence[dict[str, int]]) -> dict[str, int]:
     return {name: sum(own[name] for own in checksums) % 2**52 for name in checksums[0]}  # JSON holds that exactly

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from jax.sharding import Mesh
 from ml_collections import ConfigDict
@@ -48,7 +48,7 @@ class StopRequest:
         finally:
             self._abandons = False
 
-    def _receive(self, number: int, _: Any) -> None:
+    def _receive(self, number: int, _: object) -> None:
         if not self.signal:
             self.signal, self._time = number, time.monotonic()
         elif number == signal.SIGINT and time.monotonic() - self._time > _SECONDS_OF_ONE_PRESS:

@@ -7,7 +7,6 @@ import sys
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -122,7 +121,7 @@ class _Events:
     def close(self) -> None:
         self._writer.close()
 
-    def _add(self, step: int, **fields: Any) -> None:
+    def _add(self, step: int, **fields: object) -> None:
         self._writer.write(self._event(wall_time=time.time(), step=step, **fields).SerializeToString())
 
 
@@ -172,13 +171,10 @@ class Progress:
         """Leaves the time since the last step, spent compiling or evaluating, out of the speed."""
         self._since = time.perf_counter()
 
-    def start_stage(self) -> None:
-        self._tokens = self._seconds = self._steps = 0.0
-
     def advance(self, step: int, stage: Stage, tokens: int, loss: float) -> float:
         """Counts a finished step, and gives the recent tokens per second."""
         now = time.perf_counter()
-        memory = 0.95
+        memory = 0.95 if step > stage.first_step + 1 else 0  # a stage has its own speed
         self._tokens = memory * self._tokens + tokens
         self._seconds = memory * self._seconds + now - self._since
         self._steps = memory * self._steps + 1

@@ -4,16 +4,15 @@ import contextlib
 import logging
 import math
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError
-from longformer_jax.files import JsonDict
+from longformer_jax.files import Json, JsonDict
 from longformer_jax.models.families import abstract_model
 from longformer_jax.models.pretrained import Params, named_arrays, with_arrays, with_copies
 from longformer_jax.training.lora import merged
@@ -45,7 +44,7 @@ class BestCheckpoint:
     def beats(self, value: float) -> bool:
         return self._sign * (self.value - value) > 1e-9
 
-    def offer(self, step: int, scores: Mapping[str, Any], params: Params, metadata: JsonDict) -> None:
+    def offer(self, step: int, scores: Json, params: Params, metadata: JsonDict) -> None:
         """Of equal scores, the later wins. Step 0 stands for one that is not known."""
         if f"eval/{self.metric}" not in scores:
             raise UsageError(f"Task.evaluate gives no {self.metric!r}, which deciding_metric names. Add it there.")
@@ -55,12 +54,12 @@ class BestCheckpoint:
             with contextlib.closing(checkpoints.CheckpointWriter(self.folder, keep=1)) as writer:
                 writer.save(self._number, {"params": params}, metadata | {"step": step, "value": value})
 
-    def evaluations_since_improving(self, lines: Iterable[Mapping[str, Any]]) -> int:
+    def evaluations_since_improving(self, lines: Iterable[Json]) -> int:
         values = [line.get(f"eval/{self.metric}") for line in lines]
         signed = [-math.inf if value is None else self._sign * value for value in values]
         return len(signed) - 1 - signed.index(max(signed)) if signed else 0
 
-    def load(self) -> dict[str, Any]:
+    def load(self) -> Params:
         found = checkpoints.load_newest(self.folder, lambda _: self._items)
         if found is None or found.number != self._number:
             raise UsageError(f"The best weights in {self.folder} cannot be read. Run again to end with the last ones.")

@@ -38,7 +38,7 @@ def start_run(task: Task, workdir: Workdir, mesh: Mesh) -> Start:
     start, base = (_resume if processes.all_gather(resumes)[0] else _begin)(task, workdir, mesh)
     if task.deciding_metric() is None and task.config.patience is not None:  # it raises on a mistake in eval.metric
         raise UsageError("patience needs a score that decides, and this task has none. Give it a deciding_metric.")
-    check_rows_are_independent(start.programs, start.state.params)
+    check_rows_are_independent(start.programs[0], start.state.params)
     workdir.set_aside(workdir.checkpoints, after=start.step)
     with processes.together():
         if processes.is_first():

@@ -15,6 +15,7 @@ import numpy as np
 import optax
 from ml_collections import ConfigDict
 
+from longformer_jax import migrations
 from longformer_jax.devices import processes
 from longformer_jax.errors import UsageError
 from longformer_jax.files import (
@@ -26,8 +27,9 @@ from longformer_jax.files import (
     replacing_folder,
     write_json,
 )
+from longformer_jax.settings import nest
 from longformer_jax.tasks.task import MODEL_FILES, Task
-from longformer_jax.training.config import FREE_KEYS, PATH_KEYS, LoRARate, defaults, flatten, nest
+from longformer_jax.training.config import FREE_KEYS, PATH_KEYS, LoRARate, defaults, flatten
 from longformer_jax.training.run import checkpoints
 
 logger = logging.getLogger(__name__)
@@ -37,9 +39,6 @@ FORMAT_VERSION = 1
 
 RECORDED_KEYS = ("format_version", "data_fingerprint", "eval_fingerprint", "optimizer_response")  # not the config's
 _DATA_KEYS = ("data.path", "data.eval_path", "data.dataset")
-# What a run had if it was stored without one of these keys. In a config, None stands for a resumed run's own value.
-_UNRECORDED = {"residual_dtype": "float32", "data.pack": False, "data.split_special_tokens": None}
-_UNRECORDED_IN_FIRST_RELEASE = {"data.split_special_tokens": True}  # whose runs have no eval_fingerprint
 _PROBE, _SECONDS_TO_APPEAR = "probe", 10
 
 
@@ -96,13 +95,12 @@ class Workdir:
     def recorded(self, task: type[Task]) -> JsonDict:
         """The run's config by dotted key, with those that its release did not have."""
         known, stored = defaults(task), self.stored_config() or {}
-        unrecorded = _UNRECORDED | ({} if "eval_fingerprint" in stored else _UNRECORDED_IN_FIRST_RELEASE)
-        return known | {x: y for x, y in unrecorded.items() if x in known} | flatten(stored)
+        return known | {x: y for x, y in migrations.unrecorded_keys(stored).items() if x in known} | flatten(stored)
 
     def keep_own_values(self, config: ConfigDict, task: type[Task]) -> None:
         if checkpoints.numbers(self.checkpoints):
             given, own = flatten(config), self.recorded(task)
-            kept = [key for key in _UNRECORDED if key in own and given.get(key, "") is None]
+            kept = [key for key in migrations.RUNS_OWN_KEYS if key in own and given.get(key, "") is None]
             kept += [key for key, value in given.items() if isinstance(value, LoRARate) and key in own]
             config.update_from_flattened_dict({key: own[key] for key in kept})
 

@@ -14,9 +14,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu
 from jax.experimental.pallas import mosaic_gpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, vector
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from longformer_jax.attention.backends.mosaic.interpreter import interpreted
 
@@ -34,17 +35,17 @@ _COPY_CLOCKS = 251
 _interpreting = contextvars.ContextVar("interpreting", default=False)  # while a kernel is traced
 
 
-def matrix_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+def matrix_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> object:
     """Shared memory in the layout that wgmma reads."""
     tile = (ROW_GROUP, _SWIZZLE_BYTES // jnp.dtype(dtype).itemsize)
     return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(tile), plgpu.SwizzleTransform(_SWIZZLE_BYTES)))
 
 
-def plain_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+def plain_buffer(shape: tuple[int, ...], dtype: DTypeLike) -> object:
     return plgpu.SMEM(shape, dtype)
 
 
-def barriers(count: int, *, arrivals: int) -> Any:
+def barriers(count: int, *, arrivals: int) -> object:
     return plgpu.Barrier(num_arrivals=arrivals, num_barriers=count)
 
 
@@ -94,7 +95,7 @@ def first_columns(by_row: int, by_column: int) -> Array:
     return settled(row * by_row + column * by_column)
 
 
-def settled(arrays: Any) -> Any:
+def settled(arrays: PyTree) -> PyTree:
     """Computed by this point, and no earlier than what came before. LLVM would move arithmetic, and then spill."""
     return lax.optimization_barrier(arrays)
 
@@ -164,7 +165,7 @@ def scatter(buffer: Ref, places: Places, tile: Array) -> None:
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 3))
-    def store(_: Any, buffer: Any, first: Any, wraps: Any, tile: Any) -> None:
+    def store(_: object, buffer: Any, first: Any, wraps: Any, tile: Any) -> None:
         mgpu.warpgroup_barrier()
         for (address, offset), value in zip(_addresses(buffer, first, wraps, places), _elements(tile), strict=True):
             code = f"st.shared.f32 [$0+{offset}], $1;"
@@ -181,7 +182,7 @@ def gather(buffer: Ref, places: Places) -> Array:
     result = plgpu.ShapeDtypeStruct((ROWS, ROWS), jnp.float32, layout=plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 2), return_type=result)
-    def load(_: Any, buffer: Any, first: Any, wraps: Any) -> Any:
+    def load(_: object, buffer: Any, first: Any, wraps: Any) -> Any:
         f32 = ir.F32Type.get()
         values: list[Any] = [
             llvm.inline_asm(
@@ -214,16 +215,16 @@ def _elements(tile: Any) -> list[Any]:
 
 
 def run_kernel(
-    body: Callable[[Array, Array, Any, Any, Any], None],
-    inputs: Any,
-    outputs: Any,
-    scratch: Any,
+    body: Callable[[Array, Array, PyTree, PyTree, PyTree], None],
+    inputs: PyTree,
+    outputs: PyTree,
+    scratch: PyTree,
     *,
     name: str,
     blocks: int,
     threads: int,
     interpret: bool,
-) -> Any:
+) -> PyTree:
     """Calls `body(block, thread, inputs, outputs, scratch)`, each of the last three as a tree of references."""
     trees: list[Any] = [jax.tree.structure(tree) for tree in (inputs, outputs, scratch)]
 

@@ -7,11 +7,10 @@ kernel the two numbers for each query that its accumulators start from.
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from longformer_jax.attention.backends.mosaic import api, layout
 from longformer_jax.attention.backends.mosaic.api import ROWS
@@ -112,7 +111,7 @@ def _queries(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
     minus_delta = (d_out * out).sum(axis=1) * (program.dropout_rate - 1)
     shift, to_base_2, sums = api.read_vector(walk.own.vectors["shift"].at[0], 0), program.scale * LOG2_E, walk.sums
 
-    def visit(pairs: Pairs, totals: tuple[Any, ...]) -> tuple[Any, ...]:
+    def visit(pairs: Pairs, totals: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         d_query, *carried = totals
         _, d_scores = _recompute(
             program,
@@ -184,13 +183,13 @@ def attend_rows(settings: Settings, rows: Array, key: Array, value: Array, token
     return _forward(settings, rows, key, value, tokens)[0]
 
 
-def _forward(settings: Settings, rows: Array, key: Array, value: Array, tokens: Tokens) -> tuple[Array, Any]:
+def _forward(settings: Settings, rows: Array, key: Array, value: Array, tokens: Tokens) -> tuple[Array, PyTree]:
     out, shift = global_rows(settings, tokens, _rows_side(settings, tokens, [rows]), key, value)
     out = out[:, : rows.shape[1]].astype(rows.dtype)
     return out, (rows, key, value, tokens, out, shift)
 
 
-def _backward(settings: Settings, saved: Any, d_out: Array) -> tuple[Array, Array, Array, None]:
+def _backward(settings: Settings, saved: PyTree, d_out: Array) -> tuple[Array, Array, Array, None]:
     rows, key, value, tokens, out, shift = saved
     queries = layout.with_vectors(
         _rows_side(settings, tokens, [rows, d_out, out]), shift=shift.swapaxes(1, 2)[:, :, None]

@@ -9,8 +9,9 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 from jaxlib import xla_client
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from longformer_jax.errors import UsageError
 
@@ -18,7 +19,7 @@ _WORKERS = 8  # more than a kernel has threads
 _one_at_a_time = threading.Lock()  # the interpreter's state is global
 
 
-def interpreted(kernel: Callable[..., Any], shapes: Sequence[Any], arrays: Sequence[Array]) -> Any:
+def interpreted(kernel: Callable[..., object], shapes: Sequence[object], arrays: Sequence[Array]) -> PyTree:
     """The interpreter has side effects, which `checkpoint`, `vmap` and `shard_map` refuse. A callback hides them."""
     # It runs programs from inside this one, and XLA may have no more threads than devices.
     if jax.sharding.get_abstract_mesh().size >= max(2, jax.local_device_count()):
@@ -26,9 +27,14 @@ def interpreted(kernel: Callable[..., Any], shapes: Sequence[Any], arrays: Seque
     private: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call")
     compiled = jax.jit(kernel)
 
-    def on_the_host(*arrays: Any) -> list[np.ndarray]:
+    def on_the_host(*arrays: ArrayLike) -> list[np.ndarray]:
         run_thread = functools.partial(_run_thread, threading.Lock())
-        with _one_at_a_time, jax.no_tracing(False), mock.patch.object(private.thread_map, "_run_jaxpr", run_thread):
+        with (
+            _one_at_a_time,
+            jax.no_tracing(False),
+            mock.patch.object(private.thread_map, "_run_jaxpr", run_thread),
+            mock.patch("jax._src.callback.io_callback_impl", _call_back),
+        ):
             private.reset_gpu_interpret_mode_state()  # an earlier kernel may have failed
             results = [np.asarray(result) for result in compiled(*map(np.asarray, arrays))]
             jax.effects_barrier()
@@ -37,7 +43,13 @@ def interpreted(kernel: Callable[..., Any], shapes: Sequence[Any], arrays: Seque
     return jax.pure_callback(on_the_host, shapes, *arrays, vmap_method="sequential")
 
 
-def _run_thread(compiling: Any, jaxpr: Any, *arguments: Any) -> None:
+def _call_back(*arrays: np.ndarray, callback: Callable[..., Sequence[object]], **_: object) -> list[ArrayLike]:
+    """It makes thousands of callbacks, and JAX would spend most of the time putting their scalars on a device."""
+    results = callback(*(int(x) if x.shape == () and x.dtype == np.int32 else np.array(x) for x in arrays))
+    return [np.int32(x) if isinstance(x, int) else np.asarray(x) for x in results]
+
+
+def _run_thread(compiling: Any, jaxpr: Any, *arguments: object) -> None:
     """A thread that waits at a barrier holds one of XLA's workers, and the usual client has only one for each core."""
     arguments = jax.tree.map(np.asarray, arguments)
     with compiling, jax.default_device(_spare_device()):
@@ -46,7 +58,7 @@ def _run_thread(compiling: Any, jaxpr: Any, *arguments: Any) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(jaxpr: Any, constants: Any, *arguments: Any) -> None:
+def _evaluate(jaxpr: Any, constants: object, *arguments: object) -> None:
     jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 

@@ -9,13 +9,14 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jaxtyping import Array
+from jax.typing import DTypeLike
+from jaxtyping import Array, PyTree
 
 from longformer_jax.attention.backends.mosaic import api
 from longformer_jax.attention.backends.mosaic.api import ROWS, Ref
@@ -41,14 +42,14 @@ class Program(NamedTuple):
     owns_queries: bool
     scale: float
     dropout_rate: float
-    dtype: Any  # of its tiles
+    dtype: DTypeLike  # of its tiles
     tiles: int = 1
     vectors: int = 0
     sums: bool = False  # whether it also gives the gradient of a table of distances
 
 
 class Inputs(NamedTuple):
-    bounds: Any  # [batch, 6]
+    bounds: Ref  # [batch, 6]
     own: Lanes
     other: Lanes
     gathered: Lanes | None = None  # the other side's global tokens, which come before the band in every job
@@ -56,20 +57,20 @@ class Inputs(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    matrices: list[Any]  # each [batch, steps, lanes, head_dim]
-    vectors: Any  # [batch, lanes, count, steps], or None
+    matrices: list[Ref]  # each [batch, steps, lanes, head_dim]
+    vectors: Ref  # [batch, lanes, count, steps], or None
     sums: Table | None  # [blocks, threads, tiles, ...], where block b has lane `b % lanes`
 
 
 class Scratch(NamedTuple):
     own: Lanes  # a buffer for each computing thread
     results: Outputs
-    shifts: Any
+    shifts: Ref
     ring: Lanes  # a buffer for each stage
     table: Table | None
-    own_loaded: Any
-    loaded: Any
-    released: Any
+    own_loaded: Ref
+    loaded: Ref
+    released: Ref
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -266,7 +267,7 @@ class Walk:
     def own(self) -> Lanes:
         return _buffers_at(self.block.scratch.own, self.thread)
 
-    def visit_all(self, visit: Callable[[Pairs, Any], Any], totals: Any) -> Any:
+    def visit_all(self, visit: Callable[[Pairs, PyTree], PyTree], totals: PyTree) -> PyTree:
         """Calls `totals = visit(pairs, totals)` for each tile. The band's edges are peeled off the loop."""
         schedule, job, rows = self.block.schedule, self.job, self.block.gathered_rows
         take = functools.partial(self._take, visit)
@@ -278,7 +279,7 @@ class Walk:
         first, _, start, stop = self._tiles()
         carry = (carry[0], _loop(first, start, self._let_pass, carry[1]))
 
-        def take_edge(tile: Array, edge: Edge, carry: Any, is_opening: bool = False) -> Any:
+        def take_edge(tile: Array, edge: Edge, carry: PyTree, is_opening: bool = False) -> PyTree:
             own = functools.partial(take, tile, edge=edge, carry=job.carry, is_opening=is_opening)
             return lax.cond((start <= tile) & (tile < stop), own, lambda carry: carry, carry)
 
@@ -303,7 +304,7 @@ class Walk:
         start, stop = (jnp.minimum(jnp.maximum(end, first), last) for end in self.job.tiles(self.thread, 1))
         return first, last, start, stop
 
-    def _take(self, visit: Callable[..., Any], tile: Array | None, state: Any, /, **kind: Any) -> Any:
+    def _take(self, visit: Callable[..., PyTree], tile: Array | None, state: PyTree, /, **kind: PyTree) -> PyTree:
         block, (totals, stage) = self.block, state
         api.wait(block.scratch.loaded.at[stage])
         # This adds 0. If the own buffer looks constant, its addresses are all kept in registers, and two kernels spill.
@@ -387,5 +388,5 @@ def _start_loads(
         api.start_load(vector.at[row, lane(vector.shape[1], job.head), :, rows], into.vectors[name], barrier)
 
 
-def _loop(start: Array | int, stop: Array | int, body: Callable[[Array, Any], Any], carry: Any) -> Any:
+def _loop(start: Array | int, stop: Array | int, body: Callable[[Array, PyTree], PyTree], carry: PyTree) -> PyTree:
     return lax.fori_loop(jnp.int32(start), jnp.maximum(jnp.int32(start), jnp.int32(stop)), body, carry)

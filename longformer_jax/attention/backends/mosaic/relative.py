@@ -5,7 +5,7 @@ r finds key c at column `64 + c - r` of those 128, so each row of the product is
 table is -inf outside the band, which therefore needs no mask.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
@@ -24,10 +24,10 @@ MARGIN = RELATIVE_TILING.own // ROWS - 1  # tiles before a table's first and aft
 class Table(NamedTuple):
     """Also its gradient. The position term of query q is `q . distances + offsets`."""
 
-    distances: Any  # [..., tiles, 64, head_dim]
-    offsets: Any  # [..., tiles, 64]
+    distances: Ref  # [..., tiles, 64, head_dim]
+    offsets: Ref  # [..., tiles, 64]
 
-    def at(self, *indices: Any) -> "Table":
+    def at(self, *indices: Array | int) -> "Table":
         return Table(self.distances.at[indices], self.offsets.at[indices])
 
 

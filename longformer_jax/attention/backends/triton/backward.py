@@ -6,7 +6,7 @@ is that the query kernel and the key kernel each recompute the weights.
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -47,7 +47,7 @@ def backward(
         "log_total": view(upstream.normalizer.log_total, head_axis=1),
         "delta": view(upstream.delta(), head_axis=1),
     }
-    d_bias: Any = None
+    d_bias: Ref = None
     if learned_bias and bias is not None:
         whole = (batch, heads, queries, bias.shape[3])
         d_bias = jax.ShapeDtypeStruct(whole, bias.dtype if bias.shape == whole else jnp.float32)  # else it is summed

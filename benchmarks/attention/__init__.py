@@ -1,1 +1,0 @@
-"""The attention benchmark: `python -m benchmarks.attention`."""

@@ -1,0 +1,1 @@
+"""How well models score on real data."""

@@ -1,0 +1,1 @@
+"""Banded attention against its peers."""
