@@ -32,31 +32,23 @@ nav:
   - tutorial.md
   - Use a model:
       - converting.md
-      - modernbert.md
-      - pretraining.md
+      - predicting.md
+      - search.md
+      - tables.md
+  - Train:
       - fine-tuning.md
       - tasks.md
-      - lora.md
-      - search.md
-      - led.md
-      - predicting.md
-      - tables.md
       - training.md
       - scaling.md
-      - migrating.md
   - Do research:
+      - attention.md
+      - encoder.md
+      - models.md
       - experiments.md
       - add-a-task.md
       - add-a-family.md
-      - attention.md
-      - encoder.md
-      - char-lm.md
-      - poolingformer.md
       - kernels.md
-  - Results:
-      - gpu-performance.md
-      - performance.md
-      - paper.md
+  - results.md
   - Reference:
       - reference/python.md
       - reference/keys.md
