@@ -42,8 +42,11 @@ def corpus_vectors(
         digests.append(_digest(document))
     embedder = job.predictor
     assert isinstance(embedder, Embedder)
-    options = embedder.settings.stored() | {"modules": None, "prompt": embedder.prompt}
-    name = json.dumps([str(Path(origin).expanduser().resolve()), job.trained.name, options], sort_keys=True)
+    options = [
+        embedder.prompt,
+        *(getattr(embedder.settings, x) for x in ("length", "pooling", "passages", "passage_tokens")),
+    ]
+    name = json.dumps([str(Path(origin).expanduser().resolve()), job.trained.name, options])
     folder, model = cache_folder() / "search" / hashlib.sha256(name.encode()).hexdigest()[:32], _fingerprint(job)
     with filling_cache(folder):
         kept = _read(folder, model, embedder.size)

@@ -26,10 +26,10 @@ _IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
 
 
 class Searcher:
-    """`settings` are an embedder's, and may have `query_prompt` and `document_prompt`."""
+    """`settings` have an embedder's flags."""
 
     def __init__(self, trained: TrainedModel, settings: Json) -> None:
-        own = {key: settings.get(key) for key in ("length", "pooling")}
+        own = {key: settings.get(key) for key in ("length", "pooling", "query_prompt", "document_prompt")}
         self.asking = trained.embedding(own)
         assert isinstance(self.asking.predictor, Embedder)
         if (by_passage := settings.get("passages")) is None:
@@ -39,7 +39,7 @@ class Searcher:
         )
         for side, job in (("query", self.asking), ("document", self.reading)):
             assert isinstance(job.predictor, Embedder)
-            job.predictor = job.predictor.for_side(side, settings.get(f"{side}_prompt"))
+            job.predictor = job.predictor.for_side(side)
         modules = self.asking.predictor.modules
         # Between unit vectors, the distance ranks as the cosine does.
         is_euclidean = modules.similarity == "euclidean" and modules.steps[-1:] == (normalize,)

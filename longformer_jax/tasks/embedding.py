@@ -66,10 +66,12 @@ class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
         own.prompt, own.what = self._chosen_prompt(prompt, name), what
         return own
 
-    def for_side(self, side: str, prompt: str | None = None) -> Self:
+    def for_side(self, side: str) -> Self:
         """A copy for one side of a search: "query" or "document"."""
-        what = "queries" if side == "query" else "documents"
-        return self.prompted(self.modules.prompt_for(side) if prompt is None else prompt, what=what)
+        own, what = (
+            (self.settings.query_prompt, "queries") if side == "query" else (self.settings.document_prompt, "documents")
+        )
+        return self.prompted(self.modules.prompt_for(side) if own is None else own, what=what)
 
     def _chosen_prompt(self, prompt: str | None, name: str | None) -> str:
         prompts = self.modules.prompts

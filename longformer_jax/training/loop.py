@@ -57,15 +57,12 @@ def train(config: ConfigDict | Json, workdir: str | os.PathLike[str], callbacks:
         programs, step, state, base = start_run(task, folder, mesh)
         timetable = Timetable(programs, config.max_steps)
         with Journal(config, folder, timetable, step, callbacks) as journal:
-            store, compiler = (
-                Store(folder, timetable, step, base, journal),
-                StepCompiler(programs, timetable.stop, journal.say),
-            )
+            store, request = Store(folder, timetable, step, base, journal), faults.StopRequest()
+            compiler = StepCompiler(programs, timetable.stop, journal.say)
+            evaluator = Evaluator(timetable, store, journal, request)
             journal.say(_opening(timetable.program(step), step, folder))
-            with store.in_use(), contextlib.closing(compiler), (request := faults.StopRequest()).listening():
-                step, state, gave_up = _loop(
-                    config, step, state, compiler, Evaluator(timetable, store, journal, request)
-                )
+            with store.in_use(), contextlib.closing(compiler), request.listening():
+                step, state, gave_up = _loop(config, step, state, compiler, evaluator)
             journal.progress.close()
             params = state.params
             del state  # a device may need the optimizer's room for the whole model
