@@ -14,7 +14,7 @@ class Migration(NamedTuple):
 
 FROM_VERSION_1 = Migration({"residual_dtype": "float32", "data.split_special_tokens": True}, {"pairs": False})
 FROM_VERSION_2 = Migration(
-    {"data.pack": False, "data.split_special_tokens": None, "eval.passages": False},
+    {"data.pack": False, "data.split_special_tokens": None, "eval.passages": False, "data.truncate": True},
     {"token_types": True, "truncation_side": "right", "balanced_metric": False},
 )
 

@@ -136,6 +136,7 @@ marker = Marker(try_toy.config, transformers.AutoTokenizer.from_pretrained("runs
 pieces = marker.pieces(example := Example("Here", 0, "the red of blue", question="red"), 16)
 is_red = marker.inputs(pieces, 16, 8)["input_ids"][0] == pieces[0].first[0]
 assert marker.decide(example, pieces, [np.eye(2)[is_red.astype(int)]]) == {"marked": ["red"]}
+assert marker.prediction(example, pieces, [np.zeros((16, 2))])["read"]["share"] == 1
 assert not main(["evaluate", "--model=runs/rating", "--data=a.jsonl", "--highest", "2", "--rating_column=stars"])
 """
     shutil.copy(ROOT / "configs" / "mlm.py", "configs")

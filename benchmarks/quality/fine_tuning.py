@@ -69,12 +69,13 @@ class Run(NamedTuple):
     scores_untrained: bool
 
 
+_CUT = {"stages.length": 512, "data.truncate": True}
 _LORA = {"lora.rank": 8}
 RUNS = {
     "hyperpartisan": Run(split_hyperpartisan, "classification:tiny", {}, False),
-    "hyperpartisan-512": Run(split_hyperpartisan, "classification:tiny", {"stages.length": 512}, False),
+    "hyperpartisan-512": Run(split_hyperpartisan, "classification:tiny", _CUT, False),
     "hyperpartisan-lora": Run(split_hyperpartisan, "classification:tiny", _LORA, False),
-    "hyperpartisan-512-lora": Run(split_hyperpartisan, "classification:tiny", _LORA | {"stages.length": 512}, False),
+    "hyperpartisan-512-lora": Run(split_hyperpartisan, "classification:tiny", _LORA | _CUT, False),
     "covid-qa": Run(
         split_covid_qa,
         "qa:tiny",

@@ -15,6 +15,9 @@ INPUT_ROLES = ("text", "text_pair", "question", "context", "choices", "tokens")
 ANSWER_ROLES = ("label", "answers", "tags", "summary")
 READING = Dataset.settable()
 TASK_SETTINGS = {name: own for kind in FINE_TUNED for name, own in kind.flags().items()}
+TASK_SETTINGS["top_k"] = TASK_SETTINGS["top_k"]._replace(
+    help="How many distinct answers to list. In sampling a summary, how many tokens to keep."
+)
 EMBEDDING = EmbedderSettings.flags()
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
@@ -29,6 +32,8 @@ def add_settings(
         how: JsonDict = {"type": own.type, "metavar": {int: "N", float: "X", str: "TEXT"}.get(own.type)}  # type: ignore[call-overload]
         if own.type is bool:
             how = {"action": argparse.BooleanOptionalAction}
+        elif own.type == tuple[str, ...]:
+            how = {"action": "append", "metavar": "TEXT"}
         elif how["metavar"] is None:
             how = {"type": parse_value, "metavar": "|".join(str(x).lower() for x in own.choices) or "IDS"}
         group.add_argument(f"--{name}", help=own.help, **how)
@@ -53,12 +58,18 @@ def load_options(arguments: argparse.Namespace) -> JsonDict:
 
 
 def add_data_options(
-    parser: argparse.ArgumentParser, roles: Iterable[str], split: str, length: str, formats: tuple[str, ...] = ()
+    parser: argparse.ArgumentParser,
+    roles: Iterable[str],
+    split: str,
+    length: str,
+    formats: tuple[str, ...] = (),
+    usual_data: str = "",
 ) -> None:
     """`formats` are the suffixes that the command writes besides JSON."""
     parser.set_defaults(formats=formats)
     kinds = f"JSON, or by its suffix {' or '.join(formats)}" if formats else "JSON"
-    parser.add_argument("--data", required=True, metavar="FILE", help="a file, a folder of them, or a hub dataset")
+    data = f"a file, a folder of them, or a hub dataset{usual_data and f' (default: {usual_data})'}"
+    parser.add_argument("--data", required=not usual_data, metavar="FILE", help=data)
     parser.add_argument("--output", type=Path, metavar="FILE", help=f"{kinds} (default: standard output)")
     parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
     parser.add_argument("--max_examples", type=int, metavar="N", help="read only the first N")
@@ -79,23 +90,29 @@ def add_task_settings(parser: argparse.ArgumentParser, command: str) -> None:
 
 def check_data_options(arguments: argparse.Namespace) -> None:
     """Fails before hours of work, not after."""
-    from longformer_jax.weights.folder import Source
-
     if arguments.max_examples is not None:
         whole_number("--max_examples", arguments.max_examples, 1)
-    if arguments.output is None:
-        return
-    output = arguments.output = arguments.output.expanduser()
-    if output.is_dir() or not output.resolve().parent.is_dir():
-        raise UsageError(f"--output {output} must name a file in a folder that exists.")
+    arguments.output = checked_output(arguments, "--output", arguments.output, arguments.formats)
+
+
+def checked_output(
+    arguments: argparse.Namespace, flag: str, output: Path | None, formats: tuple[str, ...]
+) -> Path | None:
+    from longformer_jax.weights.folder import Source
+
+    if output is None:
+        return None
+    if (output := output.expanduser()).is_dir() or not output.resolve().parent.is_dir():
+        raise UsageError(f"{flag} {output} must name a file in a folder that exists.")
     if output.exists() and not output.is_file():
-        raise UsageError(f"--output {output} is a device. Name a file, or leave it out.")
-    if output.suffix.lower() in set(_TABLE_SUFFIXES) - set(arguments.formats):
-        names = " or ".join((".jsonl", ".json", *arguments.formats))
+        raise UsageError(f"{flag} {output} is a device. Name a file, or leave it out.")
+    if output.suffix.lower() in set(_TABLE_SUFFIXES) - set(formats):
+        names = " or ".join((".jsonl", ".json", *formats))
         raise UsageError(f"This command does not write {output.suffix}. Name the output {names}.")
     models = [name for key in ("model", "rerank") if (name := vars(arguments).get(key))]
     bases = [base.name for name in models if Path(name).expanduser().is_dir() and (base := Source(name).base)]
-    check_output(output, [arguments.data, vars(arguments).get("queries")], [*models, *bases])
+    check_output(output, [arguments.data, *map(vars(arguments).get, ("queries", "eval_data"))], [*models, *bases])
+    return output
 
 
 def settings_from(arguments: argparse.Namespace) -> JsonDict:

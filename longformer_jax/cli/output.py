@@ -3,6 +3,7 @@
 import csv
 import itertools
 import json
+import pickle
 import re
 import sys
 import tempfile
@@ -54,14 +55,19 @@ def _trec_id(id: str) -> str:
 
 def _write_csv(records: Iterator[Record], path: Path) -> None:
     """A dict gives a column for each key, and a list is one cell of JSON. Only text is in quotation marks."""
-    with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-        for number, record in enumerate(records):
+    columns, count = dict[str, None](), 0
+    with tempfile.TemporaryFile(dir=path.parent) as held, path.open("w", encoding="utf-8", newline="") as file:
+        for record in records:  # a later row may have more fields, so the header waits for the last
             cells: Record = {}
             for name, value in record.items():
                 is_split = isinstance(value, dict) and name != "id"
                 cells |= {f"{name}.{key}": x for key, x in value.items()} if is_split else {name: value}
-            writer.writerows(map(_cell, row) for row in [*[cells] * (not number), cells.values()])
+            pickle.dump({name: _cell(value) for name, value in cells.items()}, held)
+            columns, count = columns | dict.fromkeys(cells), count + 1
+        held.seek(0)
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
+        writer.writerows([map(_cell, columns)] * bool(count))
+        writer.writerows(map(pickle.load(held).get, columns) for _ in range(count))
 
 
 def _cell(value: Any) -> Any:
@@ -78,7 +84,7 @@ def _write_npy(records: Iterator[Record], path: Path) -> dict[str, list[Any]]:
     import numpy as np
 
     first = next(records)
-    columns: dict[str, list[Any]] = {name: [] for name in first if name != "embedding"}
+    columns: dict[str, list[Any]] = {name: [] for name in first if name not in ("embedding", "passes")}
     header = {"descr": "<f4", "fortran_order": False, "shape": (0, len(first["embedding"]))}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)  # it leaves room for the first axis to grow
@@ -114,7 +120,7 @@ def _write_parquet(records: Iterator[Record], path: Path) -> None:
 
 
 def _line(record: Record) -> str:
-    """A vector at its end is written by orjson, which is 30 times as fast. It would not escape other text as we do."""
+    """A vector at its end is written by orjson, which is far faster. It would not escape other text as we do."""
     name, vector = next(reversed(record.items()))
     if getattr(vector, "dtype", None) != "float32" or vector.ndim != 1:
         return _json(record)

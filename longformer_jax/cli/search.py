@@ -69,7 +69,9 @@ def run(arguments: argparse.Namespace) -> None:
             return TrainedModel(folder, length, arguments.batch_size, name=name, **options.load_options(arguments))
 
         searcher = Searcher(opened(arguments.model, arguments.length), settings)
-        reranker = arguments.rerank and Reranker(opened(arguments.rerank, None), arguments.relevant_label)
+        reranker = arguments.rerank and Reranker(
+            opened(arguments.rerank, None), arguments.relevant_label, arguments.truncate
+        )
         hits = searcher.search(documents, data.path, queries, depth)
         tally.report(data.path)
         texts = searcher.texts(documents, hits) if reranker or "start" in hits[0][0] else {}

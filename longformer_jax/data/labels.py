@@ -32,6 +32,9 @@ _MISSING = re.compile(r"n[./]?a\.?|nan|null|nil|<na>|\\n|#n/a|#[\w/]+[!?]|[-?.]+
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _FEW_CLASSES = 20  # past this, labels that rarely repeat look like amounts
 _MOST_LISTED = 12
+# The names of two labels that tell which is which.
+_RELEVANT = {"1", "true", "yes", "relevant", "related", "positive", "match", "similar", "duplicate"}
+_IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
 
 
 def parse_label(value: object, place: str, separator: str | None) -> Label:
@@ -180,6 +183,21 @@ def refuse_unclear_points(rows: Iterable[Row]) -> Iterator[Row]:
         yield row
     if unclear and has_commas and not has_points:
         raise UsageError(f"{unclear} Set {option('decimal_mark')} to '.' or ','.")
+
+
+def relevant_number(labels: LabelNumbers, given: str | None) -> int | None:
+    """The output by which a model for pairs ranks. None if its labels' names do not tell."""
+    names = [name.casefold() for name in labels.names]
+    if given is not None:
+        if given not in labels:
+            raise UsageError(
+                f"The model has no label {given!r}. Set {option('relevant_label')} to one of {labels.names[:9]}."
+            )
+        return labels.of(given, "")
+    for number in range(len(names)) if len(names) <= 2 else ():
+        if len(names) == 1 or (names[number] in _RELEVANT and _IRRELEVANT.fullmatch(names[1 - number])):
+            return number
+    return None
 
 
 def class_weights(given: Any, labels: LabelNumbers, balanced: np.ndarray) -> np.ndarray:

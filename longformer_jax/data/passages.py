@@ -1,10 +1,19 @@
-"""Divides a tokenised text into passages."""
+"""Divides a tokenised text into passages, and finds its sentences."""
 
 import re
 
 import numpy as np
 
+_LONGEST_CONTEXT = 300  # characters on each side
 _SENTENCE_END = re.compile(r"""[.!?\u2026]["'\u201d\u2019)\]]*(?=\s)|[\u3002\uff01\uff1f]|\S(?=[ \t]*\n[ \t]*\n)""")
+
+
+def sentence_around(text: str, start: int, end: int) -> str:
+    """All that a span touches."""
+    first, last = max(0, start - _LONGEST_CONTEXT), end + _LONGEST_CONTEXT
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, first, last)]
+    before, after = (x for x in ends if x <= start), (x for x in ends if x >= end)
+    return text[max(before, default=first) : min(after, default=last)].strip()
 
 
 def passage_starts(text: str, offsets: np.ndarray, most: int) -> list[int]:

@@ -22,12 +22,21 @@ _FEWEST_CACHED_CHARACTERS = 2**14  # for fewer, going through the cache of words
 _CUTS = (re.compile(r".*\w(?= \w)", re.DOTALL), re.compile(r".*\S(?=[ \n]\S)", re.DOTALL))
 
 
+class Extent(NamedTuple):
+    """The characters of a text that a sequence holds."""
+
+    start: int
+    end: int
+
+
 class Piece(NamedTuple):
     """One sequence, without its special tokens."""
 
     first: np.ndarray
     second: np.ndarray | None = None
     anchors: Any = None  # how the task finds its tokens in the document
+    extents: tuple[Extent, ...] = ()  # of the document, and of its pair
+    weight: int = 1  # among an example's passes
 
 
 class Place(NamedTuple):

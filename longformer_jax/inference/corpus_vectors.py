@@ -20,7 +20,7 @@ from longformer_jax.tasks.embedding import Embedder
 
 logger = logging.getLogger(__name__)
 
-_RECIPE = 1  # raise it when the same model and text would give other vectors or passages
+_RECIPE = 2  # raise it when the same model and text would give other vectors or passages
 _VECTORS, _RECORD = "vectors.f32", "record.npz"
 _DIGEST_BYTES = 16
 
@@ -44,7 +44,7 @@ def corpus_vectors(
     assert isinstance(embedder, Embedder)
     options = [
         embedder.prompt,
-        *(getattr(embedder.settings, x) for x in ("length", "pooling", "passages", "passage_tokens")),
+        *(getattr(embedder.settings, x) for x in ("length", "pooling", "passages", "passage_tokens", "truncate")),
     ]
     name = json.dumps([str(Path(origin).expanduser().resolve()), job.trained.name, options])
     folder, model = cache_folder() / "search" / hashlib.sha256(name.encode()).hexdigest()[:32], _fingerprint(job)

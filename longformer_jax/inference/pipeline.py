@@ -32,6 +32,7 @@ class Pipeline:
         prompt: For `embed`, a text to put before each one.
         prompt_name: Or the name of one of a sentence-transformers folder's prompts, in place of its default.
         passage_tokens: The most tokens in one of the passages of `embed_passages`; 48 by default.
+        truncate: Whether a long document is cut to one pass. By default all of it is read.
         **settings: For `predict`, in place of the model's own. They are named as the command's options are, such as
             `may_abstain=False`.
     """
@@ -48,6 +49,7 @@ class Pipeline:
         prompt: str | None = None,
         prompt_name: str | None = None,
         passage_tokens: int | None = None,
+        truncate: bool | None = None,
         **settings: object,
     ) -> None:
         self._jobs = dict[str, Job | UsageError]()
@@ -61,7 +63,7 @@ class Pipeline:
                 ("passages", trained.embedding, {"passage_tokens": passage_tokens}, own | {"passages": True}),
             ):
                 try:
-                    self._jobs[name] = make(given | others | {"length": length})
+                    self._jobs[name] = make(given | others | {"length": length, "truncate": truncate})
                 except UsageError as error:
                     if any(value is not None for value in given.values()):
                         raise
@@ -126,9 +128,11 @@ def embed(
     batch_size: int | None = None,
     dtype: DType = None,
     implementation: str | None = None,
+    truncate: bool | None = None,
 ) -> np.ndarray:
     """Loads any encoder for one call of `Pipeline.embed`. The arguments are those of `Pipeline`."""
     settings = {"length": length, "pooling": pooling, "prompt": prompt, "prompt_name": prompt_name}
+    settings |= {"truncate": truncate}
     with model_folder(os.fspath(model)) as folder, spelling_options(""):
         trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
         return _vectors(trained.embedding(settings), texts)

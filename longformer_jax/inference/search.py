@@ -1,35 +1,29 @@
 """Searches a corpus with an embedder, exactly, and scores that search."""
 
 import dataclasses
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from longformer_jax.data import ranking
 from longformer_jax.data.examples import Example
-from longformer_jax.data.labels import LabelNumbers
 from longformer_jax.data.readers.judgements import Collection
 from longformer_jax.errors import UsageError, option
 from longformer_jax.files import Json, JsonDict
 from longformer_jax.inference.corpus_vectors import CorpusVectors, corpus_vectors, same_documents
-from longformer_jax.inference.trained import Job, TrainedModel
+from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.tasks.classification import Classifier
 from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
 from longformer_jax.weights.sentence_modules import normalize
 
 Documents = Callable[[], Iterator[Example]]
 
-# The names of two labels that tell which is which.
-_RELEVANT = {"1", "true", "yes", "relevant", "related", "positive", "match", "similar", "duplicate"}
-_IRRELEVANT = re.compile(r"0|-1|false|negative|(un|ir|dis|mis|no).*")
-
 
 class Searcher:
     """`settings` have an embedder's flags."""
 
     def __init__(self, trained: TrainedModel, settings: Json) -> None:
-        own = {key: settings.get(key) for key in ("length", "pooling", "query_prompt", "document_prompt")}
+        own = {key: settings.get(key) for key in ("length", "pooling", "query_prompt", "document_prompt", "truncate")}
         self.asking = trained.embedding(own)
         assert isinstance(self.asking.predictor, Embedder)
         if (by_passage := settings.get("passages")) is None:
@@ -64,10 +58,21 @@ class Searcher:
         wanted = {hit["id"] for own in hits for hit in own}
         return {x.id: x for x in same_documents(documents(), self._corpus.digests) if x.id in wanted}
 
-    def evaluate(self, collection: Collection, recall_at: Sequence[int]) -> dict[str, float]:
+    def evaluate(self, collection: Collection, recall_at: Sequence[int]) -> tuple[dict[str, float], list[JsonDict]]:
+        """With the queries whose best hit is not relevant, the highest scores first."""
         hits = self.search(collection.documents, collection.origin, collection.queries, max(10, *recall_at) + 1)
         ranked = ([hit["id"] for hit in own] for own in hits)
-        return ranking.metrics(ranked, collection.queries, collection.shares_ids, recall_at)
+        mistakes = []
+        for query, own in zip(collection.queries, hits, strict=True):
+            right = [id for id, grade in query.answer.items() if grade > 0]
+            best = next(
+                (x for x in own if x["id"] in right or not (collection.shares_ids and x["id"] == query.id)), None
+            )
+            if best is not None and best["id"] not in right:
+                mistakes.append({"place": query.place, "predicted": best["id"], "right": right})
+                mistakes[-1] |= {"confidence": float(best["score"]), "query": query.document}
+        scores = ranking.metrics(ranked, collection.queries, collection.shares_ids, recall_at)
+        return scores, sorted(mistakes, key=lambda own: -own["confidence"])
 
     @staticmethod
     def _hits(
@@ -83,16 +88,21 @@ class Searcher:
 
 
 class Reranker:
-    def __init__(self, trained: TrainedModel, relevant_label: str | None) -> None:
+    def __init__(self, trained: TrainedModel, relevant_label: str | None, truncate: bool | None) -> None:
         if trained.predictor_class() is not Classifier:
             raise UsageError(
                 f"{option('rerank')} needs a model that gives a pair of texts one score, as a cross-encoder does."
             )
         if trained.stored and not trained.stored.get("pairs"):
             raise UsageError(f"{trained.source.name} was trained on single texts. Rerank with one trained on pairs.")
-        self.job: Job = trained.predicting({})
+        self.job = trained.predicting({"truncate": truncate}, relevant_label=relevant_label)
         assert isinstance(self.job.predictor, Classifier)
-        self._relevant = _relevant_number(self.job.predictor.labels, relevant_label, trained.name)
+        if (relevant := self.job.predictor.relevant) is None:
+            names = self.job.predictor.labels.names[:9]
+            raise UsageError(
+                f"{trained.name} has the labels {names}. Say which is wanted, with {option('relevant_label')}."
+            )
+        self._relevant = relevant
 
     def rerank(
         self, queries: Sequence[Example], hits: Sequence[list[JsonDict]], texts: Mapping[str, Example]
@@ -109,19 +119,3 @@ class Reranker:
         scores = iter(np.ravel(x.get("value", [*x.get("probabilities", {}).values()]))[self._relevant] for x in results)
         rescored = [[hit | {"score": float(next(scores))} for hit in own] for own in hits]
         return [sorted(own, key=lambda hit: (hit["score"], hit["id"]), reverse=True) for own in rescored]
-
-
-def _relevant_number(labels: LabelNumbers, given: str | None, model: str) -> int:
-    names = [name.casefold() for name in labels.names]
-    if given is not None:
-        if given not in labels:
-            raise UsageError(
-                f"{model} has no label {given!r}. Set {option('relevant_label')} to one of {labels.names[:9]}."
-            )
-        return labels.of(given, model)
-    for number in range(len(names)) if len(names) <= 2 else ():
-        if len(names) == 1 or (names[number] in _RELEVANT and _IRRELEVANT.fullmatch(names[1 - number])):
-            return number
-    raise UsageError(
-        f"{model} has the labels {labels.names[:9]}. Say which is wanted, with {option('relevant_label')}."
-    )

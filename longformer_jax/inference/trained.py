@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import cast
 
 import jax
+import numpy as np
 from tqdm.auto import tqdm
 
 from longformer_jax.conversion.opening import converted_if_short
@@ -65,29 +66,31 @@ class TrainedModel:
         self.head = self.family.head_of(stored) if self._long is None else self._long.head
 
     def predictor_class(self) -> type[Predictor] | None:
-        """That of the task which the folder names, or else of ours for its head. None if no task has that head."""
+        return None if (task := self.task_class()) is None else task.PREDICTOR
+
+    def task_class(self) -> type[FineTuningTask] | None:
+        """The one that the folder names, or else ours for its head. None if no task has that head."""
         if self._long is not None:
             self._long.require_its_head()
         tasks = [task for task in every_task() if issubclass(task, FineTuningTask) and "PREDICTOR" in vars(task)]
         if (name := self.stored.get("task")) is None:
-            usual = (task.PREDICTOR for task in tasks if vars(task).get("IS_DEFAULT"))
-            return next((kind for kind in usual if self.head == kind.HEAD), None)
+            return next((x for x in tasks if vars(x).get("IS_DEFAULT") and self.head == x.PREDICTOR.HEAD), None)
         for task in tasks:
             if task.stored_name() == name:
-                return task.PREDICTOR
+                return task
         raise UsageError(
             f"The model was trained by the task {name}. Import that class, and call lf.predict from Python."
         )
 
-    def predicting(self, changes: Json) -> "Job":
-        """`changes` has settings that replace the folder's own. None keeps one."""
+    def predicting(self, changes: Json, **unlisted: object) -> "Job":
+        """`changes` has settings that replace the folder's own. None keeps one. The `unlisted` are no flags."""
         if (kind := self.predictor_class()) is None:
             name = self.source.name
             raise UsageError(f"{name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
         if self.stored:
-            return self._job(kind, self.stored, changes)
+            return self._job(kind, self.stored | unlisted, changes)
         is_recorded = getattr(self.config, "global_tokens", "none") != "none" or getattr(self.config, "dense_length", 0)
-        own: JsonDict = {"reads_whole_text": bool(is_recorded)}
+        own: JsonDict = {"reads_whole_text": bool(is_recorded), **unlisted}
         if kind.HEAD == "sequence_classification" and (declared := read_cross_encoder(self.source)):
             own |= {"cross_encoder": declared, **self._declared_length(declared.max_length)}
         return self._job(kind, own, changes)
@@ -96,14 +99,18 @@ class TrainedModel:
         is_classifier = self.head == "sequence_classification"
         modules = read_sentence_modules(self.source)
         own = {"is_classifier": is_classifier, "modules": modules}
-        own |= {} if modules is None or changes.get("passages") else self._declared_length(modules.max_length)
+        own |= {} if modules is None else self._declared_length(modules.max_length)
         kept = {key: x for key, x in self.stored.items() if is_classifier and key in ("length", "text_column")}
         if not (by_passage := changes.get("passages")) and changes.get("passage_tokens") is not None:
             raise UsageError(f"{option('passage_tokens')} does nothing without {option('passages')}. Add that.")
         return self._job(PassageEmbedder if by_passage else Embedder, kept | own, changes)
 
     def score_masked(
-        self, corpus: Corpus, length: int | None = None, sequences: int | None = None, across_documents: bool = True
+        self,
+        corpus: Corpus | np.ndarray,
+        length: int | None = None,
+        sequences: int | None = None,
+        across_documents: bool = True,
     ) -> dict[str, float]:
         model = cast(ForMaskedLM, self.model("masked_lm"))
         return score_corpus(model, self.tokenizer, corpus, length, sequences, across_documents)
@@ -225,7 +232,7 @@ class Job:
         if isinstance(item, Mapping):
             return dict(item)
         kind = self.predictor
-        roles = [role for role in kind.COLUMNS if role != kind.ANSWER and role not in kind.OPTIONAL]
+        roles = [role for role in kind.columns(kind.settings, False)[0] if role != "id" and role not in kind.OPTIONAL]
         if len(roles) > 1:
             raise UsageError(
                 f"Input {number} is a {type(item).__name__}. This model needs dicts of {', '.join(roles)}."
@@ -240,6 +247,8 @@ class Job:
     ) -> Iterator[tuple[Example, Prediction]]:
         """An example without an id gets its number, unless that could be taken for another row's id."""
         examples = (x if has_ids or x.id is not None else dataclasses.replace(x, id=n) for n, x in enumerate(examples))
+        examples = (one for example in examples for one in own.examples_from(example))
+        total = total and total * len(own.examples_from(Example("", None, "")))
         if total != 0:
             runner = self.runner
             with tqdm(total=total, desc="Running", unit=" examples", disable=None, leave=False, delay=0.5) as bar:

@@ -11,7 +11,7 @@ from longformer_jax.layers.plan import InputPlan
 from longformer_jax.weights.folder import Source, read_config
 
 FORMAT_VERSION = 1
-NEWEST_VERSION = 2  # only of a model that an earlier release would misread
+NEWEST_VERSION = 3  # a model is stored with the oldest whose releases read it rightly
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 PerLayer = int | Sequence[int | Sequence[int]]  # a layer's dilation may be one for each head
 GlobalTokens = Literal["none", "special"]
@@ -208,7 +208,7 @@ class EncoderConfig(BandedConfig):
             if getattr(self, name) == getattr(type(self), name):
                 del stored[name]
             else:
-                stored["format_version"] = NEWEST_VERSION
+                stored["format_version"] = 2
         if stored.pop("id2label") is not None:
             stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
             stored["label2id"] = {name: number for number, name in enumerate(self.id2label)}

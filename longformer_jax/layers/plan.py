@@ -5,10 +5,11 @@ one text at a time, and a call of the model to a batch.
 """
 
 import dataclasses
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from longformer_jax.attention.band import Band
@@ -20,7 +21,7 @@ Globals = Literal["none", "first token", "first text", "second text"]
 _MOST_OF_SHORTER_TEXT = 60
 # A call of the model must bound the named text too. The tasks cut theirs to no more than this by default.
 _MOST_OF_NAMED_TEXT = {"first text": 60, "second text": 256}
-
+_STRETCHES_IN_A_RUN = 6  # a longer one more often holds a sentence's end, but makes the runs shorter
 
 Count = int | Array  # of one text, or of each in a batch
 
@@ -82,6 +83,45 @@ class Reach:
         return dataclasses.replace(band, left=max(band.left, self.dense), right=max(band.right, self.dense))
 
 
+@dataclasses.dataclass(frozen=True)
+class Restarts:
+    """A long text's positions run up to `end`, and start again at `first`, at a break in the text.
+
+    Fixed stretches of the text each hold one restart: after the last token there of the first kind in `after` that
+    occurs. So a token's position follows from the ids before the stretch's end, with no loop.
+
+    Attributes:
+        after: Token ids, such as those that end a sentence, then those that end a clause.
+        abbreviations: A token of the first kind does not count after one of these, as in "Dr. Lee".
+    """
+
+    FEWEST: ClassVar[int] = 8
+
+    first: int
+    end: int
+    after: tuple[tuple[int, ...], ...] = ()
+    abbreviations: tuple[int, ...] = ()
+
+    @property
+    def stretch(self) -> int:
+        return (self.end - self.first) // _STRETCHES_IN_A_RUN
+
+    def positions(self, ids: Array, offsets: Array, real: Array) -> Array:
+        """All are [batch, length]. `offsets` count from each text's start."""
+        stretch = self.stretch
+        period, past = self.end - self.first - stretch + 1, offsets - (self.end - stretch + 1)
+        may_start, merit = real & (past >= 0) & (past % period < stretch), jnp.zeros_like(offsets)
+        last, before = (jnp.roll(ids, shift, axis=1) for shift in (1, 2))
+        for rank, kind in enumerate(reversed(self.after), 1):
+            is_inside = jnp.isin(before, jnp.array(self.abbreviations, int)) & (rank == len(self.after))
+            merit = jnp.where(jnp.isin(last, jnp.array(kind, int)) & ~is_inside, rank, merit)
+        score = jnp.where(may_start, merit * stretch + past % period, -1)
+        best = lax.reduce_window(score, -1, lax.max, (1, 2 * stretch - 1), (1, 1), "SAME")
+        starts = (may_start & (score == best)) | (offsets == 0)
+        start = jnp.take_along_axis(offsets, lax.cummax(starts * jnp.arange(ids.shape[1]), axis=1), axis=1)
+        return jnp.where(real, offsets - start + self.first * (start > 0), 0)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class InputPlan:
     """A config gives its own as `input_plan`.
@@ -92,6 +132,7 @@ class InputPlan:
         dense_length: A text of up to so many tokens gets full attention, as the model's source gave it.
         first_position: The position id of a text's first token.
         moved_from: The source's position rows from this offset on were moved to `moved_to`, `moved` of them.
+        restarts: For a text without full attention. With None, positions run on through the table.
     """
 
     has_global_tokens: bool = True
@@ -103,14 +144,19 @@ class InputPlan:
     moved_from: int = 0
     moved_to: int = 0
     moved: int = 0
+    restarts: Restarts | None = None
 
     def is_dense(self, length: Any) -> Any:
         return length <= self.dense_length
 
-    def position_ids(self, offsets: Any, is_dense: Any) -> Any:
+    def position_ids(self, ids: Array | None, offsets: Array, real: Array | None, is_dense: Array | bool) -> Array:
         """From the tokens' offsets in their texts. Full attention goes with the source's own position rows."""
         is_moved = is_dense & (offsets >= self.moved_from) & (offsets < self.moved_from + self.moved)
-        return self.first_position + offsets + is_moved * (self.moved_to - self.moved_from)
+        positions = offsets + is_moved * (self.moved_to - self.moved_from)
+        if self.restarts is not None and is_dense is not True:
+            known = jnp.broadcast_arrays(-1 if ids is None else ids, offsets, True if real is None else real)
+            positions = jnp.where(is_dense, positions, self.restarts.positions(*known))
+        return self.first_position + positions
 
     def global_positions(self, texts: tuple[int, ...], named: Globals) -> list[int]:
         """Of one sequence whose layout is known."""

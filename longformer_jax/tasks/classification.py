@@ -34,7 +34,8 @@ from longformer_jax.tasks.fine_tuning import (
     summed_by_row,
     task_keys,
 )
-from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
+from longformer_jax.tasks.from_pretrained import TRUNCATE
+from longformer_jax.tasks.predictor import Judgement, Prediction, Predictor, example_in, listed_passes
 from longformer_jax.tasks.settings import ClassifierSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric, Stage
 from longformer_jax.weights.sentence_modules import CrossEncoder
@@ -52,7 +53,7 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification, ClassifierS
     ANSWER = "label"
     SETTINGS = ClassifierSettings
     GLOBALS = "first token"
-    PACKS = True
+    PACKS = JOINS_PASSES = True
 
     def __init__(self, config: EncoderConfig, tokenizer: Tokenizer, settings: ClassifierSettings) -> None:
         super().__init__(config, tokenizer, settings)
@@ -64,6 +65,7 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification, ClassifierS
             raise UsageError(
                 f"The model applies {self.declared.activation} to its labels' logits. Use it as a CrossEncoder."
             )
+        self.relevant = labels.relevant_number(self.labels, settings.relevant_label)
 
     @classmethod
     def rows(cls, data: Dataset, settings: ClassifierSettings, tally: Tally, answers: bool) -> Iterator[Row]:
@@ -89,28 +91,74 @@ class Classifier(Predictor[EncoderConfig, ForSequenceClassification, ClassifierS
         self.layout.tokenize_ahead(texts, with_offsets=False, length=self.settings.length)
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        first, *second = self._texts(example)
-        if not second:
-            return [Piece(self.truncated(first, length - self.layout.special_count, length))]
-        room = length - self.layout.pair_special_count
-        piece, was_cut = self.layout.truncated_pair((first, second[0]), room, self.settings.truncation_side)
-        self.tally.add(f"pairs cut to fit {length:,} tokens", was_cut)
-        return [piece]
+        """Of a pair, the longer text is divided and the other repeated. If both are long, they go side by side."""
+        layout, lowers_case, (first, *second) = self.layout, self.declared.lowers_case, self._texts(example)
+        parts = functools.partial(self.parts, length=length, lowers_case=lowers_case)
+        if example.pair is None:
+            own = parts(example.document, length - layout.special_count, prompt=self.declared.prompt)
+            return [Piece(x.ids, extents=(x.extent,), weight=x.weight) for x in own]
+        room = length - layout.pair_special_count
+        piece, is_long = layout.truncated_pair((first, second[0]), room, self.settings.truncation_side)
+        if self.settings.truncate or not is_long:
+            self.tally.add(f"pairs cut to fit {length:,} tokens", is_long)
+            return [piece]
+        assert piece.second is not None
+        firsts = parts(example.document, len(piece.first), prompt=self.declared.prompt)
+        seconds = parts(example.pair, len(piece.second), what="second texts")
+        count = max(len(firsts), len(seconds))
+        pairs = ((firsts[n * len(firsts) // count], seconds[n * len(seconds) // count]) for n in range(count))
+        return [
+            Piece(a.ids, b.ids, extents=(a.extent, b.extent), weight=(a if len(firsts) == count else b).weight)
+            for a, b in pairs
+        ]
 
     def _texts(self, example: Example) -> list[str]:
         texts = [self.declared.prompt + example.document, *([] if example.pair is None else [example.pair])]
         return [text.lower() for text in texts] if self.declared.lowers_case else texts
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        logits, names = outputs[0].astype(np.float64), self.labels.names
+        """The passes count by their tokens, but a reranker takes its best."""
+        each = np.array([self._activated(logits.astype(np.float64)) for logits in outputs])
+        if len(each) == 1:
+            return self._result(each[0])
+        if example.pair is not None and self.relevant is not None:
+            joined = each[each[:, self.relevant].argmax()]
+        else:
+            joined = np.average(each, axis=0, weights=[piece.weight for piece in pieces])
+        return self._result(joined) | listed_passes(example, pieces, map(self._result, each))
+
+    def _activated(self, logits: np.ndarray) -> np.ndarray:
         if self.problem_type == REGRESSION:
-            return {"value": self.declared.activated(logits).item() if len(logits) == 1 else logits.tolist()}
+            return self.declared.activated(logits) if len(logits) == 1 else logits
         is_apart = self.problem_type == MULTIPLE or self.declared.activation == "Sigmoid"
-        chances = scipy.special.expit(logits) if is_apart else scipy.special.softmax(logits)
-        probabilities = {"probabilities": dict(zip(names, chances.tolist(), strict=True))}
+        return scipy.special.expit(logits) if is_apart else scipy.special.softmax(logits)
+
+    def _result(self, values: np.ndarray) -> Prediction:
+        if self.problem_type == REGRESSION:
+            return {"value": values.item() if len(values) == 1 else values.tolist()}
+        names = self.labels.names
+        probabilities = {"probabilities": dict(zip(names, values.tolist(), strict=True))}
         if self.problem_type == MULTIPLE:
-            return {"labels": [names[number] for number in np.flatnonzero(logits > 0)]} | probabilities
-        return {"label": names[logits.argmax()]} | probabilities
+            return {"labels": [names[number] for number in np.flatnonzero(values > 0.5)]} | probabilities
+        return {"label": names[values.argmax()]} | probabilities
+
+    def judge(self, example: Example, prediction: Prediction) -> Judgement:
+        truth, guess = self.target(example), self._as_target(prediction)
+        texts = {"text": example.document} | ({} if example.pair is None else {"text_pair": example.pair})
+        if self.problem_type == REGRESSION:
+            right, error = truth.item() if len(truth) == 1 else truth.tolist(), float(np.abs(truth - guess).max())
+            return Judgement(
+                (), [{"predicted": prediction["value"], "right": right, "error": error, **texts}] * (error > 0)
+            )
+        chances, names = np.array([*prediction["probabilities"].values()]), np.array(self.labels.names, object)
+        right, predicted = names[truth > 0].tolist(), names[guess].tolist()
+        if self.problem_type == SINGLE:
+            pairs, confidence, (right,), (predicted,) = [(right[0], predicted[0])], chances.max(), right, predicted
+        else:
+            pairs = [(x if x in right else None, x if x in predicted else None) for x in {*right, *predicted}]
+            confidence = np.maximum(chances, 1 - chances).max(initial=0, where=(truth > 0) != guess)
+        mistake = {"predicted": predicted, "right": right, "confidence": float(confidence), **texts}
+        return Judgement(pairs, [mistake] * (predicted != right))
 
     def target(self, example: Example) -> np.ndarray:
         """One entry for each of the head's outputs."""
@@ -183,6 +231,7 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification, ClassifierSet
     KEYS: ClassVar = {
         **task_keys(Classifier),
         **PACK,
+        **TRUNCATE,
         "data.labels": Setting(None, "The labels, in order."),
         "data.class_weights": Setting(None, "`balanced`, a dict by label, or a number for each label."),
     }
@@ -265,6 +314,12 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification, ClassifierSet
         arrays, (mean, spread) = named_arrays(model), self._target_moments
         scaled = {f"{_OUTPUT}.kernel": arrays[f"{_OUTPUT}.kernel"] * spread, f"{_OUTPUT}.bias": jnp.asarray(mean)}
         return with_arrays(model, arrays | scaled)
+
+    def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
+        """Each pass has its document's label."""
+        return [
+            TrainingRow([piece], self.predictor.target(example)) for piece in self.predictor.pieces(example, length)
+        ]
 
     def collate(
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator

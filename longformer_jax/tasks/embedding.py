@@ -20,7 +20,7 @@ from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.layers.inputs import weighted_sums
 from longformer_jax.layers.plan import Documents, Globals
 from longformer_jax.models.pretrained import Pretrained
-from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, listed_passes, lowered, model_arguments
 from longformer_jax.tasks.settings import PASSAGE_TOKENS, EmbedderSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch
 from longformer_jax.weights.sentence_modules import Dense, SentenceModules
@@ -43,7 +43,7 @@ class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
     COLUMNS: ClassVar = {"text": ("text",), "text_pair": ("text_pair",), "title": ("title",)}
     OPTIONAL = ("text_pair", "title")
     SETTINGS = EmbedderSettings
-    PACKS = True
+    PACKS = JOINS_PASSES = True
 
     what = "documents"  # for messages
 
@@ -95,16 +95,19 @@ class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         self.layout.tokenize_ahead(map(self._text, examples), with_offsets=False, length=self.settings.length)
 
-    def pieces(self, example: Example, length: int) -> list[Piece]:
-        return [self.piece(example, length)]
+    def pieces(self, example: Example, length: int, truncate: bool | None = None) -> list[Piece]:
+        lead = {"prompt": self.prompt, "title": example.title and f"{example.title} ", "what": self.what}
+        room, lowers_case = length - self.layout.special_count, self.modules.lowers_case
+        parts = self.parts(example.document, room, length, truncate=truncate, lowers_case=lowers_case, **lead)
+        return [self._piece(part.ids)._replace(extents=(part.extent,), weight=part.weight) for part in parts]
 
     def piece(self, example: Example, length: int | None) -> Piece:
-        """With no `length`, it is not cut."""
-        text = self._text(example)
+        """For training, which reads one pass. With no `length`, it is not cut."""
         if length is None:
-            ids = self.layout.tokens_and_offsets(text)[0]
-        else:
-            ids = self.truncated(text, length - self.layout.special_count, length, self.what)
+            return self._piece(self.layout.tokens_and_offsets(self._text(example))[0])
+        return Embedder.pieces(self, example, length, truncate=True)[0]
+
+    def _piece(self, ids: np.ndarray) -> Piece:
         return Piece(ids, anchors=min(self.prompt_piece(self.prompt).anchors, self.layout.first_start + len(ids)))
 
     def prompt_piece(self, prompt: str) -> Piece:
@@ -166,7 +169,12 @@ class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
         return _unit(vectors[:, : self.size])
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        return {"embedding": self.modules(outputs[0])}
+        """The passes count by their tokens, before any dense layer or normalisation."""
+        if len(pieces) == 1:
+            return {"embedding": self.modules(outputs[0])}
+        pooled = np.average(outputs, axis=0, weights=[piece.weight for piece in pieces]).astype(np.float32)
+        passes = listed_passes(example, pieces, ({"embedding": self.modules(own)} for own in outputs))
+        return passes | {"embedding": self.modules(pooled)}
 
 
 class Passages(NamedTuple):
@@ -199,7 +207,7 @@ class PassageEmbedder(Embedder):
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         self.layout.tokenize_ahead(map(self._text, examples), with_offsets=True)
 
-    def pieces(self, example: Example, length: int) -> list[Piece]:
+    def pieces(self, example: Example, length: int, truncate: bool | None = None) -> list[Piece]:
         """The prompt is in every sequence and in no passage. A title counts to the first passage."""
         lead = len(self.lead_in(example))
         ids, offsets = self.layout.tokens_and_offsets(text := self._text(example))
@@ -210,8 +218,9 @@ class PassageEmbedder(Embedder):
         if not len(ids):
             return [Piece(prompt, anchors=Passages(np.array([0, self.layout.length(Piece(prompt))]), [(0, 0)]))]
         starts, pieces = np.array(passages.passage_starts(text, offsets, self.passage_tokens)), []
-        self.tally.add(f"documents read in several sequences of {length:,} tokens", len(ids) > room)
-        while len(starts) > 1:
+        how = "cut to fit" if self.settings.truncate else "read in several passes of"
+        self.tally.add(f"documents {how} {length:,} tokens", len(ids) > room)
+        while len(starts) > 1 and not (pieces and self.settings.truncate):
             own = starts[starts <= starts[0] + room]
             spans = [
                 _trimmed(example.document, offsets[a, 0] - lead, offsets[b - 1, 1] - lead) for a, b in pairwise(own)
@@ -256,8 +265,7 @@ class PassageEmbedder(Embedder):
         return {"passages": found}
 
     def _cased(self, text: str) -> str:
-        """The one letter whose lower case is two would shift the offsets."""
-        return super()._cased(text.replace("\u0130", "I") if self.modules.lowers_case else text)
+        return lowered(text) if self.modules.lowers_case else text
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:

@@ -126,7 +126,7 @@ class FineTuningTask(EpochTask[Model, list[Example], TrainingSet], Generic[Model
     def read_data(self, stored: Source | None) -> None:
         data, own = self.config.data, {} if stored is None else read_settings(stored)
         check_apart(data.path, data.split, data.eval_path, data.eval_split)
-        given = {key: value for key, value in data.items() if f"data.{key}" in task_keys(self.PREDICTOR)}
+        given = {key: value for key, value in data.items() if f"data.{key}" in self.KEYS}
         settings = cast(Own, self.PREDICTOR.SETTINGS()).updated(given | {x: own.get(x) for x in RUNS_OWN_SETTINGS})
         settings, training = self._read(data.path, data.split, settings, stored is not None)
         self.settings = settings.updated(self.learnt_settings(settings, training))

@@ -24,7 +24,7 @@ from longformer_jax.models.pretrained import Model, named_arrays, weights_for, w
 from longformer_jax.settings import Setting
 from longformer_jax.tasks.predictor import Predictor
 from longformer_jax.tasks.runner import Runner
-from longformer_jax.tasks.settings import SHORTEST_LENGTH
+from longformer_jax.tasks.settings import SHORTEST_LENGTH, Settings
 from longformer_jax.tasks.starting_model import StartingModel, open_starting_model
 from longformer_jax.tasks.task import MODEL_FILES, Metric, Stage, Task, keeps_our
 from longformer_jax.weights.folder import Source
@@ -48,6 +48,7 @@ DATA_KEYS = Dataset.config_keys() | {
     "data.split": Setting("train", "Of a hub dataset, or a file in BEIR's `qrels/`."),
     "data.eval_split": Setting("validation", "Likewise. For a hub dataset, give its name as `data.eval_path` too."),
 }
+TRUNCATE = {"data.truncate": Settings.settable()["truncate"]}
 EPOCH_KEYS = DATA_KEYS | {
     "data.validation_share": Setting(0.1, "How much is split off without `data.eval_path`.", least=1e-6, below=1),
     "data.buckets": Setting(6, "The most lengths that sequences are padded to. Each is compiled once.", least=1),

@@ -174,14 +174,20 @@ def _untrained_global_projections(weights: Params) -> dict[str, str]:
 
 
 def score_corpus(
-    model: ForMaskedLM, tokenizer: Tokenizer, corpus: Corpus, length: int | None, sequences: int | None, across: bool
+    model: ForMaskedLM,
+    tokenizer: Tokenizer,
+    corpus: Corpus | np.ndarray,
+    length: int | None,
+    sequences: int | None,
+    across: bool,
 ) -> dict[str, float]:
     check_tokenizer(tokenizer, model.config.vocab_size, model.config.pad_token_id)
     masker = Masker(tokenizer, MASK_RATE, across)
     length = length or model.config.max_length or USUAL_LENGTH
-    ids = tokenize(corpus, tokenizer).ids[: sequences and sequences * (length - 2)]
+    ids = tokenize(corpus, tokenizer).ids if isinstance(corpus, Corpus) else corpus
+    ids = ids[: sequences and sequences * (length - 2)]
     if not (results := score(model, masker, ids, length)):
-        raise UsageError(f"None of the {len(ids)} tokens in {corpus.path} is masked. Give more text.")
+        raise UsageError(f"None of the {len(ids)} tokens of that text is masked. Give more text.")
     return {"length": length, "tokens": len(ids), **results}
 
 

@@ -19,7 +19,8 @@ from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForMultipleChoice
 from longformer_jax.settings import Setting
 from longformer_jax.tasks.fine_tuning import Baseline, FineTuningTask, RowLosses, TrainingRow, task_keys
-from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.from_pretrained import TRUNCATE
+from longformer_jax.tasks.predictor import Judgement, Prediction, Predictor, example_in, listed_passes, model_arguments
 from longformer_jax.tasks.settings import ChoiceSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 
@@ -35,7 +36,7 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice, Choice
     ANSWER = "label"
     SETTINGS = ChoiceSettings
     GLOBALS = "second text"
-    PACKS = True
+    PACKS = JOINS_PASSES = True
 
     @classmethod
     def settled(cls, data: Dataset, settings: ChoiceSettings, answers: bool) -> ChoiceSettings:
@@ -63,13 +64,13 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice, Choice
         return example_in(row, "context", tally, answer=answer, question=question, choices=read_choices(row)[0])
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
-        """The order is transformers', whose default global tokens are then the same."""
+        """Every choice for each pass. The order is transformers', whose default global tokens are then the same."""
         most = min(self.settings.max_question_tokens, length // 4)
         question = self.cut(example.question.strip(), most, "questions")
         ends = [np.concatenate([question, self.cut(f" {x.strip()}", most, "choices")]) for x in example.choices]
         room = length - self.layout.pair_special_count - max(map(len, ends))
-        context = self.truncated(example.document, room, length)
-        return [Piece(context, end) for end in ends]
+        parts = self.parts(example.document, room, length)
+        return [Piece(x.ids, end, extents=(x.extent,), weight=x.weight) for x in parts for end in ends]
 
     def outputs(self, model: ForMultipleChoice, inputs: DeviceBatch, dropout_key: jax.Array | None = None) -> jax.Array:
         """Each sequence is scored by itself, so any number of choices needs no further shape."""
@@ -77,9 +78,21 @@ class MultipleChoicePredictor(Predictor[EncoderConfig, ForMultipleChoice, Choice
         return model(**arguments).logits
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        chances = scipy.special.softmax(np.ravel(outputs).astype(float))
-        index = int(chances.argmax())
-        return {"answer": example.choices[index], "index": index, "probabilities": chances.tolist()}
+        """The passes count by their tokens."""
+
+        def result(chances: np.ndarray) -> Prediction:
+            index = int(chances.argmax())
+            return {"answer": example.choices[index], "index": index, "probabilities": chances.tolist()}
+
+        passes = pieces[:: len(example.choices)]
+        each = scipy.special.softmax(np.reshape(outputs, (len(passes), -1)).astype(float), axis=1)
+        joined = np.average(each, axis=0, weights=[piece.weight for piece in passes])
+        return result(joined) | listed_passes(example, passes, map(result, each))
+
+    def judge(self, example: Example, prediction: Prediction) -> Judgement:
+        right, confidence = example.choices[example.answer], max(prediction["probabilities"])
+        mistake = {"predicted": prediction["answer"], "right": right, "confidence": confidence}
+        return Judgement((), [mistake | {"question": example.question}] * (prediction["answer"] != right))
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
         right = [prediction["answer"] == example.choices[example.answer] for example, prediction in results]
@@ -93,7 +106,8 @@ class MultipleChoiceTask(FineTuningTask[ForMultipleChoice, ChoiceSettings]):
     IS_DEFAULT = True
     PREDICTOR = MultipleChoicePredictor
     KEYS = task_keys(MultipleChoicePredictor) | {
-        "data.max_choices": Setting(8, "How many choices training takes, with the right one among them.", least=2)
+        **TRUNCATE,
+        "data.max_choices": Setting(8, "How many choices training takes, with the right one among them.", least=2),
     }
 
     def head_fields(self, examples: Sequence[Example]) -> JsonDict:
@@ -108,10 +122,11 @@ class MultipleChoiceTask(FineTuningTask[ForMultipleChoice, ChoiceSettings]):
         return {f"always taking choice {place + 1}": lambda x: {"answer": x.choices[min(place, len(x.choices) - 1)]}}
 
     def training_rows(self, example: Example, length: int, random: np.random.Generator) -> list[TrainingRow]:
-        """The right choice comes first. The model scores each alone, so their order tells it nothing."""
+        """One for each pass. The right choice comes first; the model scores each alone, so that tells it nothing."""
         pieces, right = self.predictor.pieces(example, length), example.choices[example.answer]
-        wrong = [piece for piece, choice in zip(pieces, example.choices, strict=True) if choice != right]
-        return [TrainingRow([pieces[example.answer], *wrong], None)]
+        order = [example.answer, *(number for number, choice in enumerate(example.choices) if choice != right)]
+        firsts = range(0, len(pieces), len(example.choices))
+        return [TrainingRow([pieces[first + number] for number in order], None) for first in firsts]
 
     def collate(
         self, rows: Sequence[TrainingRow], length: int, global_count: int, random: np.random.Generator

@@ -4,7 +4,8 @@ import abc
 import copy
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from itertools import pairwise
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
@@ -13,10 +14,11 @@ from jaxtyping import PyTree
 from longformer_jax import migrations
 from longformer_jax.data.examples import Example, Tally, is_missing, text_in
 from longformer_jax.data.packing import Shape
+from longformer_jax.data.passages import passage_starts
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
-from longformer_jax.data.sequences import Layout, Piece, Place
+from longformer_jax.data.sequences import Extent, Layout, Piece, Place
 from longformer_jax.files import JsonDict, check_format_version, read_json
 from longformer_jax.layers.config import Config
 from longformer_jax.layers.plan import Documents, Globals, Lengths
@@ -31,8 +33,24 @@ Own = TypeVar("Own", bound=Settings)
 
 SETTINGS_VERSION = 1
 
+_FEWEST_IN_A_PASS = 2
 _MODEL_ARGUMENTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids", "global_indices")
 _PER_TOKEN_HEADS = ("token_classification", "question_answering")
+
+
+class Part(NamedTuple):
+    """As much of a text as one pass reads."""
+
+    ids: np.ndarray  # with the prompt's
+    extent: Extent
+    weight: int  # the text's own tokens
+
+
+class Judgement(NamedTuple):
+    """Of one prediction, for `evaluate`."""
+
+    pairs: Sequence[tuple[str | None, str | None]] = ()  # of a right and a predicted class
+    mistakes: Sequence[JsonDict] = ()  # each with its `confidence`
 
 
 class Predictor(abc.ABC, Generic[Config, Model, Own]):
@@ -47,6 +65,7 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
         GLOBALS: Which tokens are global, besides those that the model's config records.
         SPLITS_WORDS: Whether each word is tokenised by itself, with a space before it.
         PACKS: Whether `results` and `part` take rows that hold several sequences. Otherwise each has its own row.
+        JOINS_PASSES: Whether it reads all of a long document. If not, each prediction says how much was read.
         MOST_ROWS: In one call on one device.
     """
 
@@ -58,6 +77,7 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
     OPTIONAL: ClassVar[tuple[str, ...]] = ()
     GLOBALS: ClassVar[Globals] = "none"
     PACKS: ClassVar[bool] = False
+    JOINS_PASSES: ClassVar[bool] = False
     MOST_ROWS: ClassVar[int] = 512
 
     def __init__(self, config: Config, tokenizer: Tokenizer, settings: Own) -> None:
@@ -117,7 +137,12 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
 
     def pieces(self, example: Example, length: int) -> list[Piece]:
         """The sequences that the model must read. By default, as much of the document as fits."""
-        return [Piece(self.truncated(example.document, length - self.layout.special_count, length))]
+        (part,) = self.parts(example.document, length - self.layout.special_count, length, truncate=True)
+        return [Piece(part.ids, extents=(part.extent,))]
+
+    def examples_from(self, example: Example) -> list[Example]:
+        """Those that one row stands for."""
+        return [example]
 
     def inputs(self, pieces: Sequence[Piece], length: int, global_count: int) -> Batch:
         return self.layout.pad(pieces, length, global_count)
@@ -147,6 +172,18 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
     @abc.abstractmethod
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction: ...
 
+    def prediction(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
+        decided = self.decide(example, pieces, outputs)
+        if self.JOINS_PASSES or not (pieces and pieces[0].extents):
+            return decided
+        start, end = pieces[0].extents[0]
+        share = (end - start) / len(example.document) if example.document else 1.0
+        return decided | {"read": offsets_of(example, pieces[0]) | {"share": share}}
+
+    def judge(self, example: Example, prediction: Prediction) -> Judgement:
+        """Without it, `evaluate` gives only the scores."""
+        return Judgement()
+
     def target(self, example: Example) -> object:
         """The answer in the model's terms. It raises if the model cannot give that answer."""
         return example.answer
@@ -160,11 +197,64 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
         self.tally.add(f"{what} cut to fit {length or room:,} tokens", was_cut)
         return ids
 
-    def truncated(self, text: str, room: int, length: int, what: str = "documents") -> np.ndarray:
-        """Likewise, but on the side that the tokenizer cuts."""
-        ids, was_cut = self.layout.truncated(text, room, self.settings.truncation_side)
-        self.tally.add(f"{what} cut to fit {length:,} tokens", was_cut)
-        return ids
+    def parts(
+        self,
+        text: str,
+        room: int,
+        length: int,
+        *,
+        truncate: bool | None = None,
+        prompt: str = "",
+        title: str = "",
+        lowers_case: bool = False,
+        what: str = "documents",
+    ) -> list[Part]:
+        """Each has at most `room` tokens, starts with the prompt, and ends with a sentence where it can.
+
+        To `truncate`, which is by default a setting, keeps one: the text's start, or its end if the tokenizer says so.
+        """
+        whole, side = prompt + title + text, self.settings.truncation_side
+        ids, is_long = self.layout.truncated(whole.lower() if lowers_case else whole, room, side)
+        truncate = self.settings.truncate if truncate is None else truncate
+        if truncate:
+            self.tally.add(f"{what} cut to fit {length:,} tokens", is_long)
+        if not is_long or (truncate and self.JOINS_PASSES):
+            return [Part(ids, Extent(0, len(text)), max(1, len(ids)))]
+        whole, lead = lowered(whole) if lowers_case else whole, len(prompt + title)
+        ids, offsets = self.layout.tokens_and_offsets(whole)
+        count = 0 if truncate else np.count_nonzero(offsets[:, 1] <= len(prompt))
+        if room - count < _FEWEST_IN_A_PASS and not truncate:
+            raise UsageError(f"A sequence of {length:,} tokens has no room left for the text. Raise the length.")
+        before, ids, offsets = ids[:count], ids[count:], offsets[count:]
+        if truncate:
+            starts = [0, room] if side == "right" else [len(ids) - room, len(ids)]
+        else:
+            starts = passage_starts(whole, offsets, room - count)
+            self.tally.add(f"{what} read in several passes of {length:,} tokens")
+        bounds = [0 if not x else len(text) if x == len(ids) else max(0, int(offsets[x, 0]) - lead) for x in starts]
+        return [
+            Part(np.concatenate([before, ids[first:after]]), Extent(*extent), after - first)
+            for (first, after), extent in zip(pairwise(starts), pairwise(bounds), strict=True)
+        ]
+
+
+def lowered(text: str) -> str:
+    """The one letter whose lower case is two would shift the offsets."""
+    return text.replace("\u0130", "I").lower()
+
+
+def offsets_of(example: Example, piece: Piece) -> JsonDict:
+    """In the user's own copy of the document, and in its pair."""
+    own, *others = piece.extents
+    offsets = dict(zip(Extent._fields, example.as_written(*own), strict=False))
+    return offsets | {f"pair_{name}": at for other in others for name, at in other._asdict().items()}
+
+
+def listed_passes(example: Example, pieces: Sequence[Piece], results: Iterable[Prediction]) -> Prediction:
+    """Nothing for a single one."""
+    if len(pieces) < 2:
+        return {}
+    return {"passes": [offsets_of(example, piece) | own for piece, own in zip(pieces, results, strict=True)]}
 
 
 def read_settings(source: Source) -> JsonDict:

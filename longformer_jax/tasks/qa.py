@@ -1,7 +1,7 @@
 """Extractive question answering: the answer is a span of the context, or there is none."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 import jax
@@ -10,11 +10,15 @@ import numpy as np
 import scipy
 
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
-from longformer_jax.data.examples import Example, Tally, is_missing, text_in
+from longformer_jax.data.examples import Example, Tally, is_missing, text_in, well_formed
 from longformer_jax.data.labels import list_in
+from longformer_jax.data.passages import sentence_around
 from longformer_jax.data.readers.columns import Columns
-from longformer_jax.data.readers.tables import Row
+from longformer_jax.data.readers.files import NoDocumentError
+from longformer_jax.data.readers.locations import Dataset
+from longformer_jax.data.readers.tables import Row, is_mostly_prose
 from longformer_jax.data.sequences import Piece, Place, window_starts
+from longformer_jax.errors import UsageError, option
 from longformer_jax.files import JsonDict
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.heads import ForQuestionAnswering
@@ -28,11 +32,13 @@ from longformer_jax.tasks.fine_tuning import (
     summed_by_row,
     task_keys,
 )
-from longformer_jax.tasks.predictor import Prediction, Predictor, example_in, model_arguments
+from longformer_jax.tasks.predictor import Judgement, Prediction, Predictor, example_in, model_arguments
 from longformer_jax.tasks.settings import AnswererSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 
 _NO_ANSWER = 0  # the first token stands for it
+_TRIES_FOR_EACH = 16  # answer that is wanted, as a document may repeat one
+_NO_SPANS = (np.array([-np.inf]), np.zeros(1), np.zeros(1), 0.0)
 
 
 class Window(NamedTuple):
@@ -42,22 +48,42 @@ class Window(NamedTuple):
     offsets: np.ndarray  # of each of its tokens in the context
 
 
+class Span(NamedTuple):
+    start: int  # in characters
+    end: int
+    odds: float  # against no answer in its window, as a logarithm
+    no_answer: float  # likewise, the probability of that
+
+
 class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering, AnswererSettings]):
     HEAD = "question_answering"
     COLUMNS: ClassVar = {"question": ("question",), "context": ("context", "text"), "answers": ("answers", "answer")}
     ANSWER = "answers"
     SETTINGS = AnswererSettings
     GLOBALS = "first text"
-    PACKS = True
+    PACKS = JOINS_PASSES = True
 
     @classmethod
     def columns(cls, settings: AnswererSettings, answers: bool) -> tuple[Columns, Columns]:
         required, optional = super().columns(settings, answers)
+        required = {role: names for role, names in required.items() if role != "question" or not settings.question}
         return required, {**optional, **({x: x for x in ("answer_start", "aliases")} if answers else {})}
+
+    @classmethod
+    def rows(cls, data: Dataset, settings: AnswererSettings, tally: Tally, answers: bool) -> Iterator[Row]:
+        try:
+            yield from super().rows(data, settings, tally, answers)
+        except NoDocumentError:
+            if settings.question or data.format == "table" or not is_mostly_prose(data.files(), data):
+                raise
+            cure = "Give SQuAD's JSON or a table" if answers else f"Ask one with {option('question')}"
+            raise UsageError(f"{data.path} holds text, but no questions. {cure}.") from None
 
     @classmethod
     def example(cls, row: Row, settings: AnswererSettings, tally: Tally) -> Example:
         place, values = row.place, row.values
+        if settings.question:
+            return example_in(row, "context", tally)
         example = example_in(row, "context", tally, question=text_in(values["question"], place, "question").strip())
         tally.add("questions that are empty", not example.question)
         if "answers" not in values:
@@ -76,6 +102,10 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering, 
         )
         tally.add("questions marked as having no answer", not (answers.texts or aliases))
         return dataclasses.replace(example, answer=answers, aliases=aliases)
+
+    def examples_from(self, example: Example) -> list[Example]:
+        asked = self.settings.question or ()
+        return [dataclasses.replace(example, question=well_formed(own.strip())) for own in asked] or [example]
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         self.layout.tokenize_ahead((text for x in examples for text in (x.question, x.document)), with_offsets=True)
@@ -100,31 +130,58 @@ class QuestionAnsweringPredictor(Predictor[EncoderConfig, ForQuestionAnswering, 
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         """Spans compete by their odds against no answer in their own window, which its size does not change."""
-        text, odds, (start, end), no_answer = example.document, -np.inf, (0, 0), 0.0
+        spans = self._best_spans(example.document, pieces, outputs)
+        found = [self._answer(example, span) for span in spans]
+        no_answer = float(np.exp(spans[0].no_answer)) if spans else 1.0
+        best = found[0] if spans and not (self.settings.may_abstain and spans[0].odds < 0) else None
+        empty = {"answer": "", "start": None, "end": None, "probability": no_answer, "sentence": ""}
+        prediction = (best or empty) | {"no_answer_probability": no_answer}
+        if self.settings.question:
+            prediction = {"question": example.question} | prediction
+        elif not self.settings.top_k:
+            del prediction["sentence"]
+        return prediction | ({"answers": found} if self.settings.top_k else {})
+
+    def _best_spans(self, text: str, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> list[Span]:
+        """They do not overlap, and differ by more than SQuAD's scoring passes over."""
+        tables = []
         for piece, logits in zip(pieces, outputs, strict=True):
             first, offsets = self.layout.second_start(piece), piece.anchors.offsets
-            chances = scipy.special.log_softmax(
-                logits[np.r_[_NO_ANSWER, first : first + len(offsets)]].T.astype(float), 1
-            )
+            own = logits[np.r_[_NO_ANSWER, first : first + len(offsets)]].T.astype(float)
+            chances = scipy.special.log_softmax(own, axis=1)
             visible = np.array([bool(text[a:b].strip()) for a, b in zip(*offsets.T.tolist(), strict=True)], bool)
             starts, ends = np.where(visible, chances[:, 1:] - chances[:, :1], -np.inf)
             for extra in range(min(self.settings.max_answer_tokens, len(offsets))):
-                scores = starts[: len(starts) - extra] + ends[extra:]
-                if scores[at := scores.argmax()] > odds:
-                    odds, no_answer = scores[at], chances[:, 0].sum()
-                    start, end = int(offsets[at, 0]), int(offsets[at + extra, 1])
-        abstaining = {"no_answer_probability": float(np.exp(no_answer))}
-        if odds == -np.inf or (self.settings.may_abstain and odds < 0):
-            return {"answer": "", "start": None, "end": None, "probability": float(np.exp(no_answer))} | abstaining
-        start, end, answer = example.as_written(
-            end - len(text[start:end].lstrip()), start + len(text[start:end].rstrip())
-        )
-        return {
-            "answer": answer,
-            "start": start,
-            "end": end,
-            "probability": float(np.exp(odds + no_answer)),
-        } | abstaining
+                count = len(offsets) - extra
+                tables.append(
+                    (starts[:count] + ends[extra:], offsets[:count, 0], offsets[extra:, 1], chances[:, 0].sum())
+                )
+        spans: list[Span] = []
+        for _ in range(_TRIES_FOR_EACH * (wanted := self.settings.top_k or 1)):
+            odds, starts, ends, no_answer = max(tables, key=lambda table: table[0].max(), default=_NO_SPANS)
+            if odds[at := odds.argmax()] == -np.inf:
+                break
+            span = Span(int(starts[at]), int(ends[at]), odds[at], no_answer)
+            if not any(score_answer(text[span.start : span.end], (text[x.start : x.end],))[0] for x in spans):
+                spans.append(span)
+            if len(spans) == wanted:
+                break
+            for odds, starts, ends, _ in tables:
+                odds[(starts < span.end) & (ends > span.start)] = -np.inf
+        return spans
+
+    def _answer(self, example: Example, span: Span) -> Prediction:
+        own = example.document[span.start : span.end]
+        start, end = span.end - len(own.lstrip()), span.start + len(own.rstrip())
+        written = dict(zip(("start", "end", "answer"), example.as_written(start, end), strict=True))
+        probability, sentence = np.exp(span.odds + span.no_answer), sentence_around(example.document, start, end)
+        return {"answer": "", **written, "probability": float(probability), "sentence": sentence}
+
+    def judge(self, example: Example, prediction: Prediction) -> Judgement:
+        right = example.aliases or example.answer.texts
+        is_right, f1 = (score_against_aliases if example.aliases else score_answer)(prediction["answer"], right)
+        mistake = {"predicted": prediction["answer"], "right": list(right), "confidence": prediction["probability"]}
+        return Judgement((), [mistake | {"f1": f1, "question": example.question}] * (not is_right))
 
     def target(self, example: Example) -> object:
         hopeless = not (example.answer.texts or example.aliases or self.settings.may_abstain)

@@ -49,6 +49,7 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
     KEYS: ClassVar = {
         **ENCODER_KEYS,
         **EPOCH_KEYS,
+        "data.truncate": Setting(None, "Whether validation cuts a long document to one pass, as training does.", bool),
         "model.global_tokens": Setting(
             "none", "sentence-transformers would not follow `special`.", GlobalTokens | None
         ),
@@ -106,7 +107,11 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
             modules = self._new_modules(start, modules or SentenceModules(steps=(normalize,)))
         elif modules is None:
             raise UsageError(f"{start.files.name} has lost its modules.json. Restore the whole work directory.")
-        settings = EmbedderSettings(length=config.max_length or max(self.length or 0, USUAL_LENGTH), modules=modules)
+        settings = EmbedderSettings(
+            length=config.max_length or max(self.length or 0, USUAL_LENGTH),
+            modules=modules,
+            truncate=self.config.data.truncate,
+        )
         self.predictor = Embedder(config, start.tokenizer, settings)
         by_passage = modules.poolings == ("mean",) if self.config.eval.passages is None else self.config.eval.passages
         asking = self.runner_for(self.predictor)

@@ -116,7 +116,9 @@ class Runner:
         predictor, examples, pieces, _ = group
         owners = [(number, part) for number, own in enumerate(pieces) for part in range(len(own))]
         outputs: list[dict[int, PyTree]] = [{} for _ in examples]
-        decided = {number: predictor.decide(examples[number], [], []) for number, own in enumerate(pieces) if not own}
+        decided = {
+            number: predictor.prediction(examples[number], [], []) for number, own in enumerate(pieces) if not own
+        }
         given = 0
         while given < len(examples):
             if given in decided:
@@ -134,7 +136,7 @@ class Runner:
                         outputs[number][part] = self._alone(examples[number], pieces[number][part], len(members) > 1)
                     if len(outputs[number]) == len(pieces[number]):
                         own = [outputs[number].pop(n) for n in range(len(pieces[number]))]
-                        decided[number] = predictor.decide(examples[number], pieces[number], own)
+                        decided[number] = predictor.prediction(examples[number], pieces[number], own)
                         advance()
 
     def _alone(self, example: Example, piece: Piece, had_neighbours: bool) -> PyTree:

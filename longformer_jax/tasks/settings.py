@@ -19,6 +19,7 @@ PASSAGE_TOKENS = 48
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 
 _ANSWERS, _EMBED, _SEARCH = ("evaluate",), ("embed",), ("search", "evaluate")
+_ALL = ("predict", *_EMBED, *_SEARCH)
 _OVERLAP = "Tokens that two windows share; by default a quarter of a window, and at most 512."
 
 
@@ -34,6 +35,9 @@ class Settings(Checked):
 
     length: int = USUAL_LENGTH
     columns: Mapping[str, str | int | tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    truncate: bool | None = setting(
+        None, "Whether a long document is cut to one pass; by default all of it is read.", commands=_ALL, is_key=False
+    )
     token_types: bool | None = None
     truncation_side: str = ""
     balanced_metric: bool = True
@@ -64,6 +68,7 @@ class ClassifierSettings(Settings):
     label_separator: str | None = setting(None, "Between a document's labels in one cell.", 1, _ANSWERS)
     decimal_mark: Literal[".", ","] | None = setting(None, "In labels that are amounts.", commands=_ANSWERS)
     indicator_lists: bool = False  # whether labels are rows like [0, 1, 0]
+    relevant_label: str | None = None  # of a reranker, where the names do not tell
     pairs: bool | None = None  # whether the model was trained on them, where that is known
     cross_encoder: "CrossEncoder | None" = None  # what a folder of sentence-transformers declares
 
@@ -76,6 +81,18 @@ class AnswererSettings(Settings):
     max_answer_tokens: int = setting(30, "The longest span that is predicted.", 1)
     overlap: int | None = setting(None, _OVERLAP, 0)
     may_abstain: bool = setting(True, "Whether a question may get no answer.", is_key=False)
+    question: tuple[str, ...] | None = setting(
+        None, "Asks this of every document. It may be given several times.", commands=("predict",), is_key=False
+    )
+    top_k: int | None = setting(None, "How many distinct answers to list.", 1, ("predict",), is_key=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        asked = (self.question,) if isinstance(self.question, str) else self.question
+        if asked is not None:
+            if not (isinstance(asked, list | tuple) and asked and all(isinstance(x, str) and x.strip() for x in asked)):
+                raise UsageError(f"{option('question')} must be one or more texts that are not empty.")
+            object.__setattr__(self, "question", tuple(asked))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,6 +111,7 @@ class TaggerSettings(Settings):
     join_sentences: bool | None = setting(
         None, "Whether an example is a whole CoNLL document; by default if files or lines mark those."
     )
+    with_probabilities: bool = False  # of each word's tag
     words_are_characters: bool = False  # in scripts without spaces
     reads_whole_text: bool = False  # as a model from elsewhere does, and not each word by itself
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Generic, Self
 
+import numpy as np
 from ml_collections import ConfigDict
 
 from longformer_jax.conversion.convert import lengthen
@@ -15,6 +16,8 @@ from longformer_jax.layers.config import Config
 from longformer_jax.models.families import family_of, read_family
 from longformer_jax.models.lengthen import Request
 from longformer_jax.models.longformer.config import POOLING_FIELDS
+from longformer_jax.models.longformer.names import POSITIONS
+from longformer_jax.models.position_table import repeat_inner
 from longformer_jax.models.pretrained import Checkpoint, read_checkpoint
 from longformer_jax.tasks.task import MODEL_FILES
 from longformer_jax.weights.folder import Arrays, Source
@@ -83,16 +86,25 @@ def open_starting_model(
             long = lengthen(source, Request(length, pooling | sizes, positions, run.seed))
             logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)]))
             config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
-            return _to_be_trained(long.checkpoint._replace(config=config), long.tokenizer, source)
+            return _to_be_trained(long.checkpoint._replace(config=config), long.tokenizer, source, head)
     checkpoint = read_checkpoint(family.classes[head], source, changes)
     if (limit := checkpoint.config.max_length) is not None and (length or 0) > limit:
         raise UsageError(f"stages.length is {length:,}, and {name} takes {limit:,} tokens. Lower it.")
-    return _to_be_trained(checkpoint, open_tokenizer(source), source)
+    return _to_be_trained(checkpoint, open_tokenizer(source), source, head)
 
 
-def _to_be_trained(checkpoint: Checkpoint, tokenizer: Tokenizer, source: Source) -> StartingModel:
-    """Training uses the window at every length, so the trained model must too."""
+def _to_be_trained(checkpoint: Checkpoint, tokenizer: Tokenizer, source: Source, head: str) -> StartingModel:
+    """Training uses the window at every length, so the trained model must too.
+
+    A model without global tokens is meant for transformers, and a masked LM learns its whole table, so their positions
+    run on. The source's last rows then give way to more of the repeated ones.
+    """
     config, arrays, architectures = checkpoint
     if getattr(config, "dense_length", None) is not None:
         config = dataclasses.replace(config, dense_length=None)
+    if getattr(config, "restarts", None) and (head == "masked_lm" or config.global_tokens == "none"):
+        table, (first, end) = arrays[POSITIONS], (config.restarts.first, config.restarts.end)
+        rows = repeat_inner(table[config.first_position :][: end + 1], config.max_length, first)
+        arrays = arrays | {POSITIONS: np.concatenate([table[: config.first_position], rows])}
+        config = dataclasses.replace(config, restarts=None, moved_positions=0)
     return StartingModel(config, tokenizer, source, architectures, arrays)

@@ -26,6 +26,7 @@ from longformer_jax.data.entities import (
 )
 from longformer_jax.data.examples import Example, Tally, text_in
 from longformer_jax.data.labels import LabelNumbers, class_weights, label_name, list_in
+from longformer_jax.data.passages import sentence_around
 from longformer_jax.data.readers import conll
 from longformer_jax.data.readers.columns import Columns, Preferring
 from longformer_jax.data.readers.locations import Dataset
@@ -45,7 +46,7 @@ from longformer_jax.tasks.fine_tuning import (
     task_keys,
     token_losses,
 )
-from longformer_jax.tasks.predictor import Prediction, Predictor, example_in
+from longformer_jax.tasks.predictor import Judgement, Prediction, Predictor, example_in
 from longformer_jax.tasks.settings import TaggerSettings
 from longformer_jax.tasks.task import Batch, DeviceBatch, Metric
 from longformer_jax.weights.tokenizer import IGNORE_INDEX, Tokenizer
@@ -67,7 +68,7 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
 
     HEAD = "token_classification"
     SPLITS_WORDS = True
-    PACKS = True
+    PACKS = JOINS_PASSES = True
     COLUMNS: ClassVar = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
     ANSWER = "tags"
     SETTINGS = TaggerSettings
@@ -175,23 +176,29 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
         return np.array([first]), span[None]
 
     def results(self, model: ForTokenClassification, inputs: DeviceBatch) -> jax.Array:
-        """Each token's best label, as a float so that a NaN shows."""
+        """Each token's best label, plus half of its probability. One float is less to fetch, and a NaN shows."""
         logits = self.outputs(model, inputs)
-        return jnp.where(jnp.isfinite(logits).all(axis=2), logits.argmax(axis=2), jnp.nan)
+        return jnp.where(
+            jnp.isfinite(logits).all(axis=2), logits.argmax(axis=2) + jax.nn.softmax(logits).max(axis=2) / 2, jnp.nan
+        )
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
-        best = np.concatenate([own[x.anchors.positions] for x, own in zip(pieces, outputs, strict=True)]).astype(int)
+        results = np.concatenate([own[x.anchors.positions] for x, own in zip(pieces, outputs, strict=True)])
+        best, others = (
+            results.astype(int),
+            {"probabilities": 2 * (results % 1)} if self.settings.with_probabilities else {},
+        )
         tags, found = self._names[0, best].tolist(), find_entities(self._names[1, best].tolist())
         if example.words is not None:
             entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in found]
-            return {"tokens": list(example.words), "tags": tags, "entities": entities}
+            return {"tokens": list(example.words), "tags": tags, "entities": entities, **others}
         starts, ends = np.concatenate([piece.anchors.spans for piece in pieces]).T.tolist()
         entities = []
         for label, first, after in found:
             start, end, text = example.as_written(starts[first], ends[after - 1])
             entities.append({"label": label, "start": start, "end": end, "text": text})
         words = list(map(example.document.__getitem__, map(slice, starts, ends)))
-        return {"tokens": words, "tags": tags, "entities": entities}
+        return {"tokens": words, "tags": tags, "entities": entities, **others}
 
     def target(self, example: Example) -> np.ndarray:
         if isinstance(example.answer, list):
@@ -202,22 +209,43 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
             entities += [Entity(label, int(first), int(after))] * int(first < after)
         return np.array(self.scheme.marking(entities, len(spans), example.place), np.int32)
 
+    def _compared(self, example: Example, prediction: Prediction) -> tuple[list[list[str]], list[set[Entity]]]:
+        """The right and the predicted tags, and likewise the entities, in words or in the user's own characters."""
+        numbers = self.target(example), [self.labels.of(tag, "") for tag in prediction["tags"]]
+        tags = [as_bio([self.scheme.usual[number] for number in own]) for own in numbers]
+        if not isinstance(example.answer, tuple):
+            return tags, [set(self.scheme.entities_in(example.answer, example.place)), set(find_entities(tags[1]))]
+        known = (self.scheme.known(entity, example.place) for entity in example.answer)
+        truth = {Entity(label, *example.as_written(start, end)[:2]) for label, start, end in known}
+        return tags, [truth, {Entity(x["label"], x["start"], x["end"]) for x in prediction["entities"]}]
+
+    def judge(self, example: Example, prediction: Prediction) -> Judgement:
+        """An entity with other bounds is both a miss and a false finding. It is as sure as its least sure word."""
+        truth, guess = ({(x.start, x.end): x.label for x in own} for own in self._compared(example, prediction)[1])
+        spans, mistakes = sorted({*truth, *guess}), []
+        wrong = [span for span in spans if truth.get(span) != guess.get(span)] * self.settings.with_probabilities
+        text = example.written or example.document
+        if wrong and example.words is None:
+            words = np.array([example.as_written(*span)[:2] for span in self._tokens_of(example)[2].tolist()]).reshape(
+                -1, 2
+            )
+        else:
+            ends = np.cumsum([len(word) + 1 for word in example.words or ()])
+            words = np.stack([np.r_[0, ends][:-1], ends - 1], axis=1)
+        for start, end in wrong:
+            first, last = (start, end) if example.words is None else (words[start, 0], words[end - 1, 1])
+            sure = prediction["probabilities"][(words[:, 0] < last) & (words[:, 1] > first)].min(initial=1)
+            mistakes.append({"predicted": guess.get((start, end)), "right": truth.get((start, end))})
+            mistakes[-1] |= {"confidence": float(sure), "text": text[first:last], "start": start, "end": end}
+            mistakes[-1] |= {"sentence": sentence_around(text, first, last)}
+        return Judgement([(truth.get(span), guess.get(span)) for span in spans], mistakes)
+
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:
         if not self.scheme.has_entities:
             self.tally.say("No tag is O, so every word counts as an entity. For entity F1, write B-, I- and O.")
         hits = guessed = wanted = right = words = examples = 0
         for example, prediction in results:
-            tags = as_bio([self.scheme.usual[number] for number in self.target(example)])
-            predicted = as_bio([self.scheme.usual[self.labels.of(tag, "")] for tag in prediction["tags"]])
-            if isinstance(example.answer, tuple):
-                known = (self.scheme.known(entity, example.place) for entity in example.answer)
-                truth = {Entity(label, *example.as_written(start, end)[:2]) for label, start, end in known}
-                guess = {Entity(x["label"], x["start"], x["end"]) for x in prediction["entities"]}
-            else:
-                truth, guess = (
-                    set(self.scheme.entities_in(example.answer, example.place)),
-                    set(find_entities(predicted)),
-                )
+            (tags, predicted), (truth, guess) = self._compared(example, prediction)
             hits, guessed, wanted = hits + len(truth & guess), guessed + len(guess), wanted + len(truth)
             right += sum(map(str.__eq__, tags, predicted))
             words, examples = words + len(tags), examples + 1

@@ -69,7 +69,7 @@ def test_each_head_gives_its_sources_logits_and_transformers_opens_or_refuses_it
         is_first = np.cumsum(long["input_ids"] == tokenizer.sep_token_id, axis=-1) == 0
         marks |= ~is_first & (long["attention_mask"] == 1) if head == HEADS[3] else is_first
     theirs = in_torch(peer.requires_grad_(False), long | {"global_attention_mask": marks.astype(int)})
-    assert_same(results(call(model, **long)), theirs, long)
+    assert_same(results(call(lf.load_model(tmp_path / "long", restarts=None), **long)), theirs, long)
 
 
 @needs("compare")
@@ -99,7 +99,7 @@ def test_the_report_and_the_folder_of_a_tagger(tmp_path):
     assert "At length: on 60 tokens" in report
     assert "on 5 overlapping pieces. Its tags have an F1 of" in report
     stored = json.loads((tmp_path / "long" / "config.json").read_text())
-    assert (stored["global_tokens"], stored["dense_length"], stored["format_version"]) == ("special", 20, 2)
+    assert (stored["global_tokens"], stored["dense_length"], stored["format_version"]) == ("special", 20, 3)
     old, new = (safetensors.numpy.load_file(tmp_path / x / "model.safetensors") for x in ("source", "long"))
     rows = old["bert.embeddings.position_embeddings.weight"]
     expected = [*rows, *rows[1:-1], *rows[1:-1], *rows[1:5]]
@@ -111,7 +111,7 @@ def test_the_report_and_the_folder_of_a_tagger(tmp_path):
     np.testing.assert_equal(np.asarray(longer.classifier.kernel[...]).T, old["classifier.weight"])
 
 
-@pytest.mark.parametrize(("head", "first", "used"), [(HEADS[1], 8, 256), (HEADS[2], 24, 384)])
+@pytest.mark.parametrize(("head", "first", "used"), [(HEADS[1], 1, 256), (HEADS[2], 24, 384)])
 @pytest.mark.usefixtures("unchecked_conversion")
 def test_rows_that_fine_tuning_did_not_reach_end_the_table(head, first, used, tmp_path):
     source, rows = with_positions(tmp_path / "source", head, 400)

@@ -43,6 +43,7 @@ def test_a_run_predicts_from_its_best_weights_and_from_its_model(expected):
     [
         (1, "char-lm"),
         *(pytest.param(n, "classification", marks=needs("gate")) for n in (1, 2)),
+        *(slow(3, name) for name in ("char-lm", "classification", "lora")),
         slow(2, "char-lm"),
         slow(2, "lora"),
     ],

@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 import longformer_jax as lf
+from longformer_jax.layers.plan import Restarts
 from tests.encoder.samples import randomized, small_config
 from tests.led.samples import led_config
 from tests.tasks.samples import COLOURS, text_with, write_lines, write_model
@@ -72,6 +73,7 @@ def write_models():
     sizes = {"d_model": 6, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
     randomized(lf.LEDForConditionalGeneration, led_config(**sizes)).save_pretrained("led")
     converted = {"global_tokens": "special", "dense_length": 12, "source_max_length": 8, "moved_positions": 4}
+    converted |= {"restarts": Restarts(1, 9, ((4,),), (3,))}
     converted |= {"classifier_activation": "relu", "embedding_size": 4, "relative_attention_num_buckets": 32}
     randomized(lf.LongformerForSequenceClassification, small_config(**tiny | converted)).save_pretrained("converted")
     modern = tiny | {"num_hidden_layers": 2, "local_attention": 2, "pad_token_id": 1, "sep_token_id": 2}

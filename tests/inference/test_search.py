@@ -12,9 +12,8 @@ import pytest
 
 import longformer_jax as lf
 from longformer_jax.cli import main
-from longformer_jax.data.labels import LabelNumbers
+from longformer_jax.data.labels import LabelNumbers, relevant_number
 from longformer_jax.errors import UsageError
-from longformer_jax.inference.search import _relevant_number
 from tests.conversion.samples import add_sentence_modules
 from tests.data.reading import write_beir
 from tests.needs import needs
@@ -243,19 +242,19 @@ def test_calls_that_overlap_keep_their_own_prompts(pipeline):
         (("relevant", "unrelated"), None, 0),
         (("Not relevant", "Relevant"), None, 1),
         (("0", "1"), None, 1),
-        (("1", "2"), None, "with data.relevant_label"),
-        (("good", "poor"), None, "with data.relevant_label"),
+        (("1", "2"), None, None),
+        (("good", "poor"), None, None),
         (("good", "poor"), "Good", 0),
         (("contradiction", "entailment", "neutral"), "entailment", 1),
         (("good", "poor"), "fine", "has no label 'fine'"),
     ],
 )
 def test_the_relevant_label_is_known_by_its_name_or_asked_for(names, given, wanted):
-    if isinstance(wanted, int):
-        assert _relevant_number(LabelNumbers(names), given, "") == wanted
+    if not isinstance(wanted, str):
+        assert relevant_number(LabelNumbers(names), given) == wanted
     else:
         with pytest.raises(UsageError, match=wanted):
-            _relevant_number(LabelNumbers(names), given, "")
+            relevant_number(LabelNumbers(names), given)
 
 
 @needs("slow")

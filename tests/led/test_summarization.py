@@ -6,7 +6,7 @@ import transformers
 import longformer_jax as lf
 from longformer_jax.data.examples import Example
 from longformer_jax.tasks.summarization import Summarizer
-from tests.encoder.samples import call, small_tokenizer, weights, write_source
+from tests.encoder.samples import TEXT, call, small_tokenizer, weights, write_source
 from tests.led.samples import led_config, write_bart
 from tests.needs import needs
 from tests.tasks.samples import command, started, task_config, write_lines
@@ -43,7 +43,8 @@ def test_a_bart_is_converted_and_learns_to_summarise(home, capsys, tmp_path):
     assert read_metrics(home / "run")[-1]["eval/rouge2"] == 1
     test = rows(5)
     predictions = command(capsys, "predict", home / "run", write_lines(tmp_path / "a.jsonl", test))
-    assert predictions == [{"id": row["id"], "summary": row["summary"]} for row in test]
+    assert [(x["id"], x["summary"]) for x in predictions] == [(row["id"], row["summary"]) for row in test]
+    assert {own["read"]["share"] for own in predictions} == {1}
     model = lf.LEDForConditionalGeneration.from_pretrained(home / "run" / "model")
     assert (model.config.generation.num_beams, model.config.generation.forced_bos_token_id) == (2, 0)
     assert not weights(model)["final_logits_bias"].any()
@@ -58,6 +59,16 @@ def test_a_bart_is_converted_and_learns_to_summarise(home, capsys, tmp_path):
     losses = optax.softmax_cross_entropy_with_integer_labels(call(model, **inputs, labels=labels).logits, labels)
     assert scores["loss"] == pytest.approx(losses[labels != 1].mean().item(), rel=1e-4)
     assert (scores["rouge2"], scores["examples"]) == (0.8, 5)
+
+
+def test_a_summary_says_how_much_of_its_document_was_read():
+    own = Summarizer(led_config(), small_tokenizer(), Summarizer.SETTINGS())
+    own.decide, example = lambda *_: {}, Example("Here", 0, TEXT[:500])
+    (piece,) = own.pieces(example, 12)
+    end = len(small_tokenizer().decode(piece.first))
+    read = own.prediction(example, [piece], [None])["read"]
+    assert (len(piece.first), read["start"], TEXT[end : read["end"]].strip()) == (10, 0, "")
+    assert read["share"] == read["end"] / 500
 
 
 def test_rouge_by_hand():

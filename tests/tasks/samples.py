@@ -72,11 +72,13 @@ def started(config):
 
 
 def command(capsys, name, model, data, *flags):
-    """What it writes to standard output."""
+    """What it writes to standard output. Of `evaluate`, the scores that training logs too."""
     capsys.readouterr()
     status, captured = main([name, "--model", str(model), "--data", str(data), *flags]), capsys.readouterr()
     assert status == 0, captured.err
-    return json.loads(captured.out) if name == "evaluate" else [json.loads(line) for line in captured.out.splitlines()]
+    if name == "evaluate":
+        return {key: x for key, x in json.loads(captured.out).items() if key not in ("classes", "confusion")}
+    return [json.loads(line) for line in captured.out.splitlines()]
 
 
 def in_transformers(folder, auto_class):

@@ -10,6 +10,7 @@ import pytest
 import longformer_jax as lf
 from longformer_jax.data.examples import Example
 from longformer_jax.inference.trained import TrainedModel
+from longformer_jax.layers.plan import Restarts
 from longformer_jax.models.pretrained import named_arrays, with_arrays, with_copies
 from longformer_jax.tasks import runner
 from longformer_jax.tasks.predictor import model_arguments
@@ -32,10 +33,11 @@ pytestmark = pytest.mark.usefixtures("full_precision")
 
 LONG = {"max_position_embeddings": 129, "num_hidden_layers": 2, "global_tokens": "special"}
 CONVERTED = LONG | {"dense_length": 24, "source_max_length": 12, "moved_positions": 12}
+RESTARTS = Restarts(2, 12, ((5,), (6, 7)), (8,))
 MODERN = {"vocab_size": len(WORDS) + 5, "pad_token_id": 0, "sep_token_id": 3, "max_position_embeddings": 128}
 MODERN |= SIZES | {"local_attention": 6, "global_attn_every_n_layers": 2}
 FAMILIES = {
-    "converted": tiny_config(**CONVERTED),
+    "converted": tiny_config(**CONVERTED, restarts=RESTARTS),
     "converted and trained elsewhere": tiny_config(**CONVERTED),
     "mpnet": tiny_config(**CONVERTED, relative_attention_num_buckets=32),
     "longformer": tiny_config(**LONG | {"global_tokens": "none"}),
@@ -111,14 +113,16 @@ def test_a_result_does_not_depend_on_its_neighbours_and_is_that_of_a_direct_call
         elif task == "passages":
             parts = np.split(np.asarray(out.last_hidden_state)[row], piece.anchors.bounds)[1:-1]
             wanted, own = [part.sum(axis=0) for part in parts], own[: len(parts)]
+        elif task == "tagging":
+            wanted = out.logits[row, real].argmax(axis=1) + jax.nn.softmax(out.logits[row, real]).max(axis=1) / 2
         else:
-            wanted = out.logits[row, real].argmax(axis=1) if task == "tagging" else out.logits[row]
+            wanted = out.logits[row]
         np.testing.assert_allclose(own, wanted, atol=2e-4, err_msg=f"{real.sum()} tokens")
 
 
 def test_a_direct_call_gives_full_attention_to_the_short_rows_alone():
     """The dense reference is a model with a window over everything and its position rows in the source's order."""
-    config = FAMILIES["converted"]
+    config = tiny_config(**CONVERTED)
     model, rows = randomized(lf.LongformerModel, config), np.r_[1:13, 117:129]
     windowed, full = (
         randomized(lf.LongformerModel, dataclasses.replace(config, dense_length=None, attention_window=x))

@@ -25,9 +25,9 @@ pytestmark = pytest.mark.usefixtures("full_precision")
 
 
 @needs("slow")
-def test_a_stream_keeps_its_order_and_ids_and_counts_what_it_cuts(home, capsys, tmp_path, monkeypatch, caplog):
+def test_a_stream_keeps_its_order_and_ids_and_counts_its_long_documents(home, capsys, tmp_path, monkeypatch, caplog):
     together = lf.predict(home / "run" / "model", TEXTS)
-    assert "documents cut to fit 32 tokens: 1" in caplog.text
+    assert "documents read in several passes of 32 tokens: 1" in caplog.text
     monkeypatch.setattr(runner, "_CPU_TOKENS", 16)
     monkeypatch.setattr(runner, "_CALLS_PACKED_TOGETHER", 1)
     table = write_csv(tmp_path / "a.csv", [(f"00{9 - n}", text) for n, text in enumerate(TEXTS)], ("Key", "body"))

@@ -8,11 +8,13 @@ import transformers
 from scipy import special
 
 import longformer_jax as lf
+from longformer_jax.cli import main
 from longformer_jax.data import sequences
 from longformer_jax.data.answers import read_answers, score_against_aliases, score_answer
 from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.tasks.qa import QuestionAnsweringPredictor
+from longformer_jax.tasks.settings import AnswererSettings
 from tests.data import reading
 from tests.encoder.samples import TEXT, small_tokenizer
 from tests.needs import DATA, needs
@@ -81,6 +83,36 @@ def test_it_finds_answers_in_any_window_and_knows_when_there_is_none(home, capsy
         "f1": 1,
         "examples": 60,
     }
+
+
+def test_questions_are_asked_of_each_file_in_a_folder(home, capsys, tmp_path):
+    texts = {"a.txt": f"the of to?\nin Ann Lee was? {'and ' * 40}Oslo", "b.txt": "to Rome of the? was Bob Lee"}
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text)
+    lines = command(capsys, "predict", home / "run", tmp_path, "--question=who ?", "--question=where ?")
+    assert [(x["id"], x["question"], x["answer"]) for x in lines] == [
+        ("a.txt", "who ?", "Ann Lee"),
+        ("a.txt", "where ?", "Oslo"),
+        ("b.txt", "who ?", "Bob Lee"),
+        ("b.txt", "where ?", "Rome"),
+    ]
+    assert lines[0]["sentence"] == "in Ann Lee was?"
+    assert main(["predict", f"--model={home / 'run'}", f"--data={tmp_path / 'a.txt'}"]) == 2
+    assert "holds text, but no questions. Ask one with --question." in capsys.readouterr().err
+
+
+def test_the_best_answers_differ_and_do_not_overlap():
+    own = QuestionAnsweringPredictor(tiny_config(), word_tokenizer(), AnswererSettings(top_k=3, max_answer_tokens=2))
+    example = Example("Here", 0, "Ann Lee was? in Rome? Ann Lee to Oslo", question="who")
+    (piece,), logits = own.pieces(example, LENGTH), np.zeros((LENGTH, 2))
+    first = own.layout.second_start(piece)
+    for start, end, odds in ((0, 1, 9), (7, 8, 8), (5, 5, 7), (10, 10, 6)):
+        logits[first + start, 0] = logits[first + end, 1] = odds
+    logits[logits == 0], logits[0] = -20, 0
+    best = own.decide(example, [piece], [logits])
+    wanted = [("Ann Lee", "Ann Lee was?"), ("Rome", "in Rome?"), ("Oslo", "Ann Lee to Oslo")]
+    assert [(x["answer"], x["sentence"]) for x in best["answers"]] == wanted
+    assert best["answers"][0].items() <= best.items()
 
 
 @needs("compare")

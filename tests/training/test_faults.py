@@ -163,7 +163,7 @@ def test_a_download_that_a_kill_cut_short(tmp_path):
             training.until(lambda: any(path.stat().st_size for path in cache.glob("*.partial")))
         train(config, tmp_path / "run", **places)
         server.shutdown()
-    assert (len(requests), (cache / "enwik8").stat().st_size, list(cache.glob("*.partial"))) == (2, 300_000, [])
+    assert (len(requests), (cache / "enwik8.zip").read_bytes(), list(cache.glob("*.partial"))) == (2, archive, [])
 
 
 @needs("slow")

@@ -7,11 +7,12 @@ over overlapping pieces. Needs the compare extra.
 import argparse
 from pathlib import Path
 
-from benchmarks.quality.converted import retrieval, spans, windows
+from benchmarks.quality.converted import positions, retrieval, spans, windows
 from benchmarks.target import Findings
 
 SECTIONS = {
     "tagging": spans.tagging,
+    "names": positions.names,
     "qa": spans.question_answering,
     "roberta": spans.roberta_recipes,
     "embedding": retrieval.embedding,

@@ -27,10 +27,10 @@ def litbank_texts(data: Path, source: Source, count: int) -> list[str]:
     return [text for text in texts if SHORTEST <= source.count(text) <= LONGEST][:count]
 
 
-def source_tags(source: Source, text: str, length: int) -> dict[int, str]:
+def source_tags(source: Source, text: str, length: int, overlap: int | None = None) -> dict[int, str]:
     """By each token's offset, from the piece in which it is nearest to the middle."""
     best: dict[int, tuple[float, str]] = {}
-    for first, offsets, output in source.on_pieces(text, length, length // 2):
+    for first, offsets, output in source.on_pieces(text, length, overlap or length // 2):
         for number, start in enumerate(offsets[:, 0].tolist()):
             tag = source.model.config.id2label[output.logits[0, first + number].argmax().item()]
             best[start] = min(best.get(start, (np.inf, "")), (abs(number - length / 2), tag))
@@ -48,16 +48,17 @@ def tagging(data: Path, count: int = 6) -> Findings:
     predictions, seconds = timed(lambda: pipeline.predict(texts))
     starts = [word_starts(text, own["tokens"]) for text, own in zip(texts, predictions, strict=True)]
 
-    def theirs(length: int) -> list[str]:
-        by_offset = (source_tags(source, text, length) for text in texts)
+    def theirs(length: int, overlap: int | None = None) -> list[str]:
+        by_offset = (source_tags(source, text, length, overlap) for text in texts)
         return [tags[start] for tags, own in zip(by_offset, starts, strict=True) for start in own]
 
     truth, their_seconds = timed(lambda: theirs(256))
     yield f"{len(texts)} texts, {sum(tag != 'O' for tag in truth)} entity words by the source on pieces of 256"
     yield f"{seconds:.0f} s with compiling, and {their_seconds:.0f} s for the source"
     yield f"the source on pieces of 512: F1 {word_f1(theirs(512), truth):.3f}"
+    yield f"the source on pieces of 256 that overlap by 3/8: F1 {word_f1(theirs(256, 96), truth):.3f}"
     f1 = word_f1([tag for own in predictions for tag in own["tags"]], truth)
-    yield Target("F1", f1, "at least", 0.92)
+    yield Target("F1", f1, "at least", 0.94)
 
 
 def covid_questions(data: Path, source: Source, count: int) -> list[dict[str, Any]]:

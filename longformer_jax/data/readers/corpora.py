@@ -3,13 +3,12 @@
 import hashlib
 import os
 import sys
-from pathlib import Path
 
 import numpy as np
 
 from longformer_jax.data.readers.files import read_bytes
 from longformer_jax.errors import UsageError, first_line, is_disk_full
-from longformer_jax.files import cache_folder
+from longformer_jax.files import cache_folder, filling_cache, replacing
 
 SOURCE = "http://mattmahoney.net/dc"
 MD5 = {"enwik8": "a1fa5ffddb56f4953e226637dabbb36a", "text8": "3bea1919949baf155f99411df5fada7e"}  # once unpacked
@@ -28,11 +27,13 @@ def load_corpus(name: str) -> np.ndarray:
     import pooch
 
     file, source = f"{name}.zip", (os.environ.get("LONGFORMER_JAX_MIRROR") or SOURCE).rstrip("/")
-    pooch.get_logger().setLevel("WARNING")  # the bar says as much
-    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_STALL_SECONDS)
+    download = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), timeout=_STALL_SECONDS)
     try:
-        path = pooch.create(cache_folder(), source, registry={file: None}).fetch(file, downloader=downloader)
-        contents = read_bytes(Path(path))
+        with filling_cache(path := cache_folder() / file):
+            if not path.exists():
+                with replacing(path) as draft:
+                    download(f"{source}/{file}", draft, None)
+        contents = read_bytes(path)
         if (found := hashlib.md5(contents.data, usedforsecurity=False).hexdigest()) != MD5[name]:
             raise UsageError(f"it unpacks to MD5 {found}, not {MD5[name]}")
     except (OSError, ValueError) as error:

@@ -10,10 +10,13 @@ from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
-from longformer_jax.layers.plan import InputPlan
+from longformer_jax.layers.plan import InputPlan, Restarts
+from longformer_jax.models.longformer.restarts import with_restarts
+from longformer_jax.weights.folder import Source
 
 logger = logging.getLogger(__name__)
 
+_BAD_RESTARTS = "restarts is damaged, or does not fit into the table. Set it to None, or convert again."
 POOLING_METHODS = ("mean", "max", "ldconv", "mean_ldconv")
 
 
@@ -101,6 +104,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         max_position_embeddings: The table's rows. The first `pad_token_id + 1` are reserved, as in transformers.
         source_max_length: Set by the converter: how many positions are the source model's own.
         moved_positions: Set by the converter: how many more of the source's position rows end the table.
+        restarts: Set by the converter: where a long text's positions start again. None runs on through the table.
         num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
@@ -125,6 +129,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     sep_token_id: int | None = 2
     source_max_length: int | None = None
     moved_positions: int = 0
+    restarts: Restarts | None = None
     embedding_size: int | None = None
     relative_attention_num_buckets: int | None = None
 
@@ -149,6 +154,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         self._store("moved_positions", whole_number("moved_positions", self.moved_positions, 0))
         if self.moved_positions and (self.source_max_length or rows) + self.moved_positions > (self.max_length or 0):
             raise UsageError("moved_positions and source_max_length do not fit into the table. Set the first to 0.")
+        if (own := self.restarts) and not (0 <= own.first <= own.end - own.FEWEST and own.end <= self.max_length):
+            raise UsageError(_BAD_RESTARTS)
 
     @property
     def first_position(self) -> int:
@@ -171,6 +178,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
             moved_from=self.source_max_length or 0,
             moved_to=self.max_length - self.moved_positions,
             moved=self.moved_positions,
+            restarts=self.restarts,
         )
 
     @property
@@ -198,6 +206,14 @@ class LongformerConfig(PoolingFields, EncoderConfig):
             del fields[name]
         return self._as_stored({"model_type": "longformer", "format_version": FORMAT_VERSION, **fields})
 
+    def _as_stored(self, stored: JsonDict) -> JsonDict:
+        stored = super()._as_stored(stored)
+        return stored | {"format_version": 3} if self.restarts else {x: y for x, y in stored.items() if x != "restarts"}
+
+    @classmethod
+    def read(cls, source: Source) -> JsonDict:
+        return with_restarts(super().read(source), source)
+
     @classmethod
     def from_dict(cls, stored: Json, **overrides: object) -> Self:
         kind = stored["model_type"]
@@ -216,9 +232,9 @@ class LongformerConfig(PoolingFields, EncoderConfig):
             stored = {key: value for key, value in stored.items() if key not in _BEYOND_TRANSFORMERS}
         if "attention_dilation" in stored and "autoregressive" in stored:
             stored = _from_the_authors(stored)
-        return from_fields(
-            cls, TRANSFORMERS_DEFAULTS | dict(cls._without_replaced_labels(stored, overrides)), overrides
-        )
+        fields = TRANSFORMERS_DEFAULTS | dict(cls._without_replaced_labels(stored, overrides))
+        restarts = _read_restarts(overrides.get("restarts", stored.get("restarts")))
+        return from_fields(cls, fields, overrides | {"restarts": restarts})
 
 
 LONG_MODEL_TYPES = ("longformer", LongformerConfig.MODEL_TYPE)
@@ -227,6 +243,16 @@ LONG_MODEL_TYPES = ("longformer", LongformerConfig.MODEL_TYPE)
 def is_short(stored: Json) -> bool:
     """The authors' code saved its long models with RoBERTa's model_type, so the type alone does not tell."""
     return stored["model_type"] in SHORT_MODEL_TYPES and "attention_window" not in stored
+
+
+def _read_restarts(given: object) -> Restarts | None:
+    if given is None or isinstance(given, Restarts):
+        return given
+    try:
+        first, end, after, abbreviations = (given[x.name] for x in dataclasses.fields(Restarts))  # type: ignore[index]
+        return Restarts(int(first), int(end), tuple(tuple(map(int, x)) for x in after), tuple(map(int, abbreviations)))
+    except (KeyError, TypeError, ValueError):
+        raise UsageError(_BAD_RESTARTS) from None
 
 
 def _from_the_authors(stored: Json) -> JsonDict:

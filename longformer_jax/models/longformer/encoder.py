@@ -76,7 +76,8 @@ def _position_ids(
 ) -> Array:
     """Those of a call that gives none."""
     length = len(context.positions)
-    real = None if input_ids is None else jnp.asarray(input_ids) != config.pad_token_id
+    ids = None if input_ids is None else jnp.asarray(input_ids)
+    real = None if ids is None else ids != config.pad_token_id
     mask = context.attention_mask
     if documents is not None:
         offsets = documents.offsets(length)
@@ -88,7 +89,8 @@ def _position_ids(
             counted = real if counted is None else real & counted
         offsets = context.positions[None] if counted is None else jnp.maximum(0, running_count(counted) - 1)
     is_dense = bool(context.reach.dense) if context.is_dense is None else context.is_dense
-    positions = config.input_plan.position_ids(offsets, is_dense)
+    is_text = real if mask is None else (mask != 0) & (True if real is None else real)
+    positions = config.input_plan.position_ids(ids, offsets, is_text, is_dense)
     return positions if real is None else jnp.where(real, positions, config.pad_token_id)
 
 

@@ -13,6 +13,7 @@ from longformer_jax.models.lengthen import Compared, Encoding, Original, Plan, R
 from longformer_jax.models.longformer import encoder, sources
 from longformer_jax.models.longformer.config import SHORT_MODEL_TYPES, LongformerConfig, is_short
 from longformer_jax.models.longformer.names import DECODER, NAMES, POSITIONS, WORDS
+from longformer_jax.models.longformer.restarts import restarts_for
 from longformer_jax.models.position_table import TableLengthener, lengthen_positions, repeat_inner
 from longformer_jax.models.pretrained import Checkpoint, assemble
 from longformer_jax.weights.folder import Source, read_arrays
@@ -29,6 +30,7 @@ class Encoder(Original[LongformerConfig]):
     head: str  # the end of its class's name
     recipe: sources.Recipe
     activation: str  # of its pooler or sequence classifier
+    tokenizer: Tokenizer
 
 
 class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
@@ -82,6 +84,7 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
             head=head,
             recipe=sources.EMBEDDER if is_embedder else sources.RECIPES[head],
             activation=kind.activation,
+            tokenizer=tokenizer,
         )
         rows = config.max_position_embeddings - config.first_position
         original.require_shape(POSITIONS, (original.reserved + rows, config.word_size))
@@ -97,6 +100,8 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
             fields |= {"source_max_length": 0 if method == "interpolate" else min(rows, length), "moved_positions": 0}
             if dense_length and own.moved_positions:  # those rows no longer end the table
                 dense_length = own.source_max_length
+        if own.restarts and (request.positions or own.restarts.end > length):
+            fields["restarts"] = None
         repeats_inner = original.is_short and method == "inner" and rows < length
         if repeats_inner and recipe.window and recipe.window < rows:
             fields["attention_window"] = recipe.window
@@ -106,6 +111,11 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
         # With fewer rows than the window has tokens, a token would see another at its own position.
         if repeats_inner and (used := max(_FEWEST_REPEATED_ROWS, *config.per_layer("attention_window"))) < rows:
             config = dataclasses.replace(config, source_max_length=used, moved_positions=rows - used)
+        if repeats_inner:
+            used = rows - config.moved_positions
+            first = (config.moved_positions and recipe.first_row) or used // 16
+            rules = getattr(original.tokenizer, "backend_tokenizer", None)
+            config = dataclasses.replace(config, restarts=restarts_for(rules, first, used - 1))
         return Plan(
             dataclasses.replace(config, dense_length=dense_length and min(dense_length, length)), method, request.seed
         )
@@ -131,7 +141,7 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
     def neutral(self, original: Encoder, plan: Plan, long: Checkpoint, length: int) -> Checkpoint:
         """The original's position rows are then in their own places, where short input must not look for moved ones."""
         neutral = super().neutral(original, plan, long, length)
-        return neutral._replace(config=dataclasses.replace(neutral.config, dense_length=None))
+        return neutral._replace(config=dataclasses.replace(neutral.config, dense_length=None, restarts=None))
 
     def as_original(self, original: Encoder, plan: Plan, long: Checkpoint) -> tuple[Checkpoint, int] | None:
         if not original.is_short or long.config.max_length <= (length := len(self.position_rows(original))):

@@ -126,7 +126,7 @@ RECIPES = {
     "Model": Recipe(),
     "ForMaskedLM": Recipe(positions="copy"),
     "ForSequenceClassification": Recipe(("classifier.dense", "classifier.out_proj")),
-    "ForTokenClassification": Recipe(("classifier",), window=256, first_row=8),
+    "ForTokenClassification": Recipe(("classifier",), window=256, first_row=1),
     "ForQuestionAnswering": Recipe(("qa_outputs",), window=384),
     "ForMultipleChoice": Recipe(("pooler.dense", "classifier")),
 }

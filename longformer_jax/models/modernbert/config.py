@@ -10,7 +10,7 @@ import numpy as np
 from longformer_jax.attention.band import FULL_REACH, Band
 from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import Json, JsonDict
-from longformer_jax.layers.config import NEWEST_VERSION, EncoderConfig, from_fields
+from longformer_jax.layers.config import EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.weights.folder import Arrays
 from longformer_jax.weights.names import NameTable
@@ -133,7 +133,7 @@ class ModernBertConfig(EncoderConfig):
         del fields["attention_dilation"]
         thetas = {FULL: self.global_rope_theta, SLIDING: self.local_rope_theta}
         fields["rope_parameters"] = {kind: {"rope_type": "default", "rope_theta": x} for kind, x in thetas.items()}
-        fields = self._as_stored({"format_version": NEWEST_VERSION, **fields, "layer_types": list(self.types)})
+        fields = self._as_stored({"format_version": 2, **fields, "layer_types": list(self.types)})
         if (window := fields.pop("attention_window")) is None:
             return {"model_type": "modernbert", **fields}
         # Our type stops transformers' `AutoModel`, and the null window its named classes.
