@@ -34,7 +34,7 @@ def test_texts_and_pairs_are_laid_out_as_the_tokenizer_does(length, side, has_ty
     tokenizer.truncation_side = side
     tokenizer.model_input_names = ["input_ids", "attention_mask", *["token_type_ids"] * has_types]
     classifier, sizes = (
-        Classifier(tiny_config(), tokenizer, Classifier.SETTINGS()),
+        Classifier(tiny_config(), tokenizer, Classifier.SETTINGS(truncate=True)),
         (1, 6, 7, 8, 13, 14, 15, 16, 17, 18, 30, 31),
     )
     for counts in [(a, b) for a in sizes for b in sizes] + [(a,) for a in sizes]:
@@ -123,7 +123,7 @@ def test_a_setting_that_we_do_not_follow_is_refused(setting, tmp_path):
 def test_a_long_embedder_cuts_where_its_folder_says_under_an_older_name_too(tmp_path):
     folder = add_sentence_modules(write_model(tmp_path), {})
     (folder / "sentence_bert_config.json").rename(folder / "sentence_xlm-roberta_config.json")
-    whole, cut, shorter = lf.embed(folder, ["the " * 18 + "red blue", "the " * 18, "the " * 17])
+    whole, cut, shorter = lf.embed(folder, ["the " * 18 + "red blue", "the " * 18, "the " * 17], truncate=True)
     np.testing.assert_allclose(whole, cut, atol=1e-5)
     assert np.abs(whole - shorter).max() > 1e-3
 

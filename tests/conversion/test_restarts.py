@@ -66,7 +66,7 @@ def test_a_full_pass_keeps_to_the_rows_that_the_head_was_trained_on(tagger):
     ids = tokenizer(TEXT * 9, truncation=True, max_length=700, return_tensors="np")["input_ids"]
     positions = by_hand(ids[0], model.config.restarts)
     breaks = ids[0, :-1][np.diff(positions) < 0]
-    assert (ids.size, len(breaks) >= 2, set(tokenizer.convert_ids_to_tokens(breaks)) <= {*".,"}) == (700, True, True)
+    assert (ids.size, len(breaks) >= 2, set(breaks) <= set().union(*model.config.restarts.after)) == (700, True, True)
     assert positions.max() < 256
     wanted = call(model, input_ids=ids, position_ids=1 + positions[None]).logits
     np.testing.assert_allclose(call(model, input_ids=ids).logits, wanted, atol=1e-5)

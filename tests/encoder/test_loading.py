@@ -102,7 +102,7 @@ def test_only_a_whole_head_may_start_fresh_and_that_is_logged(folder, caplog):
         (lambda folder: edit_config(folder, tie_word_embeddings=False), "no tensor lm_head.decoder.weight"),
         (lambda folder: edit_config(folder, model_type="gpt2"), "'gpt2', not a Longformer"),
         (lambda folder: edit_config(folder, attention_dilation=[1, 1], autoregressive=True), "is autoregressive"),
-        (lambda folder: edit_config(folder, format_version=3), "Upgrade"),
+        (lambda folder: edit_config(folder, format_version=99), "Upgrade"),
         (lambda folder: os.truncate(folder / "model.safetensors", 9000), "cut short"),
         (
             lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs.github.com"),

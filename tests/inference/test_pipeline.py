@@ -14,6 +14,7 @@ from longformer_jax.cli import main
 from longformer_jax.cli.options import _other_settings
 from longformer_jax.cli.output import write_records
 from longformer_jax.data.examples import Example
+from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.settings import setting
 from longformer_jax.tasks import runner
 from longformer_jax.tasks.settings import Settings
@@ -72,7 +73,10 @@ def test_a_pair_is_read_as_the_tokenizer_lays_it_out(home, pipeline):
     predictions = pipeline.predict([{"text": pair[0], "text_pair": pair[1]}, pair, list(pair)])
     np.testing.assert_allclose(chances(predictions), [full_attention(home / "long", *pair)] * 3, atol=1e-5)
 
-    classifier, tokenizer = pipeline._job("predict").predictor, small_tokenizer("bert")
+    classifier, tokenizer = (
+        TrainedModel(str(home / "long")).predicting({"truncate": True}).predictor,
+        small_tokenizer("bert"),
+    )
     for first, second in ((9, 900), (900, 9), (900, 800), (80, 100)):
         texts = [TEXT[:first], TEXT[999:][:second]]
         ours = classifier.inputs(classifier.pieces(Example("Here", 0, texts[0], pair=texts[1]), 63), 63, 64)
@@ -104,7 +108,7 @@ def test_a_run_that_was_stored_before_pairs_were_read_goes_on_without_them(tmp_p
 
 
 def test_a_pipeline_reads_and_compiles_once_and_shares_rows_among_the_devices(home, tmp_path, monkeypatch):
-    own = lf.Pipeline(shutil.copytree(home / "long", tmp_path / "copy"), batch_size=8)
+    own = lf.Pipeline(shutil.copytree(home / "long", tmp_path / "copy"), batch_size=8, truncate=True)
     shutil.rmtree(tmp_path / "copy")
     traced, outputs = [], type(own._job("predict").predictor).outputs
 

@@ -33,7 +33,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def pipeline(model):
-    return lf.Pipeline(model, passage_tokens=8)
+    return lf.Pipeline(model, length=32, passage_tokens=8)
 
 
 @pytest.fixture

@@ -62,7 +62,7 @@ def test_a_bart_is_converted_and_learns_to_summarise(home, capsys, tmp_path):
 
 
 def test_a_summary_says_how_much_of_its_document_was_read():
-    own = Summarizer(led_config(), small_tokenizer(), Summarizer.SETTINGS())
+    own = Summarizer(led_config(), small_tokenizer(), Summarizer.SETTINGS().updated({"max_new_tokens": 5}))
     own.decide, example = lambda *_: {}, Example("Here", 0, TEXT[:500])
     (piece,) = own.pieces(example, 12)
     end = len(small_tokenizer().decode(piece.first))

@@ -44,7 +44,7 @@ def test_windows_can_change_on_opening(folder):
         (lambda folder: (folder / "config.json").write_text("{"), "not valid JSON"),
         (lambda folder: (folder / "model.safetensors").unlink(), "has no model.safetensors"),
         (lambda folder: (path := folder / "model.safetensors").write_bytes(path.read_bytes()[:-9]), "cut short"),
-        (lambda folder: edit_config(folder, format_version=3), "format version 3.*Upgrade"),
+        (lambda folder: edit_config(folder, format_version=99), "format version 99.*Upgrade"),
         (lambda folder: edit_config(folder, model_type="roberta"), "'roberta', not a character LM"),
         (
             lambda folder: edit_config(folder, intermediate_size=9),

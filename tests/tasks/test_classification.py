@@ -159,6 +159,7 @@ def test_an_epoch_has_each_example_once_in_few_shapes(tmp_path, caplog):
     changes = {
         "stages.length": 1024,
         "data.buckets": 3,
+        "data.truncate": True,
         "data.pack": False,
         "data.eval_path": str(write_csv(tmp_path / "b.csv", rows[:2])),
     }
