@@ -1,4 +1,5 @@
 # The public names. Each is imported on first use: the op should not wait for Orbax, nor `--help` for JAX.
+from . import scores as scores
 from .attention.adapter import attention_fn as attention_fn
 from .attention.inspection import plot_attention_pattern as plot_attention_pattern
 from .attention.op import banded_attention as banded_attention

@@ -76,7 +76,9 @@ def no_kernel_check():
     with pytest.MonkeyPatch.context() as patch:
         settle = gate._settle
         patch.setattr(
-            gate, "_settle", lambda kind, device: kind.backend in ("mosaic", "triton") or settle(kind, device)
+            gate,
+            "_settle",
+            lambda kind, *others: kind.backend in ("mosaic", "triton", "splash") or settle(kind, *others),
         )
         yield
 

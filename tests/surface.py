@@ -59,7 +59,9 @@ def passed_on(name):
     return {
         "LongformerSelfAttention.attention_weights": keywords(lf.LongformerSelfAttention.__call__),
         "LEDForConditionalGeneration.generate": GENERATION_CHANGES,
-        "attention_fn": [x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window"))],
+        "attention_fn": [
+            x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window", "return"))
+        ],
         "convert": POOLING_FIELDS,
         "load_model": ("revision", "dtype", "implementation", *keywords(lf.LongformerModel.from_pretrained)),
         **dict.fromkeys(("predict", "Pipeline"), sorted(settings)),
@@ -67,6 +69,8 @@ def passed_on(name):
 
 
 def described(name, member):
+    if inspect.ismodule(member):
+        return f"{name}: {' '.join(member.__all__)}"
     if not callable(member):
         return name
     if dataclasses.is_dataclass(member):

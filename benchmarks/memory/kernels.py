@@ -20,9 +20,11 @@ import jax.numpy as jnp
 from benchmarks.target import Findings, Target
 from benchmarks.tools.cards import CARDS, can_cross_compile, compile_for
 from benchmarks.tools.sass import tile_instructions
+from longformer_jax import scores
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
+from longformer_jax.attention.score_mod.tracing import prepare
 from longformer_jax.attention.tiles import Tiling, Tilings
 from longformer_jax.devices.sharding import SequenceShard
 
@@ -47,9 +49,13 @@ FEATURES = {
     "projected": ("padding", "global", "dropout", "projected"),
     "masks": _MASKS,
     "bias": (*_MASKS, "bias"),
+    "soft-cap": ("soft-cap",),
+    "alibi": ("alibi",),
+    "scores-masks": (*_MASKS, "soft-cap", "alibi", "lse"),
     "relative": ("causal", "relative"),
     "relative-masks": ("padding", "dilation", "causal", "dropout", "relative"),
 }
+SCORE_MODS = {"soft-cap": scores.soft_cap(30), "alibi": scores.alibi(12)}
 MOST_SPILLED_BYTES = 64  # the fastest Mosaic plans that were timed spill 8 to 32, and those over 300 were slow
 
 _REGISTER_FILE = 65536
@@ -87,7 +93,7 @@ def shipped_calls(implementation: str) -> list[Call]:
     features = ("plain", "masks") if mosaic else ("plain", "masks", "bias")
     calls = [Call(dtype, size, kind) for dtype in dtypes for size in (64, 128) for kind in features]
     others = ("padding", "dropout", "global", "encoder", "projected", "relative", "relative-masks") if mosaic else ()
-    return calls + [Call("bfloat16", 64, kind) for kind in others]
+    return calls + [Call("bfloat16", 64, kind) for kind in (*others, *SCORE_MODS, "scores-masks")]
 
 
 def measure(card: str, implementation: str, call: Call, tilings: Tilings | None = None) -> list[Resources]:
@@ -129,13 +135,16 @@ def both_passes(
     def run(operands: Operands, d_out: jax.Array, tokens: dict[str, Any]) -> Any:
         def op(operands: Operands) -> jax.Array:
             if "projected" in features:  # as in the models
-                given = TokenArrays._make([*map(tokens.get, TokenArrays._fields[:-1]), jnp.int32(0)])
+                given = TokenArrays(*map(tokens.get, TokenArrays._fields[:4]), jnp.int32(0))
                 described, (query, key, value) = describe_tokens(SequenceShard(length), batch, given), operands[:3]
                 rows = attend_rows_in_kernel(
                     Settings(band, **options), query[:, :1], key, value, described, implementation
                 )
                 operands = operands._replace(global_out=rows)
-            return attend(operands, band, **tokens, **options, tilings=tilings, implementation=implementation)
+            own = [SCORE_MODS[name] for name in features if name in SCORE_MODS]
+            scoring = prepare(scores.chain(*own), batch, heads, *[jnp.arange(length)[None]] * 2) if own else None
+            others = {"scoring": scoring, "sinks": jnp.zeros(heads) if "lse" in features else None, "tilings": tilings}
+            return attend(operands, band, **tokens, **options, **others, implementation=implementation)
 
         out, pullback = jax.vjp(op, operands)
         return out, pullback(d_out)

@@ -1,6 +1,7 @@
-"""Describes GPUs that are not present, so that XLA can compile for them.
+"""Describes GPUs and TPUs that are not present, so that XLA can compile for them.
 
-This needs the cross-compile extra. It shows that a program compiles and how much memory it takes, not that it runs.
+For a GPU this needs the cross-compile extra. It shows that a program compiles and how much memory it takes, not that
+it runs.
 """
 
 import importlib.util
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from longformer_jax.devices.cards import COMPILER_OPTIONS
 from longformer_jax.devices.mesh import arrange
@@ -60,6 +61,16 @@ def card_mesh(card: str, count: int = 1, **axes: int) -> Mesh:
     jax.devices()  # loads the CUDA plugin
     topology = topologies.get_topology_desc(platform="cuda", target_config=description, topology=f"1x1x{count}")
     return arrange(topology.devices, **axes)
+
+
+def absent_tpu() -> AbstractMesh:
+    """Under this mesh, the op chooses as on a TPU. Nothing loads its library."""
+    return AbstractMesh((1,), ("data",), abstract_device=jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"))
+
+
+def lowered_for_a_tpu(function: Callable[..., Any], *arguments: Any) -> str:
+    with jax.sharding.use_abstract_mesh(absent_tpu()):
+        return jax.export.export(jax.jit(function), platforms=["tpu"])(*arguments).mlir_module()
 
 
 def compile_for(

@@ -21,7 +21,7 @@ def python() -> Iterator[str]:
     yield "its source, and `make docs` adds them here. Every model loads and saves as `LongformerModel` does.\n"
     yield "| Name | What it is | In `longformer_jax/` |\n|---|---|---|"
     for name in lf.__all__:
-        summary, module = (inspect.getdoc(public := getattr(lf, name)) or "").partition("\n")[0], public.__module__
+        summary, module = (inspect.getdoc(public := getattr(lf, name)) or "").partition("\n")[0], _module(public)
         yield f"| `{name}` | {summary} | `{'/'.join(module.split('.')[1:])}.py` |"
     yield f"\n{_DOCSTRINGS}"
 
@@ -65,6 +65,10 @@ def on_page_markdown(markdown: str, **_: object) -> str:
     )
 
 
+def _module(public: object) -> str:
+    return public.__name__ if inspect.ismodule(public) else public.__module__
+
+
 def _docstring(name: str) -> str:
     public = getattr(lf, name)
     members = [x for x in (*_METHODS, *_SHARED_METHODS * (name == "LongformerModel")) if hasattr(public, x)]
@@ -72,6 +76,8 @@ def _docstring(name: str) -> str:
         members.remove("encode")
     if public is lf.Task:
         members = [x for x, value in vars(public).items() if callable(value) and not x.startswith("_")]
+    if inspect.ismodule(public):
+        return f"::: {public.__name__}\n"
     options = f"{{inherited_members: true, members: {members if inspect.isclass(public) else []}}}"
     return f"::: {public.__module__}.{name}\n    options: {options}\n"
 

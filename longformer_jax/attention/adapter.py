@@ -14,7 +14,7 @@ from longformer_jax.attention.band import Band
 from longformer_jax.attention.op import banded_attention
 from longformer_jax.errors import UsageError, suggestion
 
-_SET_BY_THE_MODULE = ("query", "key", "value", "mask", "dropout_rate", "dropout_key")
+_SET_BY_THE_MODULE = ("query", "key", "value", "mask", "dropout_rate", "dropout_key", "return_lse")
 
 
 def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[..., Array]:
@@ -27,7 +27,7 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
 
     Args:
         window: As in `banded_attention`.
-        **options: Its other options, such as `dilation`, `causal` and `global_indices`. Dropout is the module's.
+        **options: Its other options, such as `dilation`, `causal` and `score_mod`. Dropout is the module's.
 
     Example:
         >>> import longformer_jax as lf, numpy as np
@@ -97,7 +97,7 @@ def _rows(array: object, shape: tuple[int, ...]) -> Array | None:
 def _along_band(
     query: Array, key: Array, value: Array, mask: Array | None, bias: Array | None, options: dict[str, Any]
 ) -> tuple[Array, Array, Array]:
-    """The keys and values to use, and the dense mask and bias as a bias for each slot."""
+    """The keys and values to use, and the dense mask and bias as a bias for each slot. It may change `options`."""
     (batch, queries, heads, _), keys = query.shape, key.shape[1]
     band = Band.parse(options["window"], options.get("dilation", 1), options["causal"], heads)
     is_decoding = queries < keys and mask is not None
@@ -111,6 +111,11 @@ def _along_band(
         places = jnp.where((mask != 0).any(axis=(1, 2)), jnp.arange(keys), 0).max(axis=1, keepdims=True)
         near = jnp.maximum(places + jnp.arange(-min(band.reach, keys - 1), 1), 0)
         key, value = key[rows, near], value[rows, near]
+        if (score_mod := options.get("score_mod")) is not None:
+            first = jnp.broadcast_to(places[:, 0] + 1 - near.shape[1], (batch,))  # the place of key 0 in the cache
+            options["score_mod"] = lambda score, row, head, i, j: score_mod(
+                score, row, head, first[row] + i, first[row] + j
+            )
     strides = jnp.array(band.dilation if len(set(band.dilation)) > 1 else band.dilation[:1])
     j = places[:, None, :, None] + strides[:, None, None] * jnp.arange(-band.left, band.right + 1)
 

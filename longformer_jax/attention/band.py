@@ -3,10 +3,11 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, PyTree
 
 from longformer_jax.errors import UsageError, whole_number
 
@@ -98,13 +99,17 @@ def put_heads(array: Array, heads: tuple[int, ...], values: Array, axis: int) ->
     return array
 
 
-def by_dilation(band: Band, function: Callable[[int, tuple[int, ...]], Array], axis: int) -> Array:
+def by_dilation(band: Band, function: Callable[[int, tuple[int, ...]], PyTree], axis: int) -> PyTree:
     """Calls `function(dilation, heads)` on each group, and joins the results in the heads' order."""
-    runs: dict[int, Array] = {}
-    for dilation, heads in band.heads_by_dilation().items():
-        result = function(dilation, heads)
-        runs |= {first: lax.slice_in_dim(result, at, at + count, axis=axis) for at, first, count in _runs(heads)}
-    return jnp.concatenate([runs[first] for first in sorted(runs)], axis)
+    groups = band.heads_by_dilation()
+    runs = sorted((first, n, at, count) for n, heads in enumerate(groups.values()) for at, first, count in _runs(heads))
+
+    def joined(*results: Array) -> Array:
+        return jnp.concatenate(
+            [lax.slice_in_dim(results[n], at, at + count, axis=axis) for _, n, at, count in runs], axis
+        )
+
+    return jax.tree.map(joined, *(function(*group) for group in groups.items()))
 
 
 def _runs(heads: tuple[int, ...]) -> Iterator[tuple[int, int, int]]:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from longformer_jax.attention.band import Band
+from longformer_jax.attention.score_mod.tracing import PairFunction, Terms
 from longformer_jax.attention.tiles import Tilings
 from longformer_jax.devices.sharding import BY_ROW, BY_TOKEN, SHARED, SequenceShard, sequence_parts
 
@@ -37,6 +38,13 @@ class Settings:
     precision: str | None = None  # captured at the call, since the backward pass is traced after its context ends
     interpret: bool = False
     tilings: Tilings | None = None  # in place of the kernels' own choice, for tuning and tests
+    score_mod: PairFunction | None = None  # its terms come with the tokens
+    with_lse: bool = False
+
+
+class Attended(NamedTuple):
+    out: Float[Array, "batch queries heads head_dim"]
+    lse: Float[Array, "batch queries heads"] | None = None  # without a sink, and so -inf for a query with no key
 
 
 class Relative(NamedTuple):
@@ -56,6 +64,7 @@ class Operands(NamedTuple):
     relative: Relative | None = None
     # The global queries' outputs, where they are computed apart, in the order of `Tokens.global_indices`.
     global_out: Float[Array, "batch globals heads head_dim"] | None = None
+    global_lse: Float[Array, "batch globals heads"] | None = None  # the op writes these in, so no back end gets them
 
     @property
     def group(self) -> int:
@@ -64,7 +73,7 @@ class Operands(NamedTuple):
 
     @classmethod
     def layouts(cls) -> Any:
-        return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t", SHARED, BY_ROW))
+        return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t", SHARED, BY_ROW, BY_ROW))
 
 
 class TokenArrays(NamedTuple):
@@ -75,10 +84,11 @@ class TokenArrays(NamedTuple):
     global_indices: Array | None
     dropout_seeds: Array | None
     position_offset: Array
+    terms: Terms = Terms()
 
     @classmethod
     def layouts(cls) -> Any:
-        return cls._make((BY_TOKEN, BY_TOKEN, BY_ROW, BY_ROW, SHARED))
+        return cls._make((BY_TOKEN, BY_TOKEN, BY_ROW, BY_ROW, SHARED, Terms.layouts()))
 
 
 class Tokens(NamedTuple):
@@ -94,6 +104,7 @@ class Tokens(NamedTuple):
     global_queries: Int[Array, "batch globals"] | None = None  # `global_indices` counted in the queries, or -1
     # 1, or NaN for a row with a global index out of range: a traced index cannot raise, and must not be ignored.
     validity: Float[Array, " batch"] | None = None
+    terms: Terms = Terms()
 
     def with_global_queries(self, first: Array | int, queries: int) -> "Tokens":
         """`first` is the index of query 0 in the whole sequence."""
@@ -105,9 +116,9 @@ class Tokens(NamedTuple):
 
 def describe_tokens(shard: SequenceShard, batch: int, arrays: TokenArrays) -> Tokens:
     """The segments are the shard's own. The global indices and the offset count from the whole sequence's start."""
-    attention_mask, segment_ids, global_indices, dropout_seeds, offset = arrays
+    attention_mask, segment_ids, global_indices, dropout_seeds, offset, terms = arrays
     if attention_mask is None and segment_ids is None and global_indices is None and shard.parts == 1:
-        return Tokens(None, None, None, dropout_seeds, offset)
+        return Tokens(None, None, None, dropout_seeds, offset, terms=terms)
 
     segments = jnp.zeros((batch, shard.size), jnp.int32) if segment_ids is None else segment_ids.astype(jnp.int32)
     if attention_mask is not None:
@@ -123,7 +134,7 @@ def describe_tokens(shard: SequenceShard, batch: int, arrays: TokenArrays) -> To
         global_indices = jnp.where(is_real, indices, -1)
         hidden = shard.write_rows(hidden, global_indices, is_real)
     band_segments = jnp.where(hidden, HIDDEN, segments)
-    return Tokens(segments, band_segments, global_indices, dropout_seeds, offset, validity=validity)
+    return Tokens(segments, band_segments, global_indices, dropout_seeds, offset, validity=validity, terms=terms)
 
 
 class CallKind(NamedTuple):
@@ -143,6 +154,11 @@ class CallKind(NamedTuple):
     def name(self) -> str:
         return "-".join((self.backend, self.dtype, str(self.head_dim), *self.features))
 
+    @property
+    def scores(self) -> str:
+        """The feature that names its score function, if it has one."""
+        return next((name for name in self.features if name.startswith("scores_")), "")
+
     def __str__(self) -> str:
         return ", ".join((self.dtype, f"head size {self.head_dim}", *self.features)).replace("_", " ")
 
@@ -160,11 +176,13 @@ def features_of(settings: Settings, operands: Operands, arrays: TokenArrays) -> 
         "global_keys": global_count > 0 and not has_rows,
         "globals": global_count > 0 and has_rows,
         "grouped": operands.group > 1,
+        "lse": settings.with_lse,
         "many_globals": global_count > 64,  # more than one tile of them
         "offset": settings.query_start > 0 or is_split,  # the queries are not the first keys
         "padding": arrays.attention_mask is not None or arrays.segment_ids is not None or is_split,
         "precise": settings.precision not in (None, "default", "bfloat16"),
         "relative": operands.relative is not None,
+        f"scores_{settings.score_mod and settings.score_mod.program.digest}": settings.score_mod is not None,
         "several_globals": 8 < global_count <= 64,
         "short": keys < 64,  # than any tile
         # Whether the band or the sequence ends inside a tile. A table of distances holds the band's ends.
@@ -178,7 +196,7 @@ def nan_if_out_of_range(indices: Int[Array, "batch globals"], length: int) -> Fl
 
 
 def times_validity(array: Array, validity: Float[Array, " batch"] | None) -> Array:
-    return array if validity is None else array * validity.astype(array.dtype)[:, None, None, None]
+    return array if validity is None else array * validity.astype(array.dtype).reshape(-1, *(1,) * (array.ndim - 1))
 
 
 def has_stray_values(mask: Array) -> Bool[Array, " batch"]:

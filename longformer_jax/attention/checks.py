@@ -55,6 +55,14 @@ def bias(array: ArrayLike | None, full_shape: tuple[int, int, int, int]) -> Arra
     return array.astype(jnp.float32) if array.dtype.itemsize == 1 else array
 
 
+def sinks(array: ArrayLike | Sequence[float] | None, heads: int) -> Array | None:
+    if array is None:
+        return None
+    if (array := jnp.asarray(array)).shape != (heads,):
+        raise UsageError(f"sinks must have a logit for each of the query's heads, [{heads}], not {array.shape}.")
+    return array.astype(jnp.float32)
+
+
 def attention_mask(array: PerToken | None, shape: tuple[int, int]) -> Array | None:
     cure = "Use 1 for a real token and 0 for padding; global tokens go in global_indices or global_attention_mask."
     return None if array is None else _zeros_and_ones("attention_mask", array, shape, cure)

@@ -1,8 +1,10 @@
 """Attention weights and patterns to look at. The op itself never stores weights."""
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from longformer_jax.attention.backends.reference import same_segment, softmax
+from longformer_jax.attention.backends.reference import same_segment, weigh
 from longformer_jax.attention.call import Settings, Tokens
 from longformer_jax.attention.op import banded_attention
 from longformer_jax.devices.cards import einsum_to_float32
@@ -21,6 +23,8 @@ from longformer_jax.errors import UsageError, whole_number
 @dataclasses.dataclass(frozen=True)
 class AttentionWeights:
     """One layer's attention weights before dropout, in float32. Each pair of tokens is in one of the three arrays.
+
+    With a sink, a query's weights add up to less than 1.
 
     Attributes:
         band: `[batch, heads, length, window + 1]`. Entry s of query i is for key `i + dilation * (s - window / 2)`.
@@ -52,6 +56,40 @@ class AttentionWeights:
         return dense
 
 
+class Note(NamedTuple):
+    """Of a call of an attention module."""
+
+    out: Array
+    weights: AttentionWeights
+
+
+_notes = contextvars.ContextVar[list[Note] | None]("notes", default=None)
+
+
+@contextlib.contextmanager
+def noting() -> Iterator[list[Note]]:
+    """Collects the weights from inside the calls themselves, since a user's layer may change their arguments."""
+    before = _notes.set(notes := [])
+    try:
+        yield notes
+    finally:
+        _notes.reset(before)
+
+
+def noted(out: Array, weights: Callable[[], AttentionWeights]) -> Array:
+    """For our attention modules, with their result."""
+    if (notes := _notes.get()) is not None:
+        notes.append(Note(out, weights()))
+    return out
+
+
+def explained(out: Array, own_weights: Callable[[], AttentionWeights] | None = None) -> Array:
+    """For a layer, with its attention's result. Without `own_weights`, that must be just what one of ours gave."""
+    if (notes := _notes.get()) is not None:
+        notes[:] = [note for note in notes if note.out is out] if own_weights is None else [Note(out, own_weights())]
+    return out
+
+
 def local_weights(
     settings: Settings,
     query: Float[Array, "batch length heads head_dim"],
@@ -59,8 +97,8 @@ def local_weights(
     tokens: Tokens,
     global_indices: Int[Array, "batch globals"],
     bias: Array | None = None,
-) -> tuple[Float[Array, "batch heads length slots"], Float[Array, "batch heads length globals"]]:
-    """The weights on the band and on the global keys. A global query has none here."""
+) -> tuple[Float[Array, "batch heads length slots"], Float[Array, "batch heads length globals"], Array]:
+    """The weights on the band and on the global keys, and their log-sum-exp. A global query has none here."""
     band, (batch, length, heads, _) = settings.band, query.shape
     i = jnp.arange(length).reshape(1, 1, -1, 1)
     j = i + jnp.array(band.dilation).reshape(1, -1, 1, 1) * jnp.arange(-band.left, band.right + 1)
@@ -70,8 +108,7 @@ def local_weights(
         return einsum_to_float32("bqhd,bqhd->bqh", query, shifted)
 
     in_band = lax.map(slot_scores, jnp.moveaxis(j[0], 2, 0)).transpose(1, 3, 2, 0)
-    if bias is not None:
-        in_band += bias / settings.scale
+    bias = None if bias is None else jnp.pad(bias, [*[(0, 0)] * 3, (0, global_indices.shape[1])])
     rows = jnp.arange(batch)[:, None]
     to_globals = einsum_to_float32("bqhd,bghd->bhqg", query, key[rows, global_indices])
 
@@ -79,8 +116,9 @@ def local_weights(
     j = jnp.where(is_global[rows[..., None, None], jnp.clip(j, 0, length - 1)], -1, j)
     j = jnp.concatenate([j, jnp.broadcast_to(global_indices[:, None, None, :], to_globals.shape)], axis=-1)
     pattern = (j >= 0) & (j < length) & ~is_global[:, None, :, None] & same_segment(tokens, i, j)
-    weights = softmax(settings.scale * jnp.concatenate([in_band, to_globals], axis=-1), pattern)
-    return weights[..., : band.slots], weights[..., band.slots :]
+    terms = tokens.terms.for_all_pairs().map(keys=lambda x: jnp.take_along_axis(x, j, axis=3, mode="clip"))
+    weights, lse = weigh(settings, jnp.concatenate([in_band, to_globals], axis=-1), pattern, terms, bias)
+    return weights[..., : band.slots], weights[..., band.slots :], lse
 
 
 def plot_attention_pattern(

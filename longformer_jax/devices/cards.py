@@ -37,6 +37,10 @@ class Device(NamedTuple):
         return self.kind == "cpu"
 
     @property
+    def is_tpu(self) -> bool:
+        return "TPU" in self.kind
+
+    @property
     def is_ampere_or_newer(self) -> bool:
         if self.capability is not None:
             return self.capability >= (8, 0)
@@ -51,7 +55,7 @@ class Device(NamedTuple):
     @property
     def usual_dtype(self) -> str:
         """Of matmuls: bfloat16 on the accelerators that have it."""
-        return "bfloat16" if self.is_ampere_or_newer or "TPU" in self.kind or "Instinct" in self.kind else "float32"
+        return "bfloat16" if self.is_ampere_or_newer or self.is_tpu or "Instinct" in self.kind else "float32"
 
 
 def target_device() -> Device:

@@ -125,8 +125,8 @@ def over_mesh(
     if result != BY_TOKEN or length % shard.parts == 0:
         return out
     if SEQUENCE in mesh.explicit_axes:  # which cannot split an array unevenly
-        out = jax.sharding.reshard(out, NamedSharding(mesh, spec(BY_ROW, out.shape, mesh.explicit_axes)))
-    return out[:, :length]
+        out = jax.sharding.reshard(out, NamedSharding(mesh, spec(BY_ROW, first.shape, mesh.explicit_axes)))
+    return jax.tree.map(lambda x: x[:, :length], out)
 
 
 @jax.jit

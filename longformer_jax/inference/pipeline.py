@@ -1,16 +1,19 @@
 """Predictions and embeddings from Python."""
 
+import contextlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
 from longformer_jax.errors import UsageError, spelling_options
 from longformer_jax.files import Json, JsonDict
-from longformer_jax.inference.trained import Job, TrainedModel
+from longformer_jax.inference.trained import Job, ModelInMemory, TrainedModel
 from longformer_jax.layers.dense import DType
+from longformer_jax.models.pretrained import Pretrained
 from longformer_jax.tasks.embedding import Embedder
 from longformer_jax.training.run.model import model_folder
+from longformer_jax.weights.tokenizer import Tokenizer
 
 Inputs = Iterable[str | Json | tuple[str, str]]
 
@@ -22,7 +25,10 @@ class Pipeline:
     Several threads may call it at once.
 
     Args:
-        model: A model folder, a work directory or a hub id. A short model is converted on the way.
+        model: A model folder, a work directory or a hub id. A short model is converted on the way. Or a model object,
+            which runs as it is now, with whatever you have changed in it.
+        tokenizer: For a model object. A folder or hub id also brings its task's settings and its pooling, where a
+            tokenizer object leaves the defaults.
         length: The most tokens in one sequence; by default as in training, or all that the model takes.
         batch_size: The most rows in one call. By default it follows their length and the devices.
         dtype: The dtype of matmuls. By default bfloat16 on accelerators that have it, and otherwise float32.
@@ -39,8 +45,9 @@ class Pipeline:
 
     def __init__(
         self,
-        model: str | os.PathLike[str],
+        model: str | os.PathLike[str] | Pretrained,
         *,
+        tokenizer: Tokenizer | str | os.PathLike[str] | None = None,
         length: int | None = None,
         batch_size: int | None = None,
         dtype: DType = None,
@@ -54,8 +61,8 @@ class Pipeline:
     ) -> None:
         self._jobs = dict[str, Job | UsageError]()
         own = {"pooling": pooling, "prompt": prompt, "prompt_name": prompt_name}
-        with model_folder(os.fspath(model)) as folder, spelling_options(""):
-            trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
+        options = {"dtype": dtype, "implementation": implementation}
+        with spelling_options(""), _opened(model, tokenizer, length, batch_size, options) as trained:
             # Most models can do only some of these, so another's error waits for its call.
             for name, make, given, others in (
                 ("predict", trained.predicting, settings, {}),
@@ -136,6 +143,31 @@ def embed(
     with model_folder(os.fspath(model)) as folder, spelling_options(""):
         trained = TrainedModel(folder, length, batch_size, dtype=dtype, implementation=implementation)
         return _vectors(trained.embedding(settings), texts)
+
+
+@contextlib.contextmanager
+def _opened(
+    model: object,
+    tokenizer: Tokenizer | str | os.PathLike[str] | None,
+    length: int | None,
+    batch_size: int | None,
+    options: Json,
+) -> Iterator[TrainedModel]:
+    if isinstance(model, str | os.PathLike):
+        if tokenizer is not None:
+            raise UsageError("A folder has its own tokenizer. Leave out tokenizer, or give a model object.")
+        with model_folder(os.fspath(model)) as folder:
+            yield TrainedModel(folder, length, batch_size, "", **options)
+        return
+    if not isinstance(model, Pretrained):
+        raise UsageError(f"The model is a {type(model).__name__}. Give a folder, or a model as lf.load_model does.")
+    if tokenizer is None:
+        raise UsageError(
+            "A model object has no tokenizer. Give one as tokenizer, or the folder that the model came from."
+        )
+    for name in (name for name, value in options.items() if value is not None):
+        raise UsageError(f"A model object keeps the {name} that it was built with. Give that to lf.load_model.")
+    yield ModelInMemory(model, tokenizer, batch_size)
 
 
 def _predictions(job: Job, inputs: Inputs, prompt: str | None = None, name: str | None = None) -> list[JsonDict]:

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sized
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import numpy as np
+from flax import nnx
 from tqdm.auto import tqdm
 
 from longformer_jax.conversion.opening import converted_if_short
@@ -22,7 +24,7 @@ from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
 from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import EncoderConfig
-from longformer_jax.models.families import read_family
+from longformer_jax.models.families import family_of, read_family
 from longformer_jax.models.heads import EncoderWithHead, ForMaskedLM
 from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
 from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
@@ -35,6 +37,8 @@ from longformer_jax.tasks.settings import SHORTEST_LENGTH, USUAL_LENGTH
 from longformer_jax.weights.folder import Source
 from longformer_jax.weights.sentence_modules import read_cross_encoder, read_sentence_modules
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
+
+Declared = TypeVar("Declared")
 
 _MOST_HELD_CHARACTERS = 2**24  # of a file that is then not read again
 
@@ -54,7 +58,7 @@ class TrainedModel:
         self, folder: str, length: int | None = None, batch_size: int | None = None, name: str = "", **options: object
     ) -> None:
         self.name = str(path.resolve()) if (path := Path(name or folder).expanduser()).exists() else name or folder
-        self.batch_size = None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
+        self.batch_size = _checked(batch_size)
         length = None if length is None else whole_number("length", length, 1)
         options["dtype"] = options.get("dtype") or target_device().usual_dtype
         self.source, self._options, self._models = Source(folder), options, dict[str, Pretrained]()
@@ -64,6 +68,10 @@ class TrainedModel:
         config = self.family.config.from_dict(stored) if self._long is None else self._long.checkpoint.config
         self.config = cast(EncoderConfig, config)  # any other has what is asked of it here
         self.head = self.family.head_of(stored) if self._long is None else self._long.head
+
+    @property
+    def shown_name(self) -> str:
+        return self.source.name
 
     def predictor_class(self) -> type[Predictor] | None:
         return None if (task := self.task_class()) is None else task.PREDICTOR
@@ -85,19 +93,20 @@ class TrainedModel:
     def predicting(self, changes: Json, **unlisted: object) -> "Job":
         """`changes` has settings that replace the folder's own. None keeps one. The `unlisted` are no flags."""
         if (kind := self.predictor_class()) is None:
-            name = self.source.name
-            raise UsageError(f"{name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed.")
+            raise UsageError(
+                f"{self.shown_name} has no task's head, so it predicts nothing. Fine-tune it first, or use embed."
+            )
         if self.stored:
             return self._job(kind, self.stored | unlisted, changes)
         is_recorded = getattr(self.config, "global_tokens", "none") != "none" or getattr(self.config, "dense_length", 0)
         own: JsonDict = {"reads_whole_text": bool(is_recorded), **unlisted}
-        if kind.HEAD == "sequence_classification" and (declared := read_cross_encoder(self.source)):
+        if kind.HEAD == "sequence_classification" and (declared := self._declared(read_cross_encoder)):
             own |= {"cross_encoder": declared, **self._declared_length(declared.max_length)}
         return self._job(kind, own, changes)
 
     def embedding(self, changes: Json) -> "Job":
         is_classifier = self.head == "sequence_classification"
-        modules = read_sentence_modules(self.source)
+        modules = self._declared(read_sentence_modules)
         own = {"is_classifier": is_classifier, "modules": modules}
         own |= {} if modules is None else self._declared_length(modules.max_length)
         kept = {key: x for key, x in self.stored.items() if is_classifier and key in ("length", "text_column")}
@@ -143,11 +152,17 @@ class TrainedModel:
         check_tokenizer(tokenizer, self.config.vocab_size, self.config.pad_token_id, masks=False)
         return tokenizer
 
+    def _declared(self, read: Callable[[Source], Declared | None]) -> Declared | None:
+        return read(self.source)
+
+    def _is_converted(self) -> bool:
+        return self._long is not None
+
     def _declared_length(self, length: int | None) -> JsonDict:
         """sentence-transformers cuts there, or else at the tokenizer's limit. Converting is meant to lift both."""
         limit = self.config.max_length or USUAL_LENGTH
         length = min(length or self.tokenizer.model_max_length, limit)
-        return {} if self._long is not None else {"length": max(length, SHORTEST_LENGTH)}
+        return {} if self._is_converted() else {"length": max(length, SHORTEST_LENGTH)}
 
     def _job(self, kind: type[Predictor], own: Json, changes: Json) -> "Job":
         config = self.config
@@ -170,6 +185,49 @@ class TrainedModel:
         if length > (config.max_length or length):
             raise UsageError(f"The length is {length:,}, and the model takes {config.max_length:,} tokens. Lower it.")
         return Job(self, kind(config, self.tokenizer, settings))
+
+
+class ModelInMemory(TrainedModel):
+    """A user's model object, which runs as it is. A `tokenizer` that is a folder brings that folder's settings too."""
+
+    def __init__(
+        self, model: Pretrained, tokenizer: Tokenizer | str | os.PathLike[str], batch_size: int | None
+    ) -> None:
+        self.name, self.batch_size, self._long = type(model).__name__, _checked(batch_size), None
+        self.family, self.config = family_of(stored := model.config.to_dict()), cast(EncoderConfig, model.config)
+        classes = (head for head, kind in self.family.classes.items() if isinstance(model, kind))
+        self.head, self._model = next(classes, self.family.head_of(stored)), model
+        self._folder = Source(tokenizer) if isinstance(tokenizer, str | os.PathLike) else None
+        self.stored = self._declared(read_settings) or {}
+        self.tokenizer = cast(Tokenizer, tokenizer) if self._folder is None else open_tokenizer(self._folder)
+        check_tokenizer(self.tokenizer, self.config.vocab_size, getattr(self.config, "pad_token_id", 0), masks=False)
+        if self.stored and (kind := self.predictor_class()) and self.head != kind.HEAD:
+            self.stored = {}  # they are another head's
+
+    @property
+    def shown_name(self) -> str:
+        return self.name
+
+    def model(self, head: str) -> Pretrained:
+        return self._model if head == self.head else cast(EncoderWithHead, self._model).backbone
+
+    def _declared(self, read: Callable[[Source], Declared | None]) -> Declared | None:
+        return self._folder and read(self._folder)
+
+    def _is_converted(self) -> bool:
+        lengthener = self.family.lengthener
+        return bool(self._folder and lengthener and lengthener.as_long_config(read_family(self._folder)[1], None)[1])
+
+    def _job(self, kind: type[Predictor], own: Json, changes: Json) -> "Job":
+        job = super()._job(kind, own, changes)
+        # A module of the user's own may not know packed rows. One that only has a `score_mod` is still ours.
+        modules = (type(node).__module__ for _, node in nnx.iter_graph(self._model) if isinstance(node, nnx.Module))
+        job.predictor.packs &= all(name.startswith(("longformer_jax.", "flax.")) for name in modules)
+        return job
+
+
+def _checked(batch_size: int | None) -> int | None:
+    return None if batch_size is None else whole_number(option("batch_size"), batch_size, 1)
 
 
 @dataclasses.dataclass

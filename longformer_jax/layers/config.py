@@ -71,6 +71,7 @@ class BandedConfig(ModelConfig):
 
     CAUSAL: ClassVar[bool] = False
     POSITION_TYPES: ClassVar[tuple[str, ...]] = ("absolute", "rotary")
+    LATER_FIELDS: ClassVar[Mapping[str, int]] = {"attn_logit_softcapping": 3, "attention_sinks": 3}  # by format version
 
     hidden_size: int
     num_hidden_layers: int = 12
@@ -84,6 +85,8 @@ class BandedConfig(ModelConfig):
     attention_probs_dropout_prob: float
     layer_norm_eps: float = 1e-5
     initializer_range: float = 0.02
+    attn_logit_softcapping: float | None = None
+    attention_sinks: bool = False
 
     def __post_init__(self) -> None:
         for name in ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "intermediate_size"):
@@ -92,13 +95,28 @@ class BandedConfig(ModelConfig):
             self._store(name, real_number(name, getattr(self, name), 0, below=1))
         self._store("rope_theta", real_number("rope_theta", self.rope_theta, 1))
         one_of("position_embedding_type", self.position_embedding_type, self.POSITION_TYPES)
-        in_pairs = self.position_embedding_type != "absolute"
+        one_of("attention_sinks", self.attention_sinks, (True, False))
+        if (cap := self.attn_logit_softcapping) is not None:
+            self._store("attn_logit_softcapping", real_number("attn_logit_softcapping", cap, 1e-6))
+        in_pairs = self.position_embedding_type in ("relative", "rotary")
         if self.hidden_size % ((1 + in_pairs) * self.num_attention_heads):
             raise UsageError(
                 f"hidden_size ({self.hidden_size}) must be a multiple of {'twice ' * in_pairs}num_attention_heads "
                 f"({self.num_attention_heads}){': positions are encoded in pairs of features' * in_pairs}."
             )
         self._check_bands()
+
+    def to_dict(self) -> JsonDict:
+        return self._as_stored(super().to_dict())
+
+    def _as_stored(self, stored: JsonDict) -> JsonDict:
+        """An earlier release would pass over a later field, so each is stored only where it is used."""
+        for name, version in sorted(self.LATER_FIELDS.items(), key=lambda own: own[1]):
+            if getattr(self, name) == getattr(type(self), name):
+                del stored[name]
+            else:
+                stored["format_version"] = version
+        return stored
 
     def _check_bands(self) -> None:
         windows, dilations = self.per_layer("attention_window"), self.per_layer("attention_dilation")
@@ -134,8 +152,10 @@ class BandedConfig(ModelConfig):
 class EncoderConfig(BandedConfig):
     """What the heads and the end tasks need besides. The defaults are those of a base-size RoBERTa."""
 
-    # An earlier release would pass over these fields, so they are stored only where they are used.
-    SINCE_VERSION_2: ClassVar[tuple[str, ...]] = ("global_tokens", "dense_length", "classifier_activation")
+    LATER_FIELDS: ClassVar[Mapping[str, int]] = {
+        **BandedConfig.LATER_FIELDS,
+        **dict.fromkeys(("global_tokens", "dense_length", "classifier_activation"), 2),
+    }
 
     vocab_size: int = 50265
     hidden_size: int = 768
@@ -200,15 +220,8 @@ class EncoderConfig(BandedConfig):
         numbers = tuple(map(str, range(self.num_labels)))
         return numbers if self.id2label in (None, tuple(f"LABEL_{number}" for number in numbers)) else self.id2label
 
-    def to_dict(self) -> JsonDict:
-        return self._as_stored(super().to_dict())
-
     def _as_stored(self, stored: JsonDict) -> JsonDict:
-        for name in self.SINCE_VERSION_2:
-            if getattr(self, name) == getattr(type(self), name):
-                del stored[name]
-            else:
-                stored["format_version"] = 2
+        stored = super()._as_stored(stored)
         if stored.pop("id2label") is not None:
             stored["id2label"] = {str(number): name for number, name in enumerate(self.id2label)}
             stored["label2id"] = {name: number for number, name in enumerate(self.id2label)}

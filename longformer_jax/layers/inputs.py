@@ -84,14 +84,23 @@ def encoder_context(
         places = _global_places(global_attention_mask, attention_mask, max_global_tokens, shape)
     else:
         raise UsageError("Pass global_attention_mask or global_indices, not both.")
+    offsets = None if documents is None else documents.offsets(shape[1])
     if position_ids is not None:
         position_ids = indices("position_ids", position_ids, None, "Count positions from 0.", shape)
-    elif documents is not None:
-        position_ids = documents.offsets(shape[1])
     positions = jnp.arange(shape[1], dtype=jnp.int32)
     reach, is_dense = _reach(plan or InputPlan(), shape[1], attention_mask, documents)
     segments = checks.segment_ids(segment_ids, shape) if documents is None else documents.owners(shape[1])
-    return Context(positions, mask, segments, None, places, position_ids, reach, is_dense)
+    return Context(
+        positions,
+        mask,
+        segments,
+        None,
+        places,
+        offsets if position_ids is None else position_ids,
+        reach,
+        is_dense,
+        offsets,
+    )
 
 
 def _reach(

@@ -100,6 +100,8 @@ class Pretrained(nnx.Module):
                 f"The model was changed after it was built ({problem}), so a saved copy would not open. Merge such "
                 "layers back into plain ones, or save nnx.state(model) with Orbax."
             )
+        if any(getattr(node, "score_mod", None) is not None for _, node in nnx.iter_graph(self)):
+            logger.warning("A folder holds no code, so set the model's score_mod again after loading %s.", path)
         write_checkpoint(type(self), Path(path).expanduser(), self.stored_config(), self.NAMES.from_ours(arrays))
 
     def stored_config(self) -> JsonDict:
@@ -139,7 +141,17 @@ def read_checkpoint(kind: type[Pretrained], source: Source, overrides: Json) -> 
         if is_tied and output in arrays:
             logger.warning("The decoder in %s differs from the word embeddings, so they stay untied.", source.name)
             config = dataclasses.replace(config, tie_word_embeddings=False)
-    return Checkpoint(config, arrays, tuple(stored.get("architectures") or ()))
+    checkpoint = Checkpoint(config, arrays, tuple(stored.get("architectures") or ()))
+    return checkpoint if stored.get("attention_sinks") else with_new_sinks(kind, checkpoint)
+
+
+def with_new_sinks(kind: type[Pretrained], checkpoint: Checkpoint) -> Checkpoint:
+    """For a model that is given them only now. They start as a new model's do."""
+    if not getattr(checkpoint.config, "attention_sinks", False):
+        return checkpoint
+    shapes = _shapes(kind.abstract(checkpoint.config))
+    sinks = {name: np.zeros(shape, np.float32) for name, shape in shapes.items() if name.endswith(".attention.sinks")}
+    return checkpoint._replace(arrays=kind.NAMES.from_ours(sinks) | checkpoint.arrays)
 
 
 def write_checkpoint(kind: type[Pretrained], path: Path, stored: Json, arrays: Arrays) -> None:

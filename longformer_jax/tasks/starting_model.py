@@ -18,7 +18,7 @@ from longformer_jax.models.lengthen import Request
 from longformer_jax.models.longformer.config import POOLING_FIELDS
 from longformer_jax.models.longformer.names import POSITIONS
 from longformer_jax.models.position_table import repeat_inner
-from longformer_jax.models.pretrained import Checkpoint, read_checkpoint
+from longformer_jax.models.pretrained import Checkpoint, read_checkpoint, with_new_sinks
 from longformer_jax.tasks.task import MODEL_FILES
 from longformer_jax.weights.folder import Arrays, Source
 from longformer_jax.weights.tokenizer import Tokenizer, open_tokenizer, save_tokenizer
@@ -86,7 +86,8 @@ def open_starting_model(
             long = lengthen(source, Request(length, pooling | sizes, positions, run.seed))
             logger.info("%s", "\n".join([f"It is now {long.summary}", *long.contents(), *long.check(long.checkpoint)]))
             config = family.config.from_dict(long.checkpoint.config.to_dict(), **changes)
-            return _to_be_trained(long.checkpoint._replace(config=config), long.tokenizer, source, head)
+            checkpoint = with_new_sinks(family.classes[head], long.checkpoint._replace(config=config))
+            return _to_be_trained(checkpoint, long.tokenizer, source, head)
     checkpoint = read_checkpoint(family.classes[head], source, changes)
     if (limit := checkpoint.config.max_length) is not None and (length or 0) > limit:
         raise UsageError(f"stages.length is {length:,}, and {name} takes {limit:,} tokens. Lower it.")

@@ -23,7 +23,9 @@ needs_mosaic = pytest.mark.skipif(bool(_obstacle) and "mosaic" not in REQUIRED, 
 slow_mosaic = [needs_mosaic, needs("slow")] if INTERPRET else [needs_mosaic]
 
 BACKENDS_WITH_BIAS = ("reference", "chunked", "triton")
-BACKENDS = (*BACKENDS_WITH_BIAS, pytest.param("mosaic", marks=[*slow_mosaic, *[needs("exhaustive")] * INTERPRET]))
+MOSAIC = pytest.param("mosaic", marks=[*slow_mosaic, *[needs("exhaustive")] * INTERPRET])
+SPLASH = pytest.param("splash", marks=pytest.mark.skipif(jax.default_backend() == "gpu", reason="is for TPUs"))
+BACKENDS = (*BACKENDS_WITH_BIAS, SPLASH, MOSAIC)
 
 # The largest error, as a share of the largest value: a few roundings in that dtype.
 TOLERANCE = {"float32": 2e-5, "float16": 3e-3, "bfloat16": 2e-2}
@@ -66,6 +68,10 @@ class Case:
 
     def suited_to(self, implementation):
         """The nearest call that a back end takes."""
+        if implementation == "splash":
+            return dataclasses.replace(
+                self, dtype="float32" if self.dtype == "float32" else "bfloat16", bias=None, dropout=0.0
+            )
         if implementation != "mosaic":
             return self
         dtype = "float16" if self.dtype == "float32" else self.dtype

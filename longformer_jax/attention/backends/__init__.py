@@ -9,10 +9,10 @@ from types import ModuleType
 from typing import Literal, NamedTuple
 
 import jax
-from jaxtyping import Array
 
 from longformer_jax.attention.backends import recompute
-from longformer_jax.attention.call import CallKind, Operands, Settings, Tokens
+from longformer_jax.attention.call import Attended, CallKind, Operands, Settings, Tokens
+from longformer_jax.attention.score_mod.tracing import Scoring
 from longformer_jax.attention.selfcheck import gate
 from longformer_jax.devices.cards import Device
 from longformer_jax.errors import UsageError, one_of
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     interpret: bool = False
     is_relative: bool = False
     features: tuple[str, ...] = ()  # as in `CallKind`
+    scoring: Scoring | None = None
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ class Backend:
     def imported(self) -> ModuleType:
         return importlib.import_module(self.module)
 
-    def attend(self, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
+    def attend(self, settings: Settings, operands: Operands, tokens: Tokens) -> Attended:
         module = self.imported()
         attend = functools.partial(recompute.attend, module.PASSES) if hasattr(module, "PASSES") else module.attend
         if self.relative_as == "distances":
@@ -88,13 +89,14 @@ class Backend:
         """Why it is not trusted with a call that it takes. The first time, this waits for a trial."""
         if not self.is_kernel or request.interpret or not request.device.is_present:
             return None
-        return gate.failure(CallKind(self.name, request.dtype, request.head_dim, request.features), request.device)
+        kind = CallKind(self.name, request.dtype, request.head_dim, request.features)
+        return gate.failure(kind, request.device, request.scoring and request.scoring.sample)
 
 
 def _triton_refusal(request: Request) -> str | None:
     if request.head_dim > 128:
         return f"the Triton kernels take head sizes up to 128, not {request.head_dim}"
-    return _precision_refusal(request)
+    return _kernel_refusal(request)
 
 
 def _mosaic_refusal(request: Request) -> str | None:
@@ -110,13 +112,25 @@ def _mosaic_refusal(request: Request) -> str | None:
         return "the Mosaic kernels take no bias"
     if request.is_relative and request.head_dim != 64:
         return f"the Mosaic kernels take relative positions at head size 64, not {request.head_dim}"
-    return _precision_refusal(request)
+    return _kernel_refusal(request)
 
 
-def _precision_refusal(request: Request) -> str | None:
+def _splash_refusal(request: Request) -> str | None:
+    lacks = {
+        "float16": request.dtype == "float16",
+        "attention dropout": "dropout" in request.features,
+        "bias": request.has_bias,
+        "relative positions": request.is_relative,
+        "score_mod but a soft cap": request.scoring and request.scoring.function.program.soft_cap is None,
+    }
+    lacked = next((name for name, is_used in lacks.items() if is_used), None)
+    return f"the splash kernels take no {lacked}" if lacked else _kernel_refusal(request)
+
+
+def _kernel_refusal(request: Request) -> str | None:
     if request.precision is not None and request.precision.isupper():
         return f"the kernels take the precisions default, high and highest, not the algorithm {request.precision}"
-    return None
+    return request.scoring and request.scoring.function.program.obstacle
 
 
 # The best first. `chunked` takes every call, so `reference` runs only where it is named.
@@ -141,6 +155,15 @@ BACKENDS = [
         refusal=_triton_refusal,
         is_kernel=True,
         relative_as="compact bias",
+    ),
+    Backend(
+        name="splash",
+        module=f"{__name__}.splash",
+        devices="a TPU",
+        runs_on=lambda device: device.is_tpu,
+        refusal=_splash_refusal,
+        is_kernel=True,
+        interprets_quickly=False,
     ),
     Backend(name="chunked", module=f"{__name__}.chunked"),
     Backend(name="reference", module=f"{__name__}.reference", trims=False, has_global_rows=True),
@@ -178,11 +201,21 @@ def choose(implementation: str | None, request: Request) -> Backend:
     raise UsageError(f"{failures[0]} Leave implementation unset to use one that passes.")
 
 
+def for_learned_terms(chosen: Backend, is_named: bool, device: Device) -> Backend:
+    """In place of a kernel, once it turns out that a score function's arrays are differentiated."""
+    reason = "the kernels give no gradient for an array that score_mod closes over"
+    if is_named:
+        raise UsageError(f"implementation={chosen.name!r} cannot run: {reason}. Use 'chunked', or None to choose.")
+    _log_once(named("chunked"), device, "", reason)
+    return named("chunked")
+
+
 def _why_no_kernel(chosen: Backend, request: Request) -> str | None:
-    """In the words of the kernel that takes the most."""
-    if chosen.is_kernel or request.device.is_cpu:
+    """In the words of the device's kernel that takes the most."""
+    if chosen.is_kernel or (request.device.is_cpu and not request.interpret):
         return None
-    return next(backend for backend in reversed(BACKENDS) if backend.is_kernel).obstacle(request)
+    kernels = [backend for backend in BACKENDS if backend.is_kernel and backend.runs_on(request.device)]
+    return (kernels[-1] if kernels else named("triton")).obstacle(request)
 
 
 @functools.cache

@@ -13,14 +13,15 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jaxtyping import Array, Float, PyTree
 
 from longformer_jax.attention.band import by_dilation, take_heads
-from longformer_jax.attention.call import Operands, Relative, Settings, Tokens, times_validity
+from longformer_jax.attention.call import Attended, Operands, Relative, Settings, Tokens, times_validity
+from longformer_jax.attention.score_mod.tracing import Terms
 from longformer_jax.devices.cards import einsum_to_float32, target_device
 from longformer_jax.devices.sharding import read_rows, write_rows
 
-_RESULTS = "banded_attention_results"
+RESULTS = "banded_attention_results"
 
 # A policy for `jax.checkpoint`. The forward pass's results are small, and keeping them saves running it again.
-KEEP_ATTENTION_RESULTS = jax.checkpoint_policies.save_only_these_names(_RESULTS)
+KEEP_ATTENTION_RESULTS = jax.checkpoint_policies.save_only_these_names(RESULTS)
 
 
 # A sequence's bias above this size is built a head at a time. In the paper's last stage it is 6 GB in float32.
@@ -31,7 +32,8 @@ _ALIGNMENT = 8  # XLA pads a 16-bit matmul's sizes to multiples of this, and the
 class Normalizer(NamedTuple):
     """Each query's log-sum-exp, in the back end's own units.
 
-    With a bias it is kept in two parts: a row of -1e9, as additive masks have, would round `log_total` out of the sum.
+    With a bias or a score function it may be kept in two parts, the first of them in nats: a row of -1e9, as additive
+    masks have, would round `log_total` out of the sum.
     """
 
     shift: Float[Array, "batch heads queries"]  # +inf for a query with no key, so that its weights are 0
@@ -44,9 +46,13 @@ class Upstream(NamedTuple):
     d_out: Float[Array, "batch queries heads head_dim"]
     out: Float[Array, "batch queries heads head_dim"]
     normalizer: Normalizer
+    d_lse: Float[Array, "batch heads queries"] | None = None
 
     def delta(self) -> Float[Array, "batch heads queries"]:
         """The softmax gradient's row term."""
+        return self._products() if self.d_lse is None else self._products() - self.d_lse
+
+    def _products(self) -> Array:
         out, d_out = self.out.astype(jnp.float32), self.d_out.astype(jnp.float32)
         if not target_device().is_cpu:
             return (out * d_out).sum(axis=3).transpose(0, 2, 1)
@@ -54,14 +60,32 @@ class Upstream(NamedTuple):
         return jnp.einsum("bqhd,bqhd->bqh", out, d_out, precision="highest").transpose(0, 2, 1)
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Learned:
+    """Which of these need a gradient. A fixed bias, such as a mask, needs no array for one."""
+
+    bias: bool
+    terms: bool
+
+
 class Passes(NamedTuple):
     forward: Callable[[Settings, Operands, Tokens], tuple[Array, Normalizer]]
-    backward: Callable[[Settings, Operands, Tokens, Upstream, bool], Operands]  # the flag asks for the bias's gradient
+    backward: Callable[[Settings, Operands, Tokens, Upstream, Learned], tuple[Operands, Terms | None]]
+    nats: float = 1.0  # in one of the normalizer's units
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Array:
-    return _results(passes, settings, operands, tokens)[0]
+def attend(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> Attended:
+    return _attended(passes, settings, *_results(passes, settings, operands, tokens))
+
+
+def _attended(passes: Passes, settings: Settings, out: Array, normalizer: Normalizer) -> Attended:
+    if not settings.with_lse:
+        return Attended(out)
+    shift, log_total = normalizer
+    lse = shift * passes.nats if log_total is None else shift + log_total * passes.nats
+    return Attended(out, jnp.where(shift == jnp.inf, -jnp.inf, lse).swapaxes(1, 2))
 
 
 def _results(passes: Passes, settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Normalizer]:
@@ -76,21 +100,30 @@ def _results(passes: Passes, settings: Settings, operands: Operands, tokens: Tok
     )
 
 
-def _forward(passes: Passes, settings: Settings, operands: PyTree, tokens: PyTree) -> tuple[Array, tuple[PyTree, ...]]:
-    # A fixed bias, such as ALiBi, needs no gradient array. None or () carries that fact as static structure.
-    learned_bias = () if operands.bias is not None and operands.bias.perturbed else None
+def _forward(passes: Passes, settings: Settings, operands: PyTree, tokens: PyTree) -> tuple[Attended, PyTree]:
+    learned = Learned(is_perturbed(operands.bias), is_perturbed(tokens.terms))
     operands, tokens = custom_vjp_primal_tree_values((operands, tokens))
-    out, normalizer = checkpoint_name(_results(passes, settings, operands, tokens), _RESULTS)
-    return out, (operands, tokens, out, normalizer, learned_bias)
+    out, normalizer = checkpoint_name(_results(passes, settings, operands, tokens), RESULTS)
+    return _attended(passes, settings, out, normalizer), (operands, tokens, out, normalizer, learned)
 
 
-def _backward(
-    passes: Passes, settings: Settings, saved: tuple[PyTree, ...], d_out: PyTree
-) -> tuple[Operands | None, None]:
+def is_perturbed(arguments: PyTree) -> bool:
+    """Whether any of these of a `custom_vjp` is differentiated."""
+    return any(own.perturbed for own in jax.tree.leaves(arguments))
+
+
+def _backward(passes: Passes, settings: Settings, saved: PyTree, upstream: PyTree) -> tuple[PyTree, PyTree]:
+    (operands, tokens, out, normalizer, learned), (d_out, d_lse) = saved, upstream
+    if d_lse is None or isinstance(d_lse, SymbolicZero):
+        d_lse = None
+    else:
+        d_lse = jnp.where(normalizer.shift == jnp.inf, 0, d_lse.swapaxes(1, 2))
     if isinstance(d_out, SymbolicZero):
-        return None, None
-    operands, tokens, out, normalizer, learned_bias = saved
-    gradients = passes.backward(settings, operands, tokens, Upstream(d_out, out, normalizer), learned_bias is not None)
+        if d_lse is None:
+            return None, None
+        d_out = jnp.zeros_like(out)
+    gradients, d_terms = passes.backward(settings, operands, tokens, Upstream(d_out, out, normalizer, d_lse), learned)
+    assert learned.terms == (d_terms is not None)
     if gradients.key.shape != operands.key.shape:  # a kernel gives them for each of the query's heads
         by_group = (x.reshape(*operands.key.shape[:3], operands.group, -1) for x in (gradients.key, gradients.value))
         d_key, d_value = (x.sum(axis=3, dtype=jnp.float32) for x in by_group)
@@ -101,19 +134,19 @@ def _backward(
         None if gradient is None else jax.tree.map(lambda g, x: g.astype(x.dtype), gradient, operand)
         for gradient, operand in zip(gradients, operands, strict=True)
     )
-    return Operands._make(typed), None
+    return Operands._make(typed), d_terms and Tokens(*[None] * 5, terms=d_terms)  # type: ignore[arg-type, misc]
 
 
 attend.defvjp(_forward, _backward, symbolic_zeros=True)
 
 
 def through_bias(
-    attend: Callable[[Settings, Operands, Tokens], Array],
+    attend: Callable[[Settings, Operands, Tokens], Attended],
     settings: Settings,
     operands: Operands,
     tokens: Tokens,
     compact: bool = False,
-) -> Array:
+) -> Attended:
     """Calls `attend` with the bias, which the backward pass builds again instead of keeping it.
 
     A `compact` bias has the query's dtype and spare columns, so that it passes straight from a matmul to a kernel.
@@ -122,17 +155,18 @@ def through_bias(
         return attend(settings, operands, tokens)
 
     @functools.partial(jax.checkpoint, static_argnums=0, policy=KEEP_ATTENTION_RESULTS)
-    def with_bias(settings: Settings, operands: Operands, seeds: Array | None) -> Array:
+    def with_bias(settings: Settings, operands: Operands, seeds: Array | None, terms: Terms) -> Attended:
         assert operands.relative is not None
         bias = _bias(operands.query, operands.relative, settings.scale, compact)
-        return attend(settings, operands._replace(bias=bias, relative=None), tokens._replace(dropout_seeds=seeds))
+        own = tokens._replace(dropout_seeds=seeds, terms=terms._replace(tables=tokens.terms.tables))
+        return attend(settings, operands._replace(bias=bias, relative=None), own)
 
-    _, queries, heads, _ = operands.query.shape
+    (_, queries, heads, _), terms = operands.query.shape, tokens.terms._replace(tables=())
     itemsize = operands.query.dtype.itemsize if compact else 4
     if itemsize * heads * queries * settings.band.slots <= _WHOLE_BIAS_BYTES:
-        return with_bias(settings, operands, tokens.dropout_seeds)
+        return with_bias(settings, operands, tokens.dropout_seeds, terms)
 
-    def head_by_head(dilation: int, group: tuple[int, ...]) -> Array:
+    def head_by_head(dilation: int, group: tuple[int, ...]) -> Attended:
         def unstack(arrays: object, axis: int) -> object:
             return jax.tree.map(
                 lambda x: jnp.expand_dims(jnp.moveaxis(take_heads(x, group, axis), axis, 0), axis + 1), arrays
@@ -140,10 +174,12 @@ def through_bias(
 
         one_head = dataclasses.replace(settings, band=dataclasses.replace(settings.band, dilation=(dilation,)))
         matrices, relative = unstack(operands._replace(relative=None), 2), unstack(operands.relative, 0)
-        per_head = (matrices, relative, unstack(tokens.dropout_seeds, 1))
-        return lax.map(lambda x: with_bias(one_head, x[0]._replace(relative=x[1]), x[2])[:, :, 0], per_head)
+        own_terms = unstack(jax.tree.map(lambda x: jnp.broadcast_to(x, (*x.shape[:2], heads)), terms), 2)
+        per_head = (matrices, relative, unstack(tokens.dropout_seeds, 1), own_terms)
+        results = lax.map(lambda x: with_bias(one_head, x[0]._replace(relative=x[1]), *x[2:]), per_head)
+        return jax.tree.map(lambda x: x[:, :, :, 0], results)
 
-    return jnp.moveaxis(by_dilation(settings.band, head_by_head, axis=0), 0, 2)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2), by_dilation(settings.band, head_by_head, axis=0))
 
 
 def _bias(query: Array, relative: Relative, scale: float, compact: bool) -> Array:

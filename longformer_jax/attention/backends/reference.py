@@ -5,13 +5,23 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from longformer_jax.attention.call import HIDDEN, LOWEST_SCORE, PADDING, Operands, Settings, Tokens, times_validity
+from longformer_jax.attention.call import (
+    HIDDEN,
+    LOWEST_SCORE,
+    PADDING,
+    Attended,
+    Operands,
+    Settings,
+    Tokens,
+    times_validity,
+)
 from longformer_jax.attention.dropout import pair_mask
+from longformer_jax.attention.score_mod.tracing import Terms
 from longformer_jax.devices.cards import einsum_to_float32
-from longformer_jax.devices.sharding import SequenceShard, write_rows
+from longformer_jax.devices.sharding import SequenceShard, read_rows, write_rows
 
 
-def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Array, "batch queries heads head_dim"]:
+def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Attended:
     query, key, value, bias = operands[:4]
     band = settings.band
     i = settings.query_start + jnp.arange(query.shape[1]).reshape(1, 1, -1, 1)
@@ -28,18 +38,39 @@ def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Float[Arra
         if settings.global_rows:
             either_global |= (i[..., None] == indices).any(-1)
 
-    scores = settings.scale * _products(settings, query, key)
     if bias is not None:
         bias = jnp.take_along_axis(bias.astype(jnp.float32), slot + band.left, axis=-1, mode="clip")
-        scores += jnp.where(local & ~either_global, bias, 0)
+        bias = jnp.where(local & ~either_global, bias, 0)
 
     places = j if tokens.key_places is None else tokens.key_places[:, None, None, :]
     pattern = (local | either_global) & same_segment(tokens, i, j)
-    weights = softmax(scores, pattern & (places <= i) if band.causal else pattern)
-    out = _weighted_sums(settings, with_dropout(weights, settings, tokens, i, places), value).astype(query.dtype)
+    pattern = pattern & (places <= i) if band.causal else pattern
+    weights, lse = weigh(settings, _products(settings, query, key), pattern, tokens.terms.for_all_pairs(), bias)
+    out = _weighted_sums(settings, with_dropout(weights, settings, tokens, i, places), value)
+    return finished(settings, operands, tokens, out, lse)
+
+
+def weigh(
+    settings: Settings,
+    products: Float[Array, "batch heads queries keys"],
+    pattern: Array,
+    terms: Terms,
+    bias: Array | None = None,
+    shard: SequenceShard | None = None,
+) -> tuple[Float[Array, "batch heads queries keys"], Float[Array, "batch queries heads"]]:
+    """The weights and the log-sum-exp. All dense scores are computed here."""
+    scores = settings.scale * products
+    scores = jnp.where(pattern, scores if bias is None else scores + bias, -jnp.inf)
+    weights, lse = softmax_with_lse(scores if settings.score_mod is None else settings.score_mod(scores, terms), shard)
+    return weights, lse.swapaxes(1, 2)
+
+
+def finished(settings: Settings, operands: Operands, tokens: Tokens, out: Array, lse: Array) -> Attended:
+    """With the global rows that were computed apart."""
+    out = out.astype(operands.query.dtype)
     if operands.global_out is not None and tokens.global_queries is not None:
         out = write_rows(out, tokens.global_queries, operands.global_out)
-    return times_validity(out, tokens.validity)
+    return Attended(times_validity(out, tokens.validity), lse if settings.with_lse else None)
 
 
 def _products(settings: Settings, query: Array, key: Array) -> Float[Array, "batch heads queries keys"]:
@@ -66,13 +97,25 @@ def same_segment(tokens: Tokens, i: Array, j: Array) -> Array:
     return (own == other) & (own != PADDING)
 
 
-def softmax(scores: Array, pattern: Array, shard: SequenceShard | None = None) -> Array:
-    """Over the keys in `pattern`, of which other shards may hold a part. A query with no key gets zeros."""
+def softmax(scores: Array, pattern: Array) -> Array:
+    """Over the keys in `pattern`."""
+    return softmax_with_lse(jnp.where(pattern, scores, -jnp.inf))[0]
+
+
+def softmax_with_lse(scores: Array, shard: SequenceShard | None = None) -> tuple[Array, Array]:
+    """Other shards may hold a part of the keys. A query with none gets zeros and -inf."""
     shard = shard or SequenceShard(scores.shape[-1])
-    scores = jnp.where(pattern, scores, -jnp.inf)
-    weights = jnp.exp(scores - shard.max(lax.stop_gradient(scores).max(-1, keepdims=True, initial=LOWEST_SCORE)))
+    highest = shard.max(lax.stop_gradient(scores).max(-1, keepdims=True, initial=LOWEST_SCORE))
+    weights = jnp.exp(scores - highest)
     total = shard.sum(weights.sum(-1, keepdims=True))
-    return weights / jnp.where(total == 0, 1, total)
+    divisor = jnp.where(total == 0, 1, total)
+    return weights / divisor, jnp.where(total == 0, -jnp.inf, highest + jnp.log(divisor))[..., 0]
+
+
+def beside_sinks(lse: Array, sinks: Float[Array, " heads"]) -> tuple[Array, Array]:
+    """The share of a query's weight that its keys keep, and the log-sum-exp with the sink."""
+    shares, whole = softmax_with_lse(jnp.stack(jnp.broadcast_arrays(lse, sinks), axis=-1))
+    return shares[..., 0], whole
 
 
 def with_dropout(weights: Array, settings: Settings, tokens: Tokens, i: Array, j: Array) -> Array:
@@ -82,28 +125,49 @@ def with_dropout(weights: Array, settings: Settings, tokens: Tokens, i: Array, j
     return jnp.where(keep, weights / (1 - settings.dropout_rate), 0)
 
 
-def global_rows(
-    shard: SequenceShard, settings: Settings, operands: Operands, tokens: Tokens
-) -> Float[Array, "batch globals heads head_dim"]:
+def to_global_keys(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Array, Array]:
+    """Every query's attention to those alone, without dropout."""
+    assert tokens.global_indices is not None
+    indices, (query, key, value) = tokens.global_indices, operands[:3]
+    i, j = settings.query_start + jnp.arange(query.shape[1]).reshape(1, 1, -1, 1), indices[:, None, None, :]
+    pattern = (j >= 0) & same_segment(tokens, i, j)
+    if settings.band.causal:
+        pattern &= (j if tokens.key_places is None else read_rows(tokens.key_places, indices)[:, None, None, :]) <= i
+    terms = tokens.terms.map(keys=lambda x: read_rows(x, indices)).for_all_pairs()
+    weights, lse = weigh(settings, _products(settings, query, read_rows(key, indices)), pattern, terms)
+    return _weighted_sums(settings, weights, read_rows(value, indices)), lse
+
+
+def global_rows(shard: SequenceShard, settings: Settings, operands: Operands, tokens: Tokens) -> Attended:
+    """They have an entry for each global token in place of each query."""
     assert tokens.global_indices is not None
     queries = tokens.global_indices - settings.query_start
 
     @jax.checkpoint
-    def attend(query: Array, key: Array, value: Array, tokens: Tokens) -> Array:
-        _, kept = global_weights(shard, settings, tokens, _products(settings, query, key))
-        return shard.sum(_weighted_sums(settings, kept, value)).astype(query.dtype)
+    def attend(query: Array, key: Array, value: Array, tokens: Tokens) -> Attended:
+        _, kept, lse = global_weights(shard, settings, tokens, _products(settings, query, key))
+        out = shard.sum(_weighted_sums(settings, kept, value)).astype(query.dtype)
+        return Attended(out, lse if settings.with_lse else None)
 
     return attend(shard.read_rows(operands.query, queries), operands.key, operands.value, tokens)
 
 
 def global_weights(
-    shard: SequenceShard, settings: Settings, tokens: Tokens, products: Float[Array, "batch heads globals keys"]
-) -> tuple[Float[Array, "batch heads globals keys"], Float[Array, "batch heads globals keys"]]:
-    """On the shard's keys, before and after dropout."""
+    shard: SequenceShard,
+    settings: Settings,
+    tokens: Tokens,
+    products: Float[Array, "batch heads globals keys"],
+    bias: Array | None = None,
+) -> tuple[Array, Array, Float[Array, "batch globals heads"]]:
+    """On the shard's keys, before and after dropout, and their log-sum-exp over all keys."""
     assert tokens.global_indices is not None
     assert tokens.segments is not None
-    i, j = tokens.global_indices[:, None, :, None], shard.positions().reshape(1, 1, 1, -1)
-    own = shard.read_rows(tokens.segments, tokens.global_indices)[:, None, :, None]
-    pattern = (i >= 0) & (own == tokens.segments[:, None, None, :])
-    weights = softmax(settings.scale * products, pattern & (j <= i) if settings.band.causal else pattern, shard)
-    return weights, with_dropout(weights, settings, tokens, i, j)
+    indices = tokens.global_indices
+    i, j = indices[:, None, :, None], shard.positions().reshape(1, 1, 1, -1)
+    own = shard.read_rows(tokens.segments, indices)[:, None, :, None]
+    pattern = (i >= settings.query_start) & (own == tokens.segments[:, None, None, :])
+    terms = tokens.terms.map(queries=lambda x: shard.read_rows(x, indices - settings.query_start)).for_all_pairs()
+    weights, lse = weigh(
+        settings, products, pattern & (j <= i) if settings.band.causal else pattern, terms, bias, shard
+    )
+    return weights, with_dropout(weights, settings, tokens, i, j), lse

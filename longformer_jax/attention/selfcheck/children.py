@@ -19,7 +19,7 @@ TIMEOUT_SECONDS = 60  # for one run on the device, which takes milliseconds
 REACHED_THE_DEVICE = "The device answers."
 
 _COMMAND = (sys.executable, "-P", "-m", "longformer_jax.attention.selfcheck.trial")
-_PACKAGES = ("longformer-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "optax")
+_PACKAGES = ("longformer-jax", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "libtpu", "flax", "optax")
 
 
 class Trial(NamedTuple):
@@ -39,13 +39,14 @@ class ChildError(Exception):
 
 
 class Child:
-    def __init__(self, names: Sequence[str], timeout: float | None = None, device: str = "") -> None:
-        """`device` is the kind to run on, if not the first."""
+    def __init__(self, names: Sequence[str], timeout: float | None = None, device: str = "", sample: str = "") -> None:
+        """`device` is the kind to run on, if not the first. `sample` is the file of a pickled score function."""
         timeout = timeout or TIMEOUT_SECONDS
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # this process may already hold most of the card
             "LONGFORMER_JAX_TRIAL_DEVICE": device,
+            "LONGFORMER_JAX_TRIAL_SAMPLE": sample,
             "JAX_TRACEBACK_FILTERING": "off",  # or a note on the filtering would be the last line, not the error
         }
         if platforms := jax.config.jax_platforms:  # type: ignore[attr-defined]

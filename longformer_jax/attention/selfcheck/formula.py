@@ -1,5 +1,6 @@
 """The op's contract in NumPy, with hand-derived gradients. It compiles nothing, and shares no fault with XLA."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,10 +21,12 @@ class Head(NamedTuple):
     segments: np.ndarray  # negative at padding
     is_global: np.ndarray
     seeds: np.ndarray | None
+    d_lse: np.ndarray | None = None  # [length, 1]
+    score_mod: Callable[[np.ndarray], list[np.ndarray]] | None = None  # gives the new scores and their slopes
 
 
 def attention(head: Head, band: Band, stride: int, *, dropout_rate: float, global_rows: bool) -> dict[str, np.ndarray]:
-    """The output, and the gradient of `sum(output * d_out)` for each input."""
+    """The output, and the gradient of `sum(output * d_out) + sum(lse * d_lse)` for each input."""
     query, key, value, d_out = head[:4]
     scale, positions = np.float32(query.shape[1] ** -0.5), np.arange(len(query), dtype=np.int32)
     slot, remainder = np.divmod(positions - positions[:, None], stride)
@@ -38,19 +41,27 @@ def attention(head: Head, band: Band, stride: int, *, dropout_rate: float, globa
     i, j = np.nonzero(local) if bias is not None else ((), ())
     if bias is not None:
         scores[i, j] += bias[i, slot[i, j] + band.left]
-    highest = scores.max(axis=1, keepdims=True, where=attended, initial=-1e30)
+    slopes = np.float32(1)
+    if head.score_mod is not None:
+        scores, slopes, _ = np.broadcast_arrays(*head.score_mod(scores), scores)
+        attended &= scores != -np.inf
+        slopes = np.where(attended, slopes, 0)
+    highest = scores.max(axis=1, keepdims=True, where=attended, initial=np.finfo(np.float32).min)
     weights = np.exp(scores - highest, where=attended, out=np.zeros_like(scores))
-    weights /= np.maximum(weights.sum(axis=1, keepdims=True), 1e-30)
+    weights /= np.maximum(total := weights.sum(axis=1, keepdims=True), 1e-30)
     kept = np.float32(1) if head.seeds is None else _survivors(head.seeds, len(query), dropout_rate)
 
     d_weights = d_out @ value.T * kept
-    d_scores = weights * (d_weights - (weights * d_weights).sum(axis=1, keepdims=True))
+    delta = (weights * d_weights).sum(axis=1, keepdims=True) - (0 if head.d_lse is None else head.d_lse)
+    d_scores = weights * slopes * (d_weights - delta)
     results = {
         "output": (weights * kept) @ value,
         "query": scale * d_scores @ key,
         "key": scale * d_scores.T @ query,
         "value": (weights * kept).T @ d_out,
     }
+    if head.d_lse is not None:
+        results["lse"] = np.where(total == 0, 0, highest + np.log(np.maximum(total, 1e-30)))
     if bias is None:
         return results
     d_bias = np.zeros_like(bias)

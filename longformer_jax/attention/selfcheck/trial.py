@@ -8,10 +8,12 @@ import contextlib
 import faulthandler
 import json
 import os
+import pickle
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +21,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
+from longformer_jax import scores
 from longformer_jax.attention import backends
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import CallKind, Operands, Relative, Settings, TokenArrays, describe_tokens
 from longformer_jax.attention.op import attend, attend_rows_in_kernel
+from longformer_jax.attention.score_mod.tracing import PairFunction, Sample, Scoring, Terms, prepare
 from longformer_jax.attention.selfcheck import formula, gate
 from longformer_jax.attention.selfcheck.children import REACHED_THE_DEVICE
 from longformer_jax.devices.cards import COMPILER_OPTIONS, local_device, target_device
@@ -42,11 +46,19 @@ EVERY_FEATURE = (
     ("bfloat16", 64, ("bias", "causal", "dilation", "dropout", "uneven")),
     ("float32", 32, ("bias", "globals", "padding", "uneven")),
     ("bfloat16", 32, ("full", "padding")),
+    ("bfloat16", 64, ("causal", "dilation", "globals", "lse", "padding", "scores_capped", "uneven")),
+    ("bfloat16", 128, ("global_keys", "grouped", "lse", "offset", "padding", "scores_capped")),
+    ("bfloat16", 64, ("causal", "dropout", "lse", "offset", "relative", "scores_chained")),
     # What an interpreter cannot show. Accumulators start at -inf outside a table's band and for a query with no key.
     ("bfloat16", 64, ("causal", "padding", "relative", "uneven")),
     ("bfloat16", 64, ("dilation", "globals", "padding", "poisoned", "uneven")),  # NaN lies past each row's ends
     ("bfloat16", 64, ("dropout", "globals", "padding", "uneven", "vmapped")),
 )
+
+_SCORE_MODS = {
+    "scores_capped": scores.soft_cap(2),
+    "scores_chained": scores.chain(scores.alibi(12), scores.soft_cap(9)),
+}
 
 _REPEATS = 3  # a race need not show the first time
 _DROPOUT_RATE = 0.1
@@ -60,16 +72,41 @@ class Call(NamedTuple):
     length: int
     heads: int
     window: int
+    sample: Sample | None = None
 
     @classmethod
-    def of(cls, kind: CallKind) -> "Call":
+    def of(cls, kind: CallKind, sample: Sample | None = None) -> "Call":
         """On a card, it has enough rows and heads that a kernel's blocks take several jobs each."""
         batch, heads = (2, 3) if target_device().is_cpu else (8, 10)
         length, window = (1001, 300) if "uneven" in kind.features else (1024, 256)
         if "full" in kind.features:
             length, window = length // 4, length // 2
         heads += heads % 2 * ("grouped" in kind.features)
-        return cls(kind, batch, 23 if "short" in kind.features else length, heads, window)
+        if kind.scores in _SCORE_MODS:
+            sample = prepare(_SCORE_MODS[kind.scores], batch, heads, *[jnp.arange(length)[None]] * 2).sample()
+        return cls(kind, batch, 23 if "short" in kind.features else length, heads, window, sample)
+
+    @property
+    def terms(self) -> Terms:
+        """With a query for each key."""
+        whole = Terms() if self.sample is None else self.sample.terms
+        return jax.tree.map(lambda x: x[: self.batch, : self.length, : self.heads], whole)
+
+    def scoring(self) -> Scoring | None:
+        if (sample := self.sample) is None:
+            return None
+        # For the global rows that XLA computes. The user's own function stayed behind.
+        function = jax.custom_jvp(lambda score, *terms: sample.program.in_kernel(score, terms))
+        function.defjvp(lambda x, d: (function(*x), d[0] * sample.program.in_kernel(x[0], x[1:], 1)))
+        terms = jax.tree.map(jnp.asarray, self.terms.map(queries=lambda x: x[:, self.query_start :]))
+        return Scoring(PairFunction(sample.program, function), terms, lambda: sample)
+
+    def request(self) -> backends.Request:
+        _, dtype, head_dim, features = self.kind
+        has_bias, is_relative = "bias" in features, "relative" in features
+        return backends.Request(
+            target_device(), dtype, head_dim, has_bias, None, False, is_relative, features, self.scoring()
+        )
 
     @property
     def query_start(self) -> int:
@@ -103,16 +140,16 @@ def describe_devices() -> JsonDict:
     }
 
 
-def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> JsonDict:
+def try_calls(kinds: Sequence[CallKind], seconds: float | None = None, sample: Sample | None = None) -> JsonDict:
     """Compares outputs and gradients with the formula. A run on the device that takes `seconds` ends the process."""
     worst = 0.0
     for kind in kinds:
-        errors = relative_errors(Call.of(kind), seconds)
+        errors = relative_errors(Call.of(kind, sample), seconds)
         # The scores' gradient is a difference, which for a query with few keys is mostly the output's rounding.
-        shares = {part: x / (1 if part in ("output", "value") else 2) for part, x in errors.items()}
+        shares = {part: x / (1 if part in ("output", "lse", "value") else 2) for part, x in errors.items()}
         error = errors[part := max(shares, key=shares.__getitem__)]
-        if shares[part] > TOLERANCE[kind.dtype]:
-            name = "the output" if part == "output" else f"the {part}'s gradient"
+        if shares[part] > TOLERANCE["bfloat16" if target_device().is_tpu else kind.dtype]:  # its matmuls round so
+            name = f"the {part}" if part in ("output", "lse") else f"the {part}'s gradient"
             return {"status": "wrong", "detail": f"{name} has a relative error of {error:.2g} ({kind})"}
         worst = max(worst, *errors.values())
     return {"status": "passed", "detail": f"largest relative error {worst:.1e}"}
@@ -120,20 +157,14 @@ def try_calls(kinds: Sequence[CallKind], seconds: float | None = None) -> JsonDi
 
 def every_feature(name: str) -> list[CallKind]:
     """The calls of `EVERY_FEATURE` that this back end takes."""
-    device = target_device()
-    return [
-        CallKind(name, _native(dtype), head_dim, features)
-        for dtype, head_dim, features in EVERY_FEATURE
-        if not backends.named(name).obstacle(backends.Request(device, dtype, head_dim, has_bias="bias" in features))
-    ]
+    kinds = (CallKind(name, _native(dtype), head_dim, features) for dtype, head_dim, features in EVERY_FEATURE)
+    return [kind for kind in kinds if not backends.named(name).obstacle(Call.of(kind).request())]
 
 
 def try_backend(name: str, seconds: float | None = None) -> JsonDict:
     """If it is right, both passes are timed."""
-    result, kind = (
-        try_calls(every_feature(name), seconds),
-        CallKind(name, _native("bfloat16"), 64, ("dropout", "padding")),
-    )
+    result = try_calls(every_feature(name), seconds)
+    kind = CallKind(name, _native("bfloat16"), 64, ("padding",) if target_device().is_tpu else ("dropout", "padding"))
     timed = Call(kind, 1 if target_device().is_cpu else 8, 4096, 12, 512)
     return result | ({"milliseconds": _milliseconds(timed, seconds)} if result["status"] == "passed" else {})
 
@@ -174,9 +205,16 @@ def _expected(call: Call, arrays: Named, tokens: Named, row: int, head: int) -> 
     is_global = np.isin(np.arange(call.length), tokens["global_indices"][row] if "global_indices" in tokens else [])
     seeds = tokens["dropout_seeds"][row, head] if "dropout_seeds" in tokens else None
     inputs: Any = (*(own.get(name) for name in formula.Head._fields[:7]), segments, is_global, seeds)
+    if "lse" in call.kind.features:
+        inputs += (own["d_lse"],)
+    head_inputs = formula.Head(*inputs)
+    if (sample := call.sample) is not None:
+        terms = [x[row, head % x.shape[1]] for x in jax.tree.leaves(call.terms.for_all_pairs())]
+        head_inputs = head_inputs._replace(score_mod=lambda given: sample.program.in_numpy(given, terms))
     options: Any = {"dropout_rate": _DROPOUT_RATE, "global_rows": "global_keys" not in call.kind.features}
-    expected = formula.attention(formula.Head(*inputs), call.band, call.band.dilation[head], **options)
-    expected["output"][: call.query_start] = 0
+    expected = formula.attention(head_inputs, call.band, call.band.dilation[head], **options)
+    for name in expected.keys() & {"output", "lse"}:
+        expected[name][: call.query_start] = 0
     return expected
 
 
@@ -236,7 +274,12 @@ def _inputs(call: Call) -> tuple[Named, Named]:
         arrays[name] /= 2  # so that the scores spread about as without them
     arrays = {name: x if name == "shift" else x.astype(jnp.dtype(call.kind.dtype)) for name, x in arrays.items()}
 
-    arrays["d_out"][:, : call.query_start] = 0
+    if "lse" in features:
+        arrays["d_lse"] = head_dim**0.5 * random.standard_normal(
+            (*shapes["query"][:3], 1), np.float32
+        )  # as large as d_out's part
+    for name in arrays.keys() & {"d_out", "d_lse"}:
+        arrays[name][:, : call.query_start] = 0
     for name in ("query", "key", "value", "d_out"):
         arrays[name][[row for row in range(call.batch) if row not in call.sound_rows]] = np.nan
 
@@ -264,21 +307,25 @@ def _program(call: Call) -> Callable[..., Named]:
         "dropout_rate": _DROPOUT_RATE if "dropout" in call.kind.features else 0.0,
         "global_rows": "global_keys" not in call.kind.features,
         "implementation": call.kind.backend,
+        "scoring": call.scoring(),
+        "return_lse": "lse" in call.kind.features,
     }
 
     def run(arrays: Named, tokens: Named) -> Named:
-        def op(x: Named) -> jax.Array:
+        def op(x: Named) -> Named:
             relative = Relative(x["distances"], x["shift"]) if "distances" in x else None
             start, bias = call.query_start, x["bias"][:, :, call.query_start :] if "bias" in x else None
             operands = Operands(x["query"][:, start:], x["key"], x["value"], bias, relative)
             if "projected_rows" in call.kind.features:
                 operands = operands._replace(global_out=_projected_rows(call, operands, tokens))
             out = attend(operands, call.band, **tokens, **options, query_start=start)
-            return jnp.pad(out, ((0, 0), (start, 0), (0, 0), (0, 0)))
+            results = {"output": out}
+            if options["return_lse"]:
+                results = {"output": out[0], "lse": jnp.where(out[1] == -jnp.inf, 0, out[1])[..., None]}
+            return jax.tree.map(lambda own: jnp.pad(own, ((0, 0), (start, 0), (0, 0), (0, 0))), results)
 
-        inputs = {name: x for name, x in arrays.items() if name != "d_out"}
-        out, pullback = jax.vjp(op, inputs)
-        return {"output": out} | pullback(arrays["d_out"])[0]
+        results, pullback = jax.vjp(op, {name: x for name, x in arrays.items() if not name.startswith("d_")})
+        return results | pullback({name: arrays["d_out" if name == "output" else "d_lse"] for name in results})[0]
 
     def in_halves(*arguments: Named) -> Named:
         results = jax.vmap(run)(*jax.tree.map(lambda x: x.reshape(2, -1, *x.shape[1:]), arguments))
@@ -299,7 +346,7 @@ def _compiled(call: Call, arrays: Named, tokens: Named) -> Callable[[], Named]:
 
 def _projected_rows(call: Call, operands: Operands, tokens: Named) -> jax.Array | None:
     """From the band's own projections, so that the formula holds as it is."""
-    arrays = TokenArrays._make([*(tokens.get(name) for name in TokenArrays._fields[:-1]), jnp.int32(0)])
+    arrays = TokenArrays(*map(tokens.get, TokenArrays._fields[:4]), jnp.int32(0))  # type: ignore[call-arg]
     described: Any = describe_tokens(SequenceShard(call.length), call.batch, arrays)
     settings, rows = (
         Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE),
@@ -311,14 +358,15 @@ def _projected_rows(call: Call, operands: Operands, tokens: Named) -> jax.Array 
 def _answer(seconds: str, *names: str) -> JsonDict:
     with _time_limit(float(seconds)):
         if kind := os.environ.get("LONGFORMER_JAX_TRIAL_DEVICE"):
-            jax.config.update("jax_default_device", local_device(kind))
+            jax.config.update("jax_default_device", local_device(kind) or sys.exit(f"JAX has no {kind} here."))
         jax.device_put(np.zeros(1)).block_until_ready()
     print(REACHED_THE_DEVICE, flush=True)
     if not names:
         return describe_devices()
     if "-" not in names[0]:
         return try_backend(names[0], float(seconds))
-    return try_calls([CallKind.parse(name) for name in names], float(seconds))
+    sample = pickle.loads(Path(path).read_bytes()) if (path := os.environ.get("LONGFORMER_JAX_TRIAL_SAMPLE")) else None
+    return try_calls([CallKind.parse(name) for name in names], float(seconds), sample)
 
 
 def main(*arguments: str) -> None:

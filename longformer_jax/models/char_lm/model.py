@@ -30,13 +30,15 @@ class CharLMConfig(BandedConfig):
     Attributes:
         attention_window: How many earlier tokens a token sees: an int, or one per layer.
         attention_dilation: The stride between them: an int, or one entry per layer, each an int or one per head.
-        position_embedding_type: "relative" (Transformer-XL's, as in the paper) or "rotary".
+        position_embedding_type: "relative" (Transformer-XL's, as in the paper), "rotary" or "alibi".
         rope_theta: The base of the rotary positions' wavelengths.
+        attn_logit_softcapping: The soft cap on every score, or None.
+        attention_sinks: Whether each layer learns a sink for each head.
     """
 
     MODEL_TYPE = "longformer_jax_char_lm"
     CAUSAL = True
-    POSITION_TYPES = ("relative", "rotary")
+    POSITION_TYPES = ("relative", "rotary", "alibi")
 
     vocab_size: int = 256
     hidden_size: int = 512

@@ -253,7 +253,8 @@ class LEDForConditionalGeneration(Pretrained):
             self.encoder.embed(words, dropout, context.attention_mask).astype(self.residual_dtype),
             self.config.encoder_attention_heads,
         )
-        return run_layers(list(self.encoder.layers), hidden, context, dropout, head_count=heads, remat=self.remat)[-1]
+        states, _ = run_layers(list(self.encoder.layers), hidden, context, dropout, head_count=heads, remat=self.remat)
+        return states[-1]
 
     def _teacher_forced(self, encoded: Array, context: Context, targets: Array, dropout: DropoutKeys) -> Array:
         """The logits after each of `targets`, all at once."""

@@ -3,12 +3,12 @@
 import dataclasses
 import logging
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from longformer_jax.attention.band import Band
 from longformer_jax.errors import UsageError, one_of, whole_number
 from longformer_jax.files import Json, JsonDict
-from longformer_jax.layers.config import FORMAT_VERSION, EncoderConfig, from_fields
+from longformer_jax.layers.config import FORMAT_VERSION, BandedConfig, EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
 from longformer_jax.layers.plan import InputPlan, Restarts
 from longformer_jax.models.longformer.restarts import with_restarts
@@ -101,6 +101,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         attention_dilation: The stride between them: an int, or one entry per layer, each an int or one per head.
         position_embedding_type: "absolute" (a learned table) or "rotary", which has no length limit.
         rope_theta: The base of the rotary positions' wavelengths.
+        attn_logit_softcapping: The soft cap on every score, or None.
+        attention_sinks: Whether each layer learns a sink for each head.
         max_position_embeddings: The table's rows. The first `pad_token_id + 1` are reserved, as in transformers.
         source_max_length: Set by the converter: how many positions are the source model's own.
         moved_positions: Set by the converter: how many more of the source's position rows end the table.
@@ -119,7 +121,11 @@ class LongformerConfig(PoolingFields, EncoderConfig):
 
     MODEL_TYPE = "longformer_jax"
     PACKS = True
-    SINCE_VERSION_2 = ("global_tokens", "dense_length", "moved_positions", *_BEYOND_TRANSFORMERS)
+    LATER_FIELDS: ClassVar = {
+        **EncoderConfig.LATER_FIELDS,
+        **dict.fromkeys(("moved_positions", *_BEYOND_TRANSFORMERS), 2),
+        "restarts": 3,
+    }
 
     position_embedding_type: str = "absolute"
     hidden_act: str = "gelu"
@@ -195,6 +201,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
             f"{self.classifier_activation} in its head": self.classifier_activation != "tanh",
             "narrower embeddings": self.embedding_size,
             "bias for distances": self.relative_attention_num_buckets,
+            "soft cap": self.attn_logit_softcapping,
+            "sinks": self.attention_sinks,
         }
         return [name for name, is_used in features.items() if is_used]
 
@@ -205,10 +213,6 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         for name in ("attention_dilation", "position_embedding_type", "rope_theta", *POOLING_FIELDS):
             del fields[name]
         return self._as_stored({"model_type": "longformer", "format_version": FORMAT_VERSION, **fields})
-
-    def _as_stored(self, stored: JsonDict) -> JsonDict:
-        stored = super()._as_stored(stored)
-        return stored | {"format_version": 3} if self.restarts else {x: y for x, y in stored.items() if x != "restarts"}
 
     @classmethod
     def read(cls, source: Source) -> JsonDict:
@@ -229,7 +233,11 @@ class LongformerConfig(PoolingFields, EncoderConfig):
                 "padding id. Convert the short BERT again with convert_roberta.py."
             )
         if kind != cls.MODEL_TYPE:  # transformers carries along keys that it does not read
-            stored = {key: value for key, value in stored.items() if key not in _BEYOND_TRANSFORMERS}
+            stored = {
+                key: value
+                for key, value in stored.items()
+                if key not in (*_BEYOND_TRANSFORMERS, *BandedConfig.LATER_FIELDS)
+            }
         if "attention_dilation" in stored and "autoregressive" in stored:
             stored = _from_the_authors(stored)
         fields = TRANSFORMERS_DEFAULTS | dict(cls._without_replaced_labels(stored, overrides))

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.checks import PerToken
-from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.attention.inspection import AttentionWeights, explained, noted
 from longformer_jax.devices.sharding import by_token, gathered, running_count
 from longformer_jax.errors import UsageError, whole_number
 from longformer_jax.layers import inputs
@@ -28,7 +28,7 @@ from longformer_jax.layers.dense import (
 )
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.plan import Documents
-from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
+from longformer_jax.layers.self_attention import Context, SelfAttention, call_layers
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
 from longformer_jax.models.longformer.config import LongformerConfig
@@ -164,9 +164,9 @@ class LongformerSelfAttention(SelfAttention):
         self, hidden: Array, context: Context, dropout: DropoutKeys
     ) -> Float[Array, "batch length hidden"]:
         out, _ = self.attend(hidden, context, dropout, None)
-        if self.pooled is None:
-            return out
-        return out + self.pooled(hidden if self.pooled.config.pooling_mix else out, self, context, dropout.at(0))
+        if self.pooled is not None:
+            out += self.pooled(hidden if self.pooled.config.pooling_mix else out, self, context, dropout.at(0))
+        return noted(out, lambda: self.weights(hidden, context))
 
     def attention_weights(self, hidden_states: ArrayLike, **arguments: Any) -> AttentionWeights:
         """The weights that a call with these arguments uses, before dropout. A second level is not among them."""
@@ -180,7 +180,7 @@ class LongformerSelfAttention(SelfAttention):
         return hidden, inputs.encoder_context((hidden.shape[0], hidden.shape[1]), plan=plan, **arguments)
 
 
-_OWN_CALL = LongformerSelfAttention.__call__
+_OWN_CALL, _OWN_WEIGHTS = LongformerSelfAttention.__call__, LongformerSelfAttention.attention_weights
 
 
 class EncoderLayer(nnx.Module):
@@ -219,28 +219,23 @@ class EncoderLayer(nnx.Module):
             return by_token(self.output_norm(hidden + dropout.at(2).drop(self.output(wide), self.dropout_rate)))
 
     def _attend(self, hidden: Array, context: Context, dropout: DropoutKeys) -> Array:
-        if type(self.attention).__call__ is _OWN_CALL:  # the same result, from the seeds that are drawn already
-            return self.attention._both_levels(hidden, context, dropout)
         given = {name: getattr(context, name) for name in ("attention_mask", "segment_ids", "global_indices")}
         given |= {"position_ids": context.position_ids} if self.is_rotary else {}
-        return self.attention(hidden, **given, dropout_key=dropout.keys)
+        if type(self.attention).__call__ is _OWN_CALL:  # the same result, from the seeds that are drawn already
+            out = self.attention._both_levels(hidden, context, dropout)
+        else:
+            out = self.attention(hidden, **given, dropout_key=dropout.keys)
+        has_its_own = getattr(type(self.attention), "attention_weights", _OWN_WEIGHTS) is not _OWN_WEIGHTS
+        return explained(out, (lambda: self.attention.attention_weights(hidden, **given)) if has_its_own else None)
 
 
 def run_layers(
-    layers: Sequence[Any],
-    hidden: Array,
-    context: Context,
-    dropout: DropoutKeys,
-    *,
-    head_count: int,
-    remat: bool,
-    keep_all: bool = False,
-) -> list[Array]:
-    """The last layer's output, in float32. With `keep_all`, the input and the other layers' come before it."""
-    states = [by_token(hidden)]
-    for layer, own in zip(layers, dropout.for_layers(1, len(layers), sites=4, heads=head_count), strict=True):
-        states.append(call_layer(layer, states[-1] if keep_all else states.pop(), context, own, remat=remat))
-    return [state.astype(jnp.float32) for state in states]
+    layers: Sequence[Any], hidden: Array, context: Context, dropout: DropoutKeys, *, head_count: int, **options: bool
+) -> tuple[list[Array], tuple[AttentionWeights, ...] | None]:
+    """As `call_layers`, with the outputs in float32."""
+    arguments = [(context, own) for own in dropout.for_layers(1, len(layers), sites=4, heads=head_count)]
+    states, weights = call_layers(layers, by_token(hidden), arguments, **options)
+    return [state.astype(jnp.float32) for state in states], weights
 
 
 class LongformerModel(Pretrained):
@@ -352,13 +347,9 @@ class LongformerModel(Pretrained):
         dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
         hidden = dropout.at(0).drop(hidden, self.config.hidden_dropout_prob)
         hidden = (hidden if self.widening is None else self.widening(hidden)).astype(self.residual_dtype)
-        keep_all, count = output_hidden_states or output_attentions, self.config.num_attention_heads
-        states = run_layers(
-            list(self.layers), hidden, context, dropout, head_count=count, remat=self.remat, keep_all=keep_all
-        )
-        attentions = (
-            layer.attention.weights(state, context) for layer, state in zip(self.layers, states, strict=False)
-        )
+        options = {"remat": self.remat, "keep_all": output_hidden_states, "with_weights": output_attentions}
+        count = self.config.num_attention_heads
+        states, attentions = run_layers(list(self.layers), hidden, context, dropout, head_count=count, **options)
         first = inputs.first_states(states[-1], documents or context.attention_mask)
         first = first if documents else first[:, 0]
         activation = ACTIVATIONS[self.config.classifier_activation]
@@ -366,7 +357,7 @@ class LongformerModel(Pretrained):
             states[-1],
             None if self.pooler is None else activation(self.pooler(first).astype(jnp.float32)),
             tuple(states) if output_hidden_states else None,
-            tuple(attentions) if output_attentions else None,
+            attentions,
         )
 
 

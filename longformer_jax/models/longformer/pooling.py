@@ -62,6 +62,7 @@ class PooledAttention(nnx.Module):
             segment_ids=context.segment_ids,
             dropout_rate=0.0 if seeds is None else config.attention_probs_dropout_prob,
             dropout_seeds=seeds,
+            scoring=first_level.scoring(context, len(hidden)),
             position_offset=context.positions[0],
             implementation=first_level.implementation,
         )

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class ModernBertConfig(EncoderConfig):
 
     MODEL_TYPE = "longformer_jax_modernbert"
     PACKS = True
-    SINCE_VERSION_2 = ()
+    LATER_FIELDS: ClassVar = {}
 
     vocab_size: int = 50368
     num_hidden_layers: int = 22
@@ -75,6 +75,8 @@ class ModernBertConfig(EncoderConfig):
     sep_token_id: int | None = 50282
 
     # What the shared layers read, under their names.
+    attn_logit_softcapping: float | None = _derived(None)
+    attention_sinks: bool = _derived(False)
     hidden_dropout_prob: float = _derived(0.0)
     attention_probs_dropout_prob: float = _derived(0.0)
     layer_norm_eps: float = _derived(1e-5)

@@ -10,14 +10,14 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from longformer_jax.attention.checks import PerToken
-from longformer_jax.attention.inspection import AttentionWeights
+from longformer_jax.attention.inspection import explained
 from longformer_jax.devices.sharding import by_token
 from longformer_jax.errors import UsageError
 from longformer_jax.layers import inputs
 from longformer_jax.layers.dense import DType, Linear, activate, layer_norm, look_up_tokens, named_dtype, new_table
 from longformer_jax.layers.dropout import DropoutKeys
 from longformer_jax.layers.plan import Documents
-from longformer_jax.layers.self_attention import Context, SelfAttention, call_layer
+from longformer_jax.layers.self_attention import Context, SelfAttention, call_layers
 from longformer_jax.models import heads
 from longformer_jax.models.heads import EncoderOutput
 from longformer_jax.models.modernbert.config import FULL, NAMES, ModernBertConfig
@@ -53,19 +53,15 @@ class ModernBertLayer(nnx.Module):
     ) -> Float[Array, "batch length hidden"]:
         config = self.config
         with jax.named_scope("attention"):
-            attended = self.attention(*self._attention_inputs(hidden, context), dropout.at(0))
+            normed = hidden if self.attention_norm is None else self.attention_norm(hidden)
+            own = context if self.has_global_tokens else context._replace(global_indices=None)
+            weights = getattr(self.attention, "attention_weights", None)  # a user's module may have that
+            attended = explained(self.attention(normed, own, dropout.at(0)), weights and (lambda: weights(normed, own)))
             hidden += dropout.at(1).drop(self.attention_output(attended), config.attention_dropout)
         with jax.named_scope("feed_forward"):
             wide, gate = jnp.split(self.intermediate(self.mlp_norm(hidden)), 2, axis=-1)
             gated = dropout.at(2).drop(activate(config.hidden_activation, wide) * gate, config.mlp_dropout)
             return by_token(hidden + self.output(gated))
-
-    def attention_weights(self, hidden: Array, context: Context) -> AttentionWeights:
-        return self.attention.weights(*self._attention_inputs(hidden, context))
-
-    def _attention_inputs(self, hidden: Array, context: Context) -> tuple[Array, Context]:
-        own = context if self.has_global_tokens else context._replace(global_indices=None)
-        return hidden if self.attention_norm is None else self.attention_norm(hidden), own
 
 
 class ModernBertModel(Pretrained):
@@ -151,18 +147,16 @@ class ModernBertModel(Pretrained):
             documents=documents,
         )
         dropout = inputs.dropout_keys(dropout_key, len(hidden), context.positions)
-        states = [by_token(dropout.at(0).drop(self.embedding_norm(hidden), config.embedding_dropout))]
-        keep_all, count = output_hidden_states or output_attentions, len(self.layers)
-        own_dropouts = dropout.for_layers(1, count, sites=3, heads=config.num_attention_heads)
-        for layer, own in zip(self.layers, own_dropouts, strict=True):
-            states.append(call_layer(layer, states[-1] if keep_all else states.pop(), context, own, remat=self.remat))
-        attentions = (layer.attention_weights(x, context) for layer, x in zip(self.layers, states, strict=False))
+        hidden = by_token(dropout.at(0).drop(self.embedding_norm(hidden), config.embedding_dropout))
+        own_dropouts = dropout.for_layers(1, len(self.layers), sites=3, heads=config.num_attention_heads)
+        options = {"remat": self.remat, "keep_all": output_hidden_states, "with_weights": output_attentions}
+        states, attentions = call_layers(list(self.layers), hidden, [(context, x) for x in own_dropouts], **options)
         last = self.final_norm(states[-1])
         return EncoderOutput(
             last,
             None,
             (*states[:-1], last) if output_hidden_states else None,
-            tuple(attentions) if output_attentions else None,
+            attentions,
         )
 
 

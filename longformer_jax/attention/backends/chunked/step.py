@@ -15,6 +15,7 @@ from jaxtyping import Array
 
 from longformer_jax.attention.call import HIDDEN, PADDING, Operands, Settings, Tokens
 from longformer_jax.attention.dropout import pair_mask
+from longformer_jax.attention.score_mod.tracing import Terms
 from longformer_jax.devices.cards import target_device
 from longformer_jax.errors import UsageError
 
@@ -230,6 +231,40 @@ class Step:
         seeds = self.tokens.dropout_seeds[self.rows[..., 0, 0], self.heads[..., 0, 0]]
         i, j = self.settings.query_start + self.i[..., None], self.places[..., None, :]
         return pair_mask(seeds, self.tokens.position_offset, i, j, self.settings.dropout_rate)
+
+    def terms(self) -> Terms:
+        """They broadcast to the scores."""
+        return self.tokens.terms.map(
+            **{
+                kind: lambda x, kind=kind: jnp.expand_dims(
+                    _gather(x, *self._term_places(kind, x)), -2 if kind == "keys" else -1
+                )
+                for kind in Terms._fields[:3]
+            }
+        )
+
+    def add_to_terms(self, totals: Terms, tiles: Terms) -> Terms:
+        """A term that is no float has None."""
+
+        def added(kind: str, total: Array, tile: Array) -> Array:
+            if kind == "tables":
+                return total + tile
+            return _scatter_add(
+                total, tile.squeeze(-2 if kind == "keys" else -1), *self._term_places(kind, total), unique=False
+            )
+
+        return Terms._make(
+            tuple(None if total is None else added(kind, total, tile) for total, tile in zip(*own, strict=True))
+            for kind, *own in zip(Terms._fields, totals, tiles, strict=True)
+        )
+
+    def _term_places(self, kind: str, term: Array) -> tuple[Array, Array, Array]:
+        shared = jnp.zeros((1, 1, 1, 1), jnp.int32)
+        return (
+            self.rows,
+            {"queries": self.i, "keys": self.j}.get(kind, shared),
+            self.heads if term.shape[2] > 1 else shared,
+        )
 
     def _query_segments(self, segments: Array) -> Array:
         return _gather(segments, self.rows, self.settings.query_start + self.i)[..., None]

@@ -120,17 +120,17 @@ class Sum(NamedTuple):
     factors: Sequence[tuple[Any, Ref]]
 
 
-def multiply(*sums: Sum, on_first: Callable[[Array], Array] = lambda first: first) -> list[Array]:
+def multiply(*sums: Sum, on_first: Callable[[Array], PyTree] = lambda first: first) -> list[PyTree]:
     """Starts all the matmuls, and applies `on_first` to the first sum while the others are still running."""
     interpreting = _interpreting.get()
 
-    def run(*accumulators: Ref) -> list[Array]:
+    def run(*accumulators: Ref) -> list[PyTree]:
         for accumulator, (start, factors) in zip(accumulators, sums, strict=True):
             if not interpreting:  # the interpreter cannot store into an accumulator
                 accumulator[...] = start
             for left, right in factors:
                 plgpu.wgmma(accumulator, left, right)
-        results: list[Array] = []
+        results: list[PyTree] = []
         running = sum(len(factors) for _, factors in sums)
         for accumulator, (start, factors) in zip(accumulators, sums, strict=True):
             running -= len(factors)

@@ -20,18 +20,18 @@ from longformer_jax.attention.backends.mosaic.layout import Side, with_vectors
 from longformer_jax.attention.backends.mosaic.pairs import Pairs
 from longformer_jax.attention.backends.mosaic.pipeline import Program, Walk
 from longformer_jax.attention.backends.mosaic.tiling import choose_tilings
-from longformer_jax.attention.backends.recompute import Upstream
+from longformer_jax.attention.backends.recompute import Learned, Upstream
 from longformer_jax.attention.call import LOG2_E, Operands, Relative, Settings, Tokens
 from longformer_jax.attention.dropout import drop
 from longformer_jax.devices.sharding import write_rows
 
 
 def backward(
-    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
-) -> Operands:
+    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned: Learned
+) -> tuple[Operands, None]:
     d_query, d_relative, starts = _by_query(settings, operands, tokens, upstream)
     d_key, d_value = _by_key(settings, operands, tokens, upstream.d_out, starts)
-    return Operands(d_query, d_key, d_value, None, d_relative)
+    return Operands(d_query, d_key, d_value, None, d_relative), None
 
 
 def global_rows_backward(settings: Settings, tokens: Tokens, queries: Side, key: Array, value: Array) -> list[Array]:
@@ -55,19 +55,20 @@ def _by_query(
     rates = (settings.scale, settings.dropout_rate)
     program = Program("backward_queries", _queries, True, *rates, operands.query.dtype, vectors=2, sums=True)
     own, other = [operands.query, upstream.d_out, upstream.out], [operands.key, operands.value]
-    shift = upstream.normalizer.shift[:, :, None]
+    given = {"shift": upstream.normalizer.shift, "d_lse": upstream.d_lse}
+    vectors = {name: x[:, :, None] for name, x in given.items() if x is not None}
     (d_query,), starts, d_relative = along_band(
         program,
         choose_tilings(settings, operands).queries,
         settings,
-        with_vectors(layout.query_side(settings, tokens, own, tokens.segments), shift=shift),
+        with_vectors(layout.query_side(settings, tokens, own, tokens.segments), **vectors),
         layout.key_side(settings, tokens, other, tokens.band_segments),
         None if tokens.global_indices is None else layout.global_keys(settings, tokens, other),
         operands.relative,
     )
     assert starts is not None
     if settings.global_rows and tokens.global_queries is not None:
-        queries = layout.global_queries(settings, tokens, own, shift=shift)
+        queries = layout.global_queries(settings, tokens, own, **vectors)
         keys = layout.key_side(settings, tokens, other, tokens.segments)
         program = program._replace(name="backward_global_rows", vectors=0)
         (d_query,) = _with_global_rows([d_query], tokens.global_queries, program, settings, queries, keys)
@@ -108,15 +109,19 @@ def _with_global_rows(
 def _queries(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
     query, d_out, out = walk.own.matrices
     d_out, out = (api.read_tile(matrix, swizzled=True).astype(jnp.float32) for matrix in (d_out, out))
-    minus_delta = (d_out * out).sum(axis=1) * (program.dropout_rate - 1)
-    shift, to_base_2, sums = api.read_vector(walk.own.vectors["shift"].at[0], 0), program.scale * LOG2_E, walk.sums
+    delta = (d_out * out).sum(axis=1)
+    if "d_lse" in walk.own.vectors:
+        delta -= api.read_vector(walk.own.vectors["d_lse"].at[0], 0)
+    minus_delta = delta * (program.dropout_rate - 1)
+    shift, sums = api.read_vector(walk.own.vectors["shift"].at[0], 0), walk.sums
+    to_base_2 = LOG2_E * (program.scale if program.score_mod is None else 1)
 
     def visit(pairs: Pairs, totals: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
         d_query, *carried = totals
         _, d_scores = _recompute(
             program,
             pairs,
-            pairs.scores(),
+            pairs.products(),
             lambda scores: scores * to_base_2 - api.spread(shift, pairs.shape, 0),
             lambda: api.spread(minus_delta, pairs.shape, 0),
         )
@@ -140,11 +145,12 @@ def _queries(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
 
 def _keys(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
     def visit(pairs: Pairs, totals: list[Array]) -> list[Array]:
+        is_plain = program.score_mod is None  # or the shift must wait for the function
         tiles = _recompute(
             program,
             pairs,
-            pairs.scores(pairs.per_query("starts", 0)),
-            lambda scores: scores * (program.scale * LOG2_E),
+            pairs.products(pairs.per_query("starts", 0) if is_plain else None),
+            lambda scores: (scores if is_plain else scores + pairs.per_query("starts", 0)) * pairs.to_base_2,
             lambda: pairs.per_query("starts", 1),
         )
         (d_key, d_value), (query, d_out) = totals, pairs.other.matrices
@@ -158,19 +164,21 @@ def _keys(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
 def _recompute(
     program: Program,
     pairs: Pairs,
-    scores: api.Sum,
+    products: api.Sum,
     exponents: Callable[[Array], Array],
     minus_delta: Callable[[], Array],
 ) -> tuple[Array, Array]:
-    """The weights that dropout kept, and the scores' gradient without `_last_factor`. Either side may be the rows."""
+    """For the key kernel the weights that dropout kept, and for both the products' gradient without `_last_factor`."""
 
-    def to_weights(scores: Array) -> Array:
-        return api.settled(jnp.exp2(exponents(pairs.masked(scores))))
+    def to_weights(products: Array) -> list[Array]:
+        scores, slopes = pairs.scores(products, with_slopes=True)
+        weights = jnp.exp2(exponents(scores))
+        return api.settled([weights] if slopes is None else [weights] * (not program.owns_queries) + [weights * slopes])
 
-    weights, differences = api.multiply(scores, api.Sum(minus_delta(), pairs.factors(1)), on_first=to_weights)
+    weights, differences = api.multiply(products, api.Sum(minus_delta(), pairs.factors(1)), on_first=to_weights)
     if (kept := pairs.kept(program.dropout_rate)) is not None:
         differences = jnp.where(kept, differences, minus_delta())
-    return drop(weights, kept), weights * differences
+    return drop(weights[0], kept), weights[-1] * differences
 
 
 def _last_factor(program: Program) -> float:

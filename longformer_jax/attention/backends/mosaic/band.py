@@ -88,7 +88,8 @@ def _launch_group(
         own, other, gathered = own.only(heads), other.only(heads), gathered and gathered.only(heads)
         numbers = tuple(range(len(heads)))
     bounds = _bounds(batch, reach.first, reach.tiles, *own.real_tiles(stride), *other.real_tiles(stride))
-    if other.length % (ROWS * stride):
+    # Past its end, a side's terms are 0, of which a score function may make NaN.
+    if other.length % (ROWS * stride) or (settings.score_mod and relative and length % (ROWS * stride)):
         own, other = layout.with_segments(own), layout.with_segments(other)
     inputs = Inputs(
         bounds,
@@ -121,6 +122,7 @@ def _launch_group(
 
 def _launch(program: Program, schedule: Schedule, settings: Settings, inputs: Inputs) -> Outputs:
     blocks = _BLOCKS_WHEN_INTERPRETED if settings.interpret else target_device().multiprocessors
+    program = program._replace(score_mod=settings.score_mod and settings.score_mod.program)
     return launch(program, schedule, blocks, settings.interpret, inputs)
 
 

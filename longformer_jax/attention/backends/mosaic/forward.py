@@ -13,7 +13,7 @@ from longformer_jax.attention.backends.mosaic.pairs import Pairs
 from longformer_jax.attention.backends.mosaic.pipeline import Program, Walk
 from longformer_jax.attention.backends.mosaic.tiling import choose_tilings
 from longformer_jax.attention.backends.recompute import Normalizer
-from longformer_jax.attention.call import LOG2_E, LOWEST_SCORE, Operands, Settings, Tokens, times_validity
+from longformer_jax.attention.call import LOWEST_SCORE, Operands, Settings, Tokens, times_validity
 from longformer_jax.attention.dropout import drop
 from longformer_jax.devices.sharding import write_rows
 
@@ -74,8 +74,8 @@ def _attend(program: Program, walk: Walk) -> tuple[list[Array], list[Array]]:
 
 def _visit(program: Program, pairs: Pairs, totals: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
     out, previous_highest, sums = totals
-    to_base_2 = program.scale * LOG2_E
-    (scores,) = api.multiply(pairs.scores(), on_first=pairs.masked)
+    to_base_2 = pairs.to_base_2
+    (scores,) = api.multiply(pairs.products(), on_first=lambda products: pairs.scores(products)[0])
     highest = jnp.maximum(previous_highest, scores.max(axis=1) * to_base_2)
     weights = jnp.exp2(scores * to_base_2 - api.spread(highest, pairs.shape, 0))
     if not pairs.is_opening:

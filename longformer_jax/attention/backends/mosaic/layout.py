@@ -53,19 +53,20 @@ def query_side(settings: Settings, tokens: Tokens, matrices: Sequence[Array], se
     start, queries = settings.query_start, matrices[0].shape[1]
     i = start + jnp.arange(queries, dtype=jnp.int32)[None]
     segments = None if segments is None else segments[:, start : start + queries]
-    return Side(matrices, _vectors(settings, tokens, i, segments, is_query=True))
+    return Side(matrices, _vectors(settings, tokens, i, segments, tokens.terms.queries, is_query=True))
 
 
 def key_side(settings: Settings, tokens: Tokens, matrices: Sequence[Array], segments: Array | None) -> Side:
     j = jnp.arange(matrices[0].shape[1], dtype=jnp.int32)[None]
-    return Side(matrices, _vectors(settings, tokens, j, segments, is_query=False))
+    return Side(matrices, _vectors(settings, tokens, j, segments, tokens.terms.keys, is_query=False))
 
 
 def global_keys(settings: Settings, tokens: Tokens, matrices: Sequence[Array]) -> Side:
     assert tokens.global_indices is not None
     j = _in_row_groups(tokens.global_indices)
     places = j if tokens.key_places is None else read_rows(tokens.key_places, j)
-    vectors = _vectors(settings, tokens, places, _segments_at(tokens, j), is_query=False)
+    terms = [read_rows(term, j) for term in tokens.terms.keys]
+    vectors = _vectors(settings, tokens, places, _segments_at(tokens, j), terms, is_query=False)
     return Side([read_rows(matrix, j) for matrix in matrices], vectors)
 
 
@@ -75,7 +76,8 @@ def global_queries(settings: Settings, tokens: Tokens, matrices: Sequence[Array]
     own = _in_row_groups(tokens.global_queries)
     i = jnp.where(own < 0, -1, own + settings.query_start)
     vectors = {name: jnp.moveaxis(read_rows(vector, own, axis=3), 1, 3) for name, vector in vectors.items()}
-    vectors |= _vectors(settings, tokens, i, _segments_at(tokens, i), is_query=True)
+    terms = [read_rows(term, own) for term in tokens.terms.queries]
+    vectors |= _vectors(settings, tokens, i, _segments_at(tokens, i), terms, is_query=True)
     return Side([read_rows(matrix, own) for matrix in matrices], vectors)
 
 
@@ -105,6 +107,8 @@ def to_lanes(side: Side, stride: int, *, is_own: bool) -> Lanes:
     matrices = [_padded(x, 1, steps * stride).reshape(batch, steps, stride * heads, head_dim) for x in side.matrices]
     vectors = {}
     for name, vector in side.vectors.items():
+        if name.startswith("heads") and not is_own:  # both sides have them
+            continue
         vector = _padded(vector, 3, tiles * ROWS * stride, PADDING if name == "segments" else 0)
         by_residue = jnp.moveaxis(vector.reshape(*vector.shape[:3], tiles * ROWS, stride), 4, 1)
         vectors[name] = by_residue.reshape(len(vector), -1, vector.shape[2], tiles * ROWS)
@@ -136,7 +140,13 @@ def _with_ranges(segments: Array, nothing: int) -> Array:
 
 
 def _vectors(
-    settings: Settings, tokens: Tokens, positions: Array, segments: Array | None, *, is_query: bool
+    settings: Settings,
+    tokens: Tokens,
+    positions: Array,
+    segments: Array | None,
+    terms: Sequence[Array],
+    *,
+    is_query: bool,
 ) -> dict[str, Array]:
     vectors = {}
     if segments is not None:
@@ -147,6 +157,11 @@ def _vectors(
     # The band is causal by its shape. Only with a global token can a key lie in a query's future.
     if settings.band.causal and tokens.global_indices is not None:
         vectors["positions"] = positions[:, None]
+    for kind, own in (("heads", tokens.terms.heads), ("queries" if is_query else "keys", terms)):
+        for number, term in enumerate(own):
+            vectors[f"{kind} {number:03}"] = jnp.broadcast_to(
+                term.swapaxes(1, 2), (*term.shape[::2], positions.shape[1])
+            )
     return {name: vector[:, :, None] for name, vector in vectors.items()}
 
 

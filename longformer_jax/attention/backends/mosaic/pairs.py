@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
 from longformer_jax.attention.backends.mosaic import api
@@ -11,8 +12,9 @@ from longformer_jax.attention.backends.mosaic.api import ROWS, Ref
 from longformer_jax.attention.backends.mosaic.layout import Lanes
 from longformer_jax.attention.backends.mosaic.relative import Window
 from longformer_jax.attention.backends.mosaic.schedule import Edge
-from longformer_jax.attention.call import HIDDEN
+from longformer_jax.attention.call import HIDDEN, LOG2_E
 from longformer_jax.attention.dropout import keep_pairs
+from longformer_jax.attention.score_mod.program import Program
 
 
 class Pairs(NamedTuple):
@@ -27,6 +29,8 @@ class Pairs(NamedTuple):
     edge: Edge | None = None
     carry: Array | None = None
     window: Window | None = None
+    scale: float = 1.0
+    score_mod: Program | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -45,8 +49,8 @@ class Pairs(NamedTuple):
             (self.own.matrices[matrix], api.transposed(other if self.columns == ROWS else other.at[: self.columns]))
         ]
 
-    def scores(self, start: Array | None = None) -> api.Sum:
-        """Before scaling. Once they are `masked` too, they are -inf at all hidden pairs."""
+    def products(self, start: Array | None = None) -> api.Sum:
+        """For `scores`. Most hidden pairs start at -inf."""
         if self.window is not None:
             term = self.window.position_term((self.own if self.owns_queries else self.other).matrices[0])
             start = term if start is None else start + term
@@ -58,6 +62,33 @@ class Pairs(NamedTuple):
             if "positions" in self.own.vectors:
                 start = _hide(start, unless=self.per_key("positions") <= self.per_query("positions"))
         return api.Sum(start if self.owns_queries else self._masked_if_mixed(start), self.factors(0))
+
+    @property
+    def to_base_2(self) -> float:
+        """The factor on `scores`, which the callers fuse with a subtraction."""
+        return LOG2_E * (self.scale if self.score_mod is None else 1)
+
+    def scores(self, products: Array, with_slopes: bool = False) -> tuple[Array, Array | None]:
+        """They are -inf at all hidden pairs. With the score function's slopes, if they are wanted and not 1."""
+        products = self.masked(products)
+        if self.score_mod is None:
+            return products, None
+        given, terms = products * self.scale, self._terms()
+        scores = self._as_tile(self.score_mod.in_kernel(given, terms))
+        if self.edge or self.is_global or self.window or "segments" in self.own.vectors:
+            scores = _hide(scores, unless=products != -jnp.inf)  # a cap would have made them finite
+        if not with_slopes or self.score_mod.is_additive:
+            return scores, None
+        slopes = self._as_tile(self.score_mod.in_kernel(given, terms, 1))
+        return scores, jnp.where(scores != -jnp.inf, slopes, jnp.float32(0))
+
+    def _terms(self) -> list[Array]:
+        names = sorted({*self.own.vectors, *self.other.vectors})
+        readers = {"heads": lambda name: self.own.vectors[name][0, 0], "queries": self.per_query, "keys": self.per_key}
+        return [read(name) for kind, read in readers.items() for name in names if name.startswith(kind)]
+
+    def _as_tile(self, values: ArrayLike) -> Array:
+        return jnp.asarray(values) if jnp.shape(values) else api.full(self.shape, 0) + values
 
     def masked(self, scores: Array) -> Array:
         """Queries take their segments after the matmul, since a tile of zeros to start from is then free."""

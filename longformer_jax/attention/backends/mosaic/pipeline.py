@@ -24,6 +24,7 @@ from longformer_jax.attention.backends.mosaic.layout import Lanes
 from longformer_jax.attention.backends.mosaic.pairs import Pairs
 from longformer_jax.attention.backends.mosaic.relative import MARGIN, PITCH, Sums, Table, Window
 from longformer_jax.attention.backends.mosaic.schedule import Edge, Job, Schedule
+from longformer_jax.attention.score_mod import program as scoring
 from longformer_jax.attention.tiles import divide
 
 # Registers for a computing and for the loading thread, by the number of computing ones. Together they use up what
@@ -46,6 +47,7 @@ class Program(NamedTuple):
     tiles: int = 1
     vectors: int = 0
     sums: bool = False  # whether it also gives the gradient of a table of distances
+    score_mod: scoring.Program | None = None
 
 
 class Inputs(NamedTuple):
@@ -314,6 +316,8 @@ class Walk:
             block.program.owns_queries,
             _buffers_at(block.scratch.own, thread),
             _buffers_at(block.scratch.ring, stage),
+            scale=block.program.scale,
+            score_mod=block.program.score_mod,
             **kind,
         )
         if block.scratch.table is not None and tile is not None:

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array
 
-from longformer_jax.attention.backends.recompute import Upstream
+from longformer_jax.attention.backends.recompute import Learned, Upstream
 from longformer_jax.attention.backends.triton.memory import (
     Ref,
     View,
@@ -36,8 +36,8 @@ from longformer_jax.devices.sharding import write_rows
 
 
 def backward(
-    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned_bias: bool
-) -> Operands:
+    settings: Settings, operands: Operands, tokens: Tokens, upstream: Upstream, learned: Learned
+) -> tuple[Operands, None]:
     query, key, bias = operands.query, operands.key, operands.bias
     batch, queries, heads, _ = query.shape
     tilings = choose_tilings(settings, operands)
@@ -48,7 +48,7 @@ def backward(
         "delta": view(upstream.delta(), head_axis=1),
     }
     d_bias: Ref = None
-    if learned_bias and bias is not None:
+    if learned.bias and bias is not None:
         whole = (batch, heads, queries, bias.shape[3])
         d_bias = jax.ShapeDtypeStruct(whole, bias.dtype if bias.shape == whole else jnp.float32)  # else it is summed
     by_query = launch(
@@ -76,10 +76,10 @@ def backward(
     )
     if tokens.global_indices is not None:
         by_key = _with_global_keys(by_key, settings, tilings.keys, inputs, query.shape, tokens.global_indices)
-    if learned_bias and bias is not None:
+    if learned.bias and bias is not None:
         shared = [axis for axis in range(3) if bias.shape[axis] < d_bias.shape[axis]]
         d_bias = by_query["d_bias"].sum(shared, keepdims=True) if shared else by_query["d_bias"]
-    return Operands(by_query["d_query"], by_key["d_key"], by_key["d_value"], d_bias)
+    return Operands(by_query["d_query"], by_key["d_key"], by_key["d_value"], d_bias), None
 
 
 def _with_global_keys(
@@ -227,7 +227,10 @@ def _load_query_side(refs: dict[str, Ref], i: Array) -> _QuerySide:
 def _recompute(pairs: Pairs, side: _QuerySide, key: Array, value: Array) -> tuple[Array, Array]:
     """The weights that dropout kept, and the scores' gradient."""
     kept = pairs.kept()
-    exponents = pairs.in_base_2(pairs.scores(side.query, key) - pairs.per_query(side.shift))
+    scores, slopes = pairs.scores(side.query, key, with_slopes=True)
+    exponents = pairs.in_base_2(scores - pairs.per_query(side.shift))
     weights = jnp.exp2(exponents if side.log_total is None else exponents - pairs.per_query(side.log_total))
     d_weights = drop(pairs.dot(side.d_out, value), kept) * (1 / (1 - pairs.settings.dropout_rate))
-    return drop(weights, kept), weights * (d_weights - pairs.per_query(side.delta))
+    return drop(weights, kept), (weights if slopes is None else weights * slopes) * (
+        d_weights - pairs.per_query(side.delta)
+    )

@@ -28,7 +28,7 @@ def forward(settings: Settings, operands: Operands, tokens: Tokens) -> tuple[Arr
         {
             "out": view(jax.ShapeDtypeStruct(query.shape, query.dtype), head_axis=2),
             "shift": per_query,
-            "log_total": None if operands.bias is None else per_query,
+            "log_total": None if operands.bias is None and settings.score_mod is None else per_query,
         },
         name="banded_attention_forward",
         tiles=count_tiles(settings.band, queries, tiling.own),
@@ -44,7 +44,7 @@ def _kernel(settings: Settings, tiling: Tiling, refs: dict[str, Ref]) -> None:
 
     def visit(pairs: Pairs, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, previous_highest, total = carry
-        scores = pairs.scores(query, load_rows(refs["key"], pairs.j))
+        scores, _ = pairs.scores(query, load_rows(refs["key"], pairs.j))
         highest = jnp.maximum(previous_highest, scores.max(axis=1))
         rescale = jnp.exp2(pairs.in_base_2(previous_highest - highest))
         weights = jnp.exp2(pairs.in_base_2(scores - highest[:, None]))

@@ -47,7 +47,12 @@ def view(array: Array | jax.ShapeDtypeStruct | None, *, head_axis: int | None, g
 
 def input_views(operands: Operands, tokens: Tokens) -> dict[str, View | None]:
     offset = None if tokens.dropout_seeds is None else tokens.position_offset.reshape(1, 1)
-    return {
+    terms = {
+        f"{kind} {number}": view(term.swapaxes(1, 2), head_axis=1)
+        for kind, own in tokens.terms._asdict().items()
+        for number, term in enumerate(own)
+    }
+    return terms | {
         "query": view(operands.query, head_axis=2),
         "key": view(operands.key, head_axis=2, group=operands.group),
         "value": view(operands.value, head_axis=2, group=operands.group),

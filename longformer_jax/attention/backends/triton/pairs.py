@@ -39,9 +39,10 @@ class Pairs(NamedTuple):
         rows, columns = (key_side, query_side) if self.transposed else (query_side, key_side)
         return matmul(self.settings, rows, columns, contract=1)
 
-    def scores(self, query: Array, key: Array) -> Array:
+    def scores(self, query: Array, key: Array, with_slopes: bool = False) -> tuple[Array, Array | None]:
+        """With the score function's slopes, if they are wanted and not 1."""
         settings, refs = self.settings, self.refs
-        scores = self.dot(query, key) * (settings.scale * (1 if "bias" in refs else LOG2_E))
+        scores = self.dot(query, key) * (settings.scale * (1 if self._is_in_nats else LOG2_E))
         if "bias" in refs and self.stride is not None:
             rows = self.i if refs["bias"].shape[0] > 1 else jnp.zeros_like(self.i)
             scores += load(refs["bias"], self.per_query(rows), self.bias_columns()).astype(jnp.float32)
@@ -53,19 +54,42 @@ class Pairs(NamedTuple):
             masks.append(self.per_query(own) == self.per_key(theirs))
         if self.stride is None and settings.band.causal:
             masks.append(self.per_key(self.key_places()) <= self.per_query(settings.query_start + self.i))
+        slopes = None
+        if settings.score_mod is not None:
+            masks += [scores != -jnp.inf] * ("bias" in refs)
+            program, given, terms = settings.score_mod.program, scores, self._terms()
+            scores = jnp.broadcast_to(program.in_kernel(given, terms), given.shape)
+            slopes = program.in_kernel(given, terms, 1) if with_slopes and not program.is_additive else None
         for mask in masks:
             scores = jnp.where(mask, scores, -jnp.inf)
-        return scores
+        return scores, None if slopes is None else jnp.where(scores == -jnp.inf, 0, slopes)
+
+    def _terms(self) -> list[Array]:
+        readers: dict[str, Callable[[Ref], Array]] = {
+            "heads": lambda ref: ref[0],
+            "queries": lambda ref: self.per_query(load(ref, self.i)),
+            "keys": lambda ref: self.per_key(load(ref, self.j)),
+        }
+        return [
+            read(ref)
+            for kind, read in readers.items()
+            for name, ref in self.refs.items()
+            if name.startswith(f"{kind} ")
+        ]
+
+    @property
+    def _is_in_nats(self) -> bool:
+        return "bias" in self.refs or self.settings.score_mod is not None
 
     def key_places(self) -> Array:
         return load(self.refs["key_places"], self.j) if self.stride is None and "key_places" in self.refs else self.j
 
     def in_base_2(self, score_difference: Array) -> Array:
-        """With a bias, scores change base only once the row's highest is subtracted.
+        """With a bias or a score function, scores change base only once the row's highest is subtracted.
 
         A mask of the lowest float would overflow, and one of -1e9 might round differently in each kernel.
         """
-        return score_difference * LOG2_E if "bias" in self.refs else score_difference
+        return score_difference * LOG2_E if self._is_in_nats else score_difference
 
     def bias_columns(self) -> Array:
         """`slot + left`, which is out of bounds for a pair outside the band."""

@@ -1,6 +1,6 @@
 """Tile sizes for each kind of card.
 
-Each is the largest of `python -m benchmarks.kernel_resources --candidates` that spills no register and leaves room for
+Each is the largest of `python -m benchmarks memory.kernels --candidates` that spills no register and leaves room for
 two blocks on a multiprocessor, with every other feature turned on. Only the H100's were timed.
 """
 
@@ -20,7 +20,8 @@ _64X64, _64X32, _64X16, _32X32, _32X16, _16X16 = (
     Tiling(own, other, stages=2) for own, other in ((64, 64), (64, 32), (64, 16), (32, 32), (32, 16), (16, 16))
 )
 
-# By (bytes in a number, head size): the forward, query and key kernels' tiles, without a bias and then with one.
+# By (bytes in a number, head size): the forward, query and key kernels' tiles, without a bias or a score function
+# and then with one.
 _TILINGS = {
     "l4": {
         (2, 64): ((_DEEP, _DEEP, _64X64), (_64X64, _64X32, _64X16)),
@@ -58,7 +59,7 @@ def choose_tilings(settings: Settings, operands: Operands) -> Tilings:
         return settings.tilings
     _, queries, _, head_dim = operands.query.shape
     sizes = (operands.query.dtype.itemsize, 64 if head_dim <= 64 else 128)
-    tilings = _TILINGS[_most_like(target_device())][sizes][operands.bias is not None]
+    tilings = _TILINGS[_most_like(target_device())][sizes][operands.bias is not None or settings.score_mod is not None]
     widest = 32 if settings.band.slots <= 33 else 64
     forward, *backward = (dataclasses.replace(tiling, other=min(tiling.other, widest)) for tiling in tilings)
     return Tilings(dataclasses.replace(forward, own=min(forward.own, padded_size(queries))), *backward)
