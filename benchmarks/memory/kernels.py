@@ -5,10 +5,7 @@ Needs the cross-compile extra.
 
 import argparse
 import contextlib
-import importlib.util
 import os
-import re
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,7 +16,7 @@ import jax.numpy as jnp
 
 from benchmarks.target import Findings, Target
 from benchmarks.tools.cards import CARDS, can_cross_compile, compile_for
-from benchmarks.tools.sass import tile_instructions
+from benchmarks.tools.sass import assembled, find, tile_instructions
 from longformer_jax import scores
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands, Relative, Settings, TokenArrays, describe_tokens
@@ -51,6 +48,8 @@ FEATURES = {
     "bias": (*_MASKS, "bias"),
     "soft-cap": ("soft-cap",),
     "alibi": ("alibi",),
+    "soft-cap-masks": ("padding", "segments", "global", "soft-cap", "lse"),
+    "alibi-masks": ("padding", "segments", "causal", "alibi"),
     "scores-masks": (*_MASKS, "soft-cap", "alibi", "lse"),
     "relative": ("causal", "relative"),
     "relative-masks": ("padding", "dilation", "causal", "dropout", "relative"),
@@ -93,7 +92,9 @@ def shipped_calls(implementation: str) -> list[Call]:
     features = ("plain", "masks") if mosaic else ("plain", "masks", "bias")
     calls = [Call(dtype, size, kind) for dtype in dtypes for size in (64, 128) for kind in features]
     others = ("padding", "dropout", "global", "encoder", "projected", "relative", "relative-masks") if mosaic else ()
-    return calls + [Call("bfloat16", 64, kind) for kind in (*others, *SCORE_MODS, "scores-masks")]
+    return calls + [
+        Call("bfloat16", 64, kind) for kind in (*others, *SCORE_MODS, *(f"{x}-masks" for x in (*SCORE_MODS, "scores")))
+    ]
 
 
 def measure(card: str, implementation: str, call: Call, tilings: Tilings | None = None) -> list[Resources]:
@@ -157,43 +158,22 @@ def both_passes(
 
 
 def _assemble(ptx: Path) -> Resources | None:
-    source = ptx.read_text()
-    entry = re.search(r"\.entry (banded_attention_(\w+?))(_mosaic_gpu_kernel)?\(", source)
-    if entry is None:
+    if (kernel := assembled(ptx)) is None:
         return None
-    binary = ptx.with_suffix(".cubin")
-    remarks = _cuda_tool("ptxas", "--verbose", "--gpu-name", _find(r"\.target (\w+)", source), ptx, "-o", binary)
-    if entry[3]:
-        shared = _find(
-            r"smem_scratch_bytes=(\d+)", next(ptx.parent.glob(f"{entry[1]}_[0-9]*.resources.txt")).read_text()
-        )
+    name = f"banded_attention_{kernel.name}"
+    if kernel.is_mosaic:
+        shared = find(r"smem_scratch_bytes=(\d+)", next(ptx.parent.glob(f"{name}_[0-9]*.resources.txt")).read_text())
     else:
-        thunks = next(ptx.parent.glob("*.thunk_sequence.txt")).read_text()
-        shared = _find(rf"kernel={entry[1]},.*shmem_bytes=(\d+)", thunks)
+        shared = find(rf"kernel={name},.*shmem_bytes=(\d+)", next(ptx.parent.glob("*.thunk_sequence.txt")).read_text())
     return Resources(
-        kernel=entry[2],
-        threads=int(_find(r"\.(?:req|max)ntid (\d+)", source)),
-        registers=int(_find(r"Used (\d+) registers", remarks)),
+        kernel=kernel.name,
+        threads=int(find(r"\.(?:req|max)ntid (\d+)", ptx.read_text())),
+        registers=int(find(r"Used (\d+) registers", kernel.remarks)),
         shared_bytes=int(shared),
-        spilled_bytes=int(_find(r"(\d+) bytes spill stores", remarks)),
-        assembly=_cuda_tool("nvdisasm", binary) if entry[3] else "",
-        remarks=remarks,
+        spilled_bytes=int(find(r"(\d+) bytes spill stores", kernel.remarks)),
+        assembly=kernel.listing if kernel.is_mosaic else "",
+        remarks=kernel.remarks,
     )
-
-
-def _cuda_tool(name: str, *arguments: str | Path) -> str:
-    wheels: Any = importlib.util.find_spec("nvidia")
-    tool = next(path for root in wheels.submodule_search_locations for path in Path(root).glob(f"*/bin/{name}"))
-    return subprocess.run(
-        [tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
-    ).stdout
-
-
-def _find(pattern: str, text: str) -> str:
-    match = re.search(pattern, text)
-    if match is None:
-        raise ValueError(f"The compiler's output has changed: it has no {pattern!r}.")
-    return match[1]
 
 
 def _plan(cards: list[str], candidates: bool) -> Iterator[tuple[str, str, Call, Tiling | None]]:
@@ -206,6 +186,7 @@ def _plan(cards: list[str], candidates: bool) -> Iterator[tuple[str, str, Call, 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--card", nargs="+", choices=KERNEL_CARDS, default=KERNEL_CARDS)
+    parser.add_argument("--features", nargs="+", choices=FEATURES, default=FEATURES)
     parser.add_argument("--candidates", action="store_true", help="try other tiles for the Triton kernels")
 
 
@@ -218,6 +199,8 @@ def run(arguments: argparse.Namespace) -> Findings:
     print("and for Mosaic / instructions for one inner tile")
     spills = []
     for card, implementation, call, tiling in _plan(arguments.card, arguments.candidates):
+        if call.features not in arguments.features:
+            continue
         label = f"{card:5}{implementation:7}{call.dtype:9}{call.head_dim:<4}{call.features:15}{tiling or ''}"
         try:
             kernels = measure(card, implementation, call, Tilings(tiling, tiling, tiling) if tiling else None)

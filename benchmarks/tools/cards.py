@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.experimental import topologies
-from jax.sharding import AbstractMesh, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from longformer_jax.devices.cards import COMPILER_OPTIONS
 from longformer_jax.devices.mesh import arrange
@@ -65,7 +65,8 @@ def card_mesh(card: str, count: int = 1, **axes: int) -> Mesh:
 
 def absent_tpu() -> AbstractMesh:
     """Under this mesh, the op chooses as on a TPU. Nothing loads its library."""
-    return AbstractMesh((1,), ("data",), abstract_device=jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"))
+    device, names = jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"), arrange(jax.devices()[:1]).axis_names
+    return AbstractMesh((1,) * len(names), names, (AxisType.Auto,) * len(names), abstract_device=device)
 
 
 def lowered_for_a_tpu(function: Callable[..., Any], *arguments: Any) -> str:

@@ -1,9 +1,40 @@
-"""Counts the instructions that a warp runs for one tile, in nvdisasm's listing of a Mosaic kernel."""
+"""Turns a kernel's PTX into machine code, and counts instructions in nvdisasm's listing of that."""
 
 import heapq
+import importlib.util
 import re
+import subprocess
+from pathlib import Path
+from typing import Any, NamedTuple
 
 _LINE = re.compile(r"^(\.L_x_\d+):|^\s+/\*[0-9a-f]{4,}\*/\s+(.*?) ?;", re.MULTILINE)
+
+
+class Assembled(NamedTuple):
+    name: str  # after "banded_attention_"
+    is_mosaic: bool
+    remarks: str  # all that ptxas said
+    listing: str
+
+
+def assembled(ptx: Path) -> Assembled | None:
+    """None for a kernel that is not ours."""
+    source, binary = ptx.read_text(), ptx.with_suffix(".cubin")
+    if (entry := re.search(r"\.entry banded_attention_(\w+?)(_mosaic_gpu_kernel)?\(", source)) is None:
+        return None
+    remarks = _cuda_tool("ptxas", "--verbose", "--gpu-name", find(r"\.target (\w+)", source), ptx, "-o", binary)
+    return Assembled(entry[1], bool(entry[2]), remarks, _cuda_tool("nvdisasm", binary))
+
+
+def find(pattern: str, text: str) -> str:
+    match = re.search(pattern, text)
+    if match is None:
+        raise ValueError(f"The compiler's output has changed: it has no {pattern!r}.")
+    return match[1]
+
+
+def instructions(listing: str) -> list[str]:
+    return [instruction for _, instruction in _LINE.findall(listing) if instruction]
 
 
 def tile_instructions(listing: str) -> int | None:
@@ -40,3 +71,11 @@ def _shortest_loop(following: list[list[int]], start: int) -> int | None:
             for after in following[at]:
                 heapq.heappush(queue, (count + 1, after))
     return None
+
+
+def _cuda_tool(name: str, *arguments: str | Path) -> str:
+    wheels: Any = importlib.util.find_spec("nvidia")
+    tool = next(path for root in wheels.submodule_search_locations for path in Path(root).glob(f"*/bin/{name}"))
+    return subprocess.run(
+        [tool, *arguments], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=True
+    ).stdout

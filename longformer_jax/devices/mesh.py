@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
 
 from longformer_jax.devices import processes
 from longformer_jax.devices.sharding import AXES, DATA, FSDP, SEQUENCE, Shaped, weight_spec
@@ -38,7 +38,7 @@ def evaluation_mesh(mesh: Mesh) -> Mesh:
     return arrange(devices[: fsdp * sequence], fsdp, sequence)
 
 
-def weight_sharding(array: Shaped, mesh: Mesh) -> NamedSharding:
+def weight_sharding(array: Shaped, mesh: Mesh | AbstractMesh) -> NamedSharding:
     return NamedSharding(mesh, weight_spec(array.shape, mesh))
 
 

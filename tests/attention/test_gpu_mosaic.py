@@ -14,6 +14,7 @@ from benchmarks.tools.hlo import launches
 from tests.attention import ptx
 from tests.attention.cases import Case
 from tests.attention.compiling import KERNELS, compiled_text, kernels_in
+from tests.attention.scored import every_operation
 from tests.needs import needs, slow
 
 pytestmark = needs("cross-compile")
@@ -30,6 +31,7 @@ GLOBAL_KERNELS = {"forward_global_rows", "backward_global_rows", "backward_globa
         Call("bfloat16", 64, "plain"),
         slow(Call("bfloat16", 64, "relative")),
         slow(Call("bfloat16", 64, "encoder")),
+        *(slow(Call("bfloat16", 64, name)) for name in ("soft-cap", "alibi")),
         *(
             pytest.param(Call(*call), marks=needs("exhaustive"))
             for call in (("float16", 64, "masks"), ("float16", 64, "relative-masks"), ("float16", 128, "masks"))
@@ -74,6 +76,16 @@ def test_the_reader_of_compiled_text_sees_such_an_array():
     text = compile_for("h100", doubled, HEADLINE.shapes()[1]).as_text()
     size = 8 * 4096 * 12 * 64 * 2
     assert [(x.bytes, x.made[0].bytes) for x in launches(text) if x.kind != "kernel"] == [(2 * size, size)]
+
+
+@needs("slow")
+@pytest.mark.parametrize("implementation", ["mosaic", "triton"])
+def test_every_operation_of_a_score_function_compiles(implementation):
+    def loss(x):
+        options = {"score_mod": every_operation, "implementation": implementation}
+        return lf.banded_attention(x, x, x, window=512, **options).astype(np.float32).sum()
+
+    assert kernels_in(compile_for("h100", jax.grad(loss), HEADLINE.shapes()[1]).as_text(), implementation) == KERNELS
 
 
 @needs("slow")

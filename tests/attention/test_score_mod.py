@@ -178,7 +178,10 @@ def test_a_function_is_known_by_what_it_computes():
     outs = [lf.banded_attention(*X, window=8, score_mod=nested([1.0, x])) for x in (1.0, 2.0)]
     assert np.abs(outs[0] - outs[1]).max() > 0.01
     spellings = [lf.scores.soft_cap(5), lambda s, *_: jnp.tanh(0.2 * s) * 5, lambda s, *_: jnp.tanh(s) * 5]
-    assert [prepared(x).function.program.soft_cap for x in (*spellings, lf.scores.alibi(2))] == [5, 5, None, None]
+    straight_through = jax.custom_jvp(lambda s: jnp.tanh(s / 5) * 5)
+    straight_through.defjvp(lambda s, d: (straight_through(*s), *d))
+    spellings += [lambda s, *_: straight_through(s), lf.scores.alibi(2)]
+    assert [prepared(x).function.program.soft_cap for x in spellings] == [5, 5, None, None, None]
 
 
 def test_no_array_has_the_bands_size():

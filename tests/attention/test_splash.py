@@ -1,6 +1,7 @@
 """The back end for TPUs, in Pallas's interpreter and lowered for a TPU. The shared suite runs on it too."""
 
 import dataclasses
+import functools
 import re
 
 import jax
@@ -12,9 +13,13 @@ from jax.experimental.pallas.ops.tpu.splash_attention import (
 )
 
 import longformer_jax as lf
-from benchmarks.tools.cards import lowered_for_a_tpu
+from benchmarks.tools.cards import absent_tpu, lowered_for_a_tpu
+from benchmarks.tools.encoder_workloads import mlm_program
 from longformer_jax.attention import backends
 from longformer_jax.attention.backends.splash import Walk
+from longformer_jax.attention.selfcheck import trial
+from longformer_jax.training.config import split_stages
+from longformer_jax.training.step import StageProgram
 from tests.attention.cases import Case
 from tests.attention.scored import Scored
 from tests.needs import needs, slow
@@ -90,6 +95,37 @@ def test_what_it_cannot_take_goes_to_chunked_with_one_line(changes, options, lac
     ]
     with pytest.raises(ValueError, match=f"'splash' cannot run: the splash kernels take no {lacked}"):
         both_passes(case, **options, implementation="splash")
+
+
+@pytest.mark.parametrize("task", [pytest.param("mlm", marks=needs("gate")), slow("char_lm")])
+def test_the_whole_training_step_lowers_for_a_tpu(task):
+    fields, mesh = {"num_hidden_layers": 1, "attn_logit_softcapping": 30.0, "attention_sinks": True}, absent_tpu()
+    if task == "mlm":
+        model = lf.LongformerConfig(**fields, attention_probs_dropout_prob=0.0, global_tokens="special")
+        program, batch = mlm_program(mesh, 1, model=model)
+    else:
+        config = lf.load_config("enwik8")
+        config.model.update(fields, position_embedding_type="rotary", attention_dilation=((1,) * 6 + (2, 2),))
+        config.update_from_flattened_dict({"stages.attention_window": 512, "data.dataset": "pydoc", "remat": True})
+        program = StageProgram(lf.CharLMTask(config), split_stages(config)[0], mesh)
+        batch = program.batch(0)
+    step = functools.partial(program._step, row_count=len(batch["input_ids"]))
+    assert program.dtype == "bfloat16"
+    text = lowered_for_a_tpu(step, program.abstract_state(), *program._split_batch(batch, 1))
+    assert kernels_in(text) == {"fwd", "dq", "dkv"}
+
+
+@needs("slow")
+def test_doctors_calls_pass_in_the_interpreter(monkeypatch):
+    monkeypatch.setattr(trial, "attend", functools.partial(trial.attend, interpret=True))
+    monkeypatch.setattr(trial, "_REPEATS", 1)
+    with jax.sharding.use_abstract_mesh(absent_tpu()):
+        assert backends.named("splash").obstacle(backends.Request(trial.target_device(), "bfloat16", 64)) is None
+        kinds = trial.every_feature("splash")
+    assert {"causal", "dilation", "globals", "grouped", "lse", "scores_capped"} <= {
+        y for x in kinds for y in x.features
+    }
+    assert trial.try_calls(kinds)["status"] == "passed"
 
 
 @needs("slow")

@@ -184,7 +184,6 @@ def test_an_adapter_gives_what_peft_does(case, tmp_path):
     elif case == "with weights":
         shutil.copytree(tmp_path / "base", tmp_path / "adapter", dirs_exist_ok=True)
         shutil.rmtree(tmp_path / "base")
-        theirs = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "adapter")
     wanted = torch.softmax(theirs(**tokenizer("the <new> list", return_tensors="pt")).logits[0], 0).detach()
     (ours,) = lf.predict(tmp_path / "adapter", ["the <new> list"])
     np.testing.assert_allclose([*ours["probabilities"].values()], wanted, atol=1e-4)

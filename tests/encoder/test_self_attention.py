@@ -7,6 +7,7 @@ from scipy import special
 
 import longformer_jax as lf
 from tests.encoder.samples import call, randomized, small_config, weights
+from tests.needs import slow
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
@@ -18,7 +19,7 @@ FEW = np.array([[13, 0, 13], [-1, 19, 4]])  # with a repeat, an unused slot and 
 MANY = np.array([range(0, 18, 2), range(-1, 8)])  # too many to fold the projections into the queries
 
 
-def formula(arrays, hidden, row, window, dilation, places, positions=None):
+def formula(arrays, hidden, row, window, dilation, places, positions=None, score_mod=None):
     """One row's weights [heads, i, j] and values [heads, i, j, head_dim]."""
     i, j = np.ogrid[:LENGTH, :LENGTH]
     is_global = np.isin(np.arange(LENGTH), places[row])
@@ -34,7 +35,11 @@ def formula(arrays, hidden, row, window, dilation, places, positions=None):
     stride = np.reshape(dilation, (-1, 1, 1))
     seen = ((j - i) % stride == 0) & (abs(j - i) <= stride * window // 2) | is_global[i] | is_global[j]
     seen &= REAL[row][j] & (SEGMENTS[row][i] == SEGMENTS[row][j])
-    probabilities = special.softmax(np.where(seen, np.where(is_global[i], own, local) / 8**0.5, -1e30), axis=-1)
+    scores = np.where(is_global[i], own, local) / 8**0.5
+    if score_mod:  # a cap of 1.5 comes before it, and a sink after
+        scores = score_mod(1.5 * np.tanh(scores / 1.5), row, np.arange(HEADS)[:, None, None], i, j)
+    sinks = np.broadcast_to(arrays.get("sinks", np.full(HEADS, -np.inf))[:, None, None], (HEADS, LENGTH, 1))
+    probabilities = special.softmax(np.dstack([np.where(seen, scores, -1e30), sinks]), axis=-1)[..., :-1]
     values = np.where(is_global[:, None, None], project("value_global")[:, None], project("value")[:, None])
     return probabilities * REAL[row][i], values
 
@@ -94,3 +99,19 @@ def test_the_plot_shows_the_pattern():
     ax = lf.plot_attention_pattern(9, window=2, dilation=2, global_indices=[7])
     i, j = np.ogrid[:9, :9]
     np.testing.assert_array_equal(ax.images[0].get_array(), np.isin(i - j, (-2, 0, 2)) | (i == 7) | (j == 7))
+
+
+@pytest.mark.parametrize("places", [FEW, slow(MANY)], ids=["folded", "projected"])
+def test_a_cap_sinks_and_a_score_function_reach_global_rows_and_weights(places):
+    def score_mod(score, batch, head, query, key):
+        return score * (1 + batch) + (query + 2 * key + head) % 3
+
+    fields = {"attn_logit_softcapping": 1.5, "attention_sinks": True, "attention_dilation": (1, (2, 1, 3))}
+    layer = randomized(lf.LongformerSelfAttention, small_config(attention_window=(2, 6), **fields), 1)
+    layer.score_mod = score_mod
+    inputs = {"attention_mask": REAL, "segment_ids": SEGMENTS, "global_indices": places}
+    out, dense = jax.jit(lambda x: (x(HIDDEN, **inputs), x.attention_weights(HIDDEN, **inputs).to_dense()))(layer)
+    for row in range(2):
+        probabilities, values = formula(weights(layer), HIDDEN, row, 6, (2, 1, 3), places, None, score_mod)
+        np.testing.assert_allclose(dense[row], probabilities, atol=1e-5)
+        np.testing.assert_allclose(out[row], mix(probabilities, values), atol=1e-4)

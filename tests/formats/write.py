@@ -23,6 +23,7 @@ from tests.training.runs import char_lm_config, results
 IDS = [[5, 7, 3, 9, 4, 8, 6, 11, 10, 3, 5, 2]]
 TEXTS = ["the red of", "to blue and"]
 SMALL = {"hidden_size": 8, "intermediate_size": 8}
+SCORES = {"attn_logit_softcapping": 1.5, "attention_sinks": True}
 
 
 def logits(kind, folder):
@@ -41,7 +42,7 @@ def write_runs():
     Path("text.txt").write_text(text_with(random, COLOURS, 200, 300))
     write_lines(Path("rows.jsonl"), [{"text": text_with(random, [x]), "label": x} for x in COLOURS * 6])
     characters = char_lm_config(data={"path": "text.txt"}, keep_checkpoints=1)
-    characters["model"] |= SMALL
+    characters["model"] |= SMALL | SCORES | {"position_embedding_type": "alibi"}
     stages = {"steps": 4, "length": 32, "batch_size": 4, "learning_rate": 0.01}
     labels = {"task": "classification", "init_from": "start", "data": {"path": "rows.jsonl"}, "stages": stages}
     write_model(Path("start"), num_attention_heads=2, hidden_dropout_prob=0.1, global_tokens="special", **SMALL)
@@ -69,7 +70,7 @@ def write_runs():
 def write_models():
     tiny = SMALL | {"num_attention_heads": 2, "vocab_size": 12, "num_hidden_layers": 1, "attention_window": 4}
     ours = {"position_embedding_type": "rotary", "attention_dilation": 2, "pooling_layers": 0, "pooling_window": 8}
-    randomized(lf.LongformerForMaskedLM, small_config(**tiny | ours)).save_pretrained("pooled")
+    randomized(lf.LongformerForMaskedLM, small_config(**tiny | ours | SCORES)).save_pretrained("pooled")
     sizes = {"d_model": 6, "encoder_layers": 1, "decoder_layers": 1, "attention_window": 4}
     randomized(lf.LEDForConditionalGeneration, led_config(**sizes)).save_pretrained("led")
     converted = {"global_tokens": "special", "dense_length": 12, "source_max_length": 8, "moved_positions": 4}

@@ -99,7 +99,7 @@ def test_search_ranks_by_cosine_with_the_models_prompts(model, pipeline, corpus)
 
 @needs("slow")
 def test_by_passage_it_shows_the_best_and_a_long_query_counts_several(model, pipeline, corpus, capsys):
-    queries, flags = ["red the", " ".join(["blue"] * 9)], ["--passages", "--passage_tokens", "8"]
+    queries, flags = ["red the", " ".join(["blue"] * 9)], ["--passages", "--passage_tokens", "8", "--length", "32"]
     hits = search(model, corpus, *flags, "--query", queries[0], "--query", queries[1])
     passages = dict(zip(TEXTS, pipeline.embed_passages(TEXTS.values(), prompt="Lee "), strict=True))
     for hit in hits:

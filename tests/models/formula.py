@@ -3,7 +3,7 @@
 import numpy as np
 
 
-def logits(config, arrays, ids):
+def logits(config, arrays, ids, score_mod=lambda score, *_: score):
     weights = {name: np.asarray(array, np.float64) for name, array in arrays.items()}
     size, heads, length = config.hidden_size, config.num_attention_heads, len(ids)
     head_dim = size // heads
@@ -32,15 +32,24 @@ def logits(config, arrays, ids):
             query, key, value = (
                 linear(normed, f"{layer}.attention.{name}")[:, part] for name in ("query", "key", "value")
             )
-            if config.position_embedding_type == "rotary":
+            if config.position_embedding_type == "alibi":
+                slope = {3: (2**-4, 2**-8, 2**-2)}[heads][head]
+                scores = query @ key.T
+            elif config.position_embedding_type == "rotary":
                 scores = (as_complex_turned(query) @ as_complex_turned(key).conj().T).real
             else:
                 u, v = weights["query_shifts"][:, head]
                 projected = linear(table, f"{layer}.attention.position")[:, part]
                 scores = (query + u) @ key.T + np.take_along_axis((query + v) @ projected.T, abs(distance), axis=1)
             visible = (distance >= 0) & (distance % stride == 0) & (distance <= band.left * stride)
-            probabilities = np.exp(scores / np.sqrt(head_dim)) * visible
-            attended.append(probabilities / probabilities.sum(1, keepdims=True) @ value)
+            scores = scores / np.sqrt(head_dim)
+            if cap := config.attn_logit_softcapping:
+                scores = cap * np.tanh(scores / cap)
+            if config.position_embedding_type == "alibi":
+                scores -= slope * abs(distance)
+            probabilities = np.exp(score_mod(scores, 0, head, *np.ogrid[:length, :length])) * visible
+            sink = np.exp(weights[f"{layer}.attention.sinks"][head]) if config.attention_sinks else 0
+            attended.append(probabilities / (probabilities.sum(1, keepdims=True) + sink) @ value)
         hidden = hidden + linear(np.concatenate(attended, axis=1), f"{layer}.attention_output")
         x = linear(norm(hidden, f"{layer}.feed_forward_norm"), f"{layer}.intermediate")
         gelu = x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))

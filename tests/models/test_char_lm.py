@@ -18,6 +18,8 @@ from tests.needs import needs, slow
 
 pytestmark = pytest.mark.usefixtures("full_precision")
 
+CAP_AND_SINKS = {"attn_logit_softcapping": 1.5, "attention_sinks": True}
+
 
 @jax.jit
 def logits(model, ids, **arguments):
@@ -30,13 +32,19 @@ def build_the_bias_head_by_head(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("positions", "remat", "head_by_head"),
-    [slow("relative", False, False), ("relative", True, True), slow("rotary", True, False)],
+    ("positions", "remat", "head_by_head", "fields"),
+    [
+        slow("relative", False, False, {}),
+        ("relative", True, True, {}),
+        slow("rotary", True, False, {}),
+        slow("relative", True, True, CAP_AND_SINKS),
+        pytest.param("alibi", True, False, CAP_AND_SINKS, marks=needs("gate")),
+    ],
 )
-def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_head, monkeypatch):
+def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_head, fields, monkeypatch):
     if head_by_head:
         build_the_bias_head_by_head(monkeypatch)
-    model = small_model(positions, remat=remat)
+    model = small_model(positions, remat=remat, **fields)
     arrays, random = named_arrays(model), np.random.default_rng(1)
     cotangent = random.normal(size=(len(TEXT), 256))
 
@@ -51,6 +59,19 @@ def test_logits_and_gradients_match_the_dense_formula(positions, remat, head_by_
         moved = (arrays | {name: np.asarray(arrays[name], np.float64) + sign * step} for sign in (1, -1))
         up, down = ((formula.logits(model.config, x, TEXT) * cotangent).sum() for x in moved)
         assert (np.asarray(gradient) * step).sum() == pytest.approx((up - down) / 2, rel=1e-3), name
+
+
+def test_a_score_function_sees_true_positions_under_a_cache(tmp_path):
+    def score_mod(score, batch, head, query, key):
+        return score + (query % 5 == head) * (key % 3)
+
+    small_model("alibi", **CAP_AND_SINKS).save_pretrained(tmp_path)
+    model = lf.load_model(tmp_path)
+    model.set_attributes(score_mod=score_mod)
+    advance = jax.jit(lambda ids, cache: model(ids, cache=cache))
+    first = advance(TEXT[None, :73], model.init_cache())
+    got = np.concatenate([first.logits[0], advance(TEXT[None, 73:146], first.cache).logits[0]])
+    np.testing.assert_allclose(got, formula.logits(model.config, named_arrays(model), TEXT[:146], score_mod), atol=2e-4)
 
 
 @needs("slow")

@@ -1,5 +1,6 @@
 """A kernel for the CPU, which is the chunked loop with the fault that FAULT names. As a program, it is its trial."""
 
+import dataclasses
 import os
 import signal
 import sys
@@ -17,6 +18,8 @@ _ON_THE_DEVICE = {"crash": lambda: os.kill(os.getpid(), signal.SIGKILL), "hang":
 
 
 def forward(*arguments):
+    if os.environ["FAULT"] == "no sine" and "'sin'" in repr(arguments[0].score_mod):
+        arguments = (dataclasses.replace(arguments[0], score_mod=None), *arguments[1:])
     out, normalizer = chunked.forward(*arguments)
     if (fault := os.environ["FAULT"]) in _ON_THE_DEVICE:
         out = jax.pure_callback(lambda x: _ON_THE_DEVICE[fault]() or x, out, out)

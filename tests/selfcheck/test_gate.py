@@ -4,6 +4,7 @@ import dataclasses
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
@@ -62,6 +63,18 @@ def test_a_sound_kernel_passes_its_real_trial_and_is_used(start, monkeypatch):
     np.testing.assert_allclose(attend(), 2 * right, rtol=1e-6)
 
 
+@needs("gate")
+def test_the_trial_runs_the_users_own_function_and_a_failure_bars_that_alone(start, caplog):
+    def wavy(score, batch, head, query, key):
+        return jnp.sin(score) * jnp.array([3.0, 2.0])[head] + (key - query) % 2
+
+    start("no sine")
+    np.testing.assert_array_equal(attend(score_mod=wavy), attend(score_mod=wavy, implementation="chunked"))
+    assert "The faulty attention back end failed its check (wrong" in caplog.text
+    alibi = {"score_mod": lf.scores.alibi(2)}
+    np.testing.assert_array_equal(attend(**alibi, implementation="faulty"), attend(**alibi, implementation="chunked"))
+
+
 def test_a_pass_holds_for_one_kind_of_call_on_one_machine_and_a_failure_for_one_process(start, monkeypatch, tmp_path):
     def tried(answer=PASSED, **options):
         start("none")
@@ -115,7 +128,7 @@ def test_where_a_second_process_cannot_use_the_card_the_trial_runs_in_this_one(
 ):
     start(fault)
     stand_in(monkeypatch, tmp_path, faulty=answer)
-    monkeypatch.setattr(trial.Call, "of", lambda kind: trial.Call(kind, 1, 9, 1, 4))
+    monkeypatch.setattr(trial.Call, "of", lambda kind, _: trial.Call(kind, 1, 9, 1, 4))
     np.testing.assert_array_equal(attend(), attend(implementation="chunked"))
     assert ("failed its check (wrong" in caplog.text) == (fault == "wrong")
 

@@ -17,13 +17,16 @@ from longformer_jax.cli import main
 from longformer_jax.devices.cards import Device
 from tests.attention.cases import INTERPRET, Case, slow_mosaic
 from tests.attention.compiling import kernels_in
-from tests.needs import needs
+from tests.needs import needs, slow
 from tests.selfcheck.children import stand_in
 
 
 @pytest.fixture
 def short_calls(monkeypatch):
-    monkeypatch.setattr(trial.Call, "of", lambda kind: trial.Call(kind, 4, 43, 3, 8))
+    def shortened(kind, sample=None, usual=trial.Call.of):
+        return usual(kind, sample)._replace(batch=4, length=43, window=8)
+
+    monkeypatch.setattr(trial.Call, "of", shortened)
 
 
 @pytest.mark.parametrize(("causal", "global_rows"), [(False, True), (True, False)])
@@ -50,12 +53,13 @@ def test_the_formula_equals_the_float64_oracle(causal, global_rows):
         ("causal", "dilation", "offset", "relative"),
         ("dropout", "global_keys", "offset", "padding"),
         ("globals", "padding", "poisoned"),
+        slow(("causal", "globals", "grouped", "lse", "offset", "padding", "scores_chained")),
         ("dropout", "globals", "padding", "vmapped"),
     ],
 )
 def test_a_right_back_end_passes(features):
     errors = trial.relative_errors(trial.Call.of(CallKind("chunked", "float32", 8, features)))
-    assert len(errors) == (6 if "relative" in features else 4)
+    assert len(errors) == 4 + 2 * ("relative" in features) + ("lse" in features)
     assert max(errors.values()) < 1e-5
 
 
@@ -63,8 +67,8 @@ def test_a_right_back_end_passes(features):
 @pytest.mark.parametrize("fault", [1.05, float("nan")])
 def test_a_trial_catches_one_wrong_gradient(fault, monkeypatch, request):
     def backward(*arguments):
-        gradients = chunked.backward(*arguments)
-        return gradients._replace(key=gradients.key.at[1, 9:20].multiply(fault))
+        gradients, terms = chunked.backward(*arguments)
+        return gradients._replace(key=gradients.key.at[1, 9:20].multiply(fault)), terms
 
     monkeypatch.setattr(chunked, "PASSES", chunked.PASSES._replace(backward=backward))
     op._run.clear_cache()
@@ -86,7 +90,7 @@ def spoils_a_middle_heads_table(gradients, _):
     ("fault", "feature"), [(reads_past_a_row, "poisoned"), (spoils_a_middle_heads_table, "relative")]
 )
 def test_a_trial_catches_what_the_interpreter_may_not_show(fault, feature, monkeypatch, request):
-    passes = chunked.PASSES._replace(backward=lambda *given: fault(chunked.backward(*given), given[1]))
+    passes = chunked.PASSES._replace(backward=lambda *given: (fault(chunked.backward(*given)[0], given[1]), None))
     monkeypatch.setattr(chunked, "PASSES", passes)
     op._run.clear_cache()
     request.addfinalizer(op._run.clear_cache)
@@ -140,6 +144,7 @@ def test_doctor_and_a_real_child_on_this_machine(capsys, monkeypatch):
     report = " ".join(capsys.readouterr().out.split())
     assert f"jax {jax.__version__}" in report
     assert "chunked passed" in report
+    assert "splash unavailable the kernels need a TPU" in report
     assert child.trial().status == "passed"
 
 

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from benchmarks.speed.attention.workload import Workload, dropout_key
+from benchmarks.speed.attention.workload import CAP, Workload, dropout_key
+from longformer_jax import scores
 from longformer_jax.attention.band import Band
 from longformer_jax.attention.call import Operands
 from longformer_jax.attention.dropout import draw_seeds, row_keys
 from longformer_jax.attention.op import attend
+from longformer_jax.attention.score_mod.tracing import prepare
 from longformer_jax.attention.tiles import Tilings
 from longformer_jax.devices.cards import COMPILER_OPTIONS
 from longformer_jax.training.micro_batch import device_memory
@@ -41,6 +43,7 @@ def ours(implementation: str, work: Workload, tilings: Tilings | None = None) ->
     def attention(*projections: jax.Array) -> jax.Array:
         # The barrier keeps XLA from working out at compile time what a real call must at run time.
         tokens = lax.optimization_barrier(jax.tree.map(jnp.asarray, work.token_arrays()))
+        score_mod = {"soft cap": scores.soft_cap(CAP), "ALiBi": scores.alibi(work.heads), None: None}[work.scores]
         return attend(
             Operands(*projections),  # type: ignore[arg-type]
             Band.parse(work.sides, work.dilation, work.causal, work.heads),
@@ -48,6 +51,7 @@ def ours(implementation: str, work: Workload, tilings: Tilings | None = None) ->
             **tokens,
             dropout_rate=work.dropout,
             dropout_seeds=draw_seeds(row_keys(dropout_key(), work.batch), work.heads),
+            scoring=score_mod and prepare(score_mod, work.batch, work.heads, *[jnp.arange(work.length)[None]] * 2),
             implementation=implementation,
             tilings=tilings,
         )

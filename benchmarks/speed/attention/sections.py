@@ -94,6 +94,13 @@ def features(timer: Timer, sizes: Sizes) -> None:
     timer.compare("features", [entry(available(work)[0], variant, note) for note, variant in variants.items()])
 
 
+def scores(timer: Timer, sizes: Sizes) -> None:
+    for work in (sizes.headline.but(backward=False), sizes.headline):
+        names = (available(work)[0], "FlexAttention")
+        variants = (work.but(scores=kind) for kind in (None, "soft cap", "ALiBi"))
+        timer.compare("scores", [entry(name, own, own.scores or "plain") for own in variants for name in names])
+
+
 def crossover(timer: Timer, sizes: Sizes) -> None:
     """With the same number of tokens at every length, so that short ones do not merely time the launch."""
     tokens = sizes.headline.batch * sizes.headline.length
@@ -136,4 +143,4 @@ def _shipped_tilings(name: str, work: Workload) -> Tilings:
     return choose(settings, Operands(matrix, matrix, matrix, None))
 
 
-SECTIONS = {section.__name__: section for section in (peers, lengths, features, crossover, scaling, tiles)}
+SECTIONS = {section.__name__: section for section in (peers, lengths, features, scores, crossover, scaling, tiles)}

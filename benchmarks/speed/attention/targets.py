@@ -18,6 +18,9 @@ def targets(results: list[Result], device: str) -> Iterator[Target]:
         if "peers" in sections and device != "other":
             found = _on_cpu(by_name, backward) if device == "cpu" else _on_hopper(by_name, backward)
             yield from (target._replace(what=f"{target.what}, {passes}") for target in found)
+        if "scores" in sections and device != "other":
+            found = _scores([result for result in own if result.section == "scores"], device == "cpu", backward)
+            yield from (target._replace(what=f"{target.what}, {passes}") for target in found)
         if "scaling" in sections:
             yield from (target._replace(what=f"{target.what}, {passes}") for target in _scaling(by_note))
 
@@ -48,6 +51,14 @@ def _on_hopper(results: dict[str, Result], backward: bool) -> Iterator[Target]:
     yield Target("Mosaic's useful TFLOP/s", ours.tflops, "at least", 250 if backward else 350)
     ratios = [ratio for name in PEERS if (ratio := _ratio(results[name], ours))]
     yield Target("speed-up over the fastest peer that ran", min(ratios, default=None), "at least", 1)
+
+
+def _scores(results: list[Result], is_cpu: bool, backward: bool) -> Iterator[Target]:
+    ours, theirs = ({x.note: x for x in results if (x.name == "FlexAttention") == is_peer} for is_peer in (False, True))
+    for kind in ("soft cap", "ALiBi"):
+        yield Target(f"{kind} over plain", _ratio(ours[kind], ours["plain"]), "at most", 1.3 if is_cpu else 1.25)
+        if is_cpu and not backward:
+            yield Target(f"{kind}: speed-up over FlexAttention", _ratio(theirs[kind], ours[kind]), "above", 1)
 
 
 def _scaling(results: dict[str, Result]) -> Iterator[Target]:

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from transformers.models.longformer.modeling_longformer import LongformerSelfAttention
 
 from benchmarks.speed.attention.contenders import CannotRunError, Runner, on_gpu
-from benchmarks.speed.attention.workload import Workload
+from benchmarks.speed.attention.workload import CAP, Workload
 
 
 class _Given(torch.nn.Module):
@@ -51,7 +51,13 @@ def flex(work: Workload) -> Runner:
 
     mask = create_block_mask(in_band, None, None, work.length, work.length, device=_device())
     compiled: Any = torch.compile(flex_attention, dynamic=False)
-    return _runner(lambda *projections: compiled(*projections, block_mask=mask), work, swapped=(1, 2))
+    slopes = torch.tensor(work.slopes, dtype=torch.float32, device=_device())
+    score_mod = {
+        "soft cap": lambda score, row, head, i, j: CAP * torch.tanh(score / CAP),
+        "ALiBi": lambda score, row, head, i, j: score - slopes[head] * (i - j).abs(),
+        None: None,
+    }[work.scores]
+    return _runner(lambda *projections: compiled(*projections, score_mod, block_mask=mask), work, swapped=(1, 2))
 
 
 def flash(work: Workload) -> Runner:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from longformer_jax.attention.dropout import draw_seeds, keep_mask, row_keys
 # As a share of the largest value. The peers round their scores and sums in the inputs' dtype.
 _TOLERANCE = {"float32": 1e-4, "float16": 6e-3, "bfloat16": 5e-2}
 _CHECKED_ROWS = 24
+CAP = 2.0  # low enough that the check would miss neither it nor its slope
 
 
 class WrongResultError(Exception):
@@ -34,6 +35,7 @@ class Workload:
     dropout: float = 0.0
     masked: bool = False  # whether it has a padding mask, which is all true so that the work is the same
     document: int | None = None  # the length of each packed document
+    scores: Literal["soft cap", "ALiBi"] | None = None
 
     def but(self, **changes: Any) -> "Workload":
         return dataclasses.replace(self, **changes)
@@ -46,6 +48,13 @@ class Workload:
     def sides(self) -> tuple[int, int]:
         window = 2 * self.length if self.window is None else self.window
         return (window, 0) if self.causal else (window // 2, window // 2)
+
+    @property
+    def slopes(self) -> np.ndarray:
+        """ALiBi's, as in its paper's code."""
+        even = 2 ** int(np.log2(self.heads))
+        first, between = (2 ** (-8 * np.arange(1, count + 1) / count) for count in (even, 2 * even))
+        return np.concatenate([first, between[::2]])[: self.heads]
 
     @property
     def useful_flops(self) -> float:
@@ -102,7 +111,12 @@ class Workload:
     def _expected(self, row: int, head: int) -> list[np.ndarray]:
         i, j, scale = self._checked_rows, np.arange(self.length), self.head_dim**-0.5
         query, key, value, d_out = self.inputs()[:, row, :, head].astype(np.float64)
-        scores = np.where(self.attends(i[:, None], j), scale * query[i] @ key.T, -np.inf)
+        scores = scale * query[i] @ key.T
+        if self.scores == "soft cap":
+            scores, scale = CAP * np.tanh(scores / CAP), scale / np.cosh(scores / CAP) ** 2
+        elif self.scores == "ALiBi":
+            scores -= self.slopes[head] * np.abs(i[:, None] - j)
+        scores = np.where(self.attends(i[:, None], j), scores, -np.inf)
         weights = np.exp(scores - scores.max(1, keepdims=True))
         weights /= weights.sum(1, keepdims=True)
         kept: Any = 1.0

@@ -40,6 +40,8 @@ FULL_SIZE = Plan(
         "padding mask": (_PLAIN.but(masked=True), _OURS),
         "packed documents": (_PLAIN.but(document=1000), _OURS),
         "dropout": (_PLAIN.but(dropout=0.1), _OURS),
+        "soft cap": (_PLAIN.but(scores="soft cap"), (*_OURS, "FlexAttention")),
+        "ALiBi": (_PLAIN.but(scores="ALiBi"), (*_OURS, "FlexAttention")),
         "1 global token": (_PLAIN.but(global_tokens=1), _OURS),
         "64 global tokens": (_PLAIN.but(global_tokens=64), _OURS),
         "causal, window 4,096": (

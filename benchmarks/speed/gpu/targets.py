@@ -9,6 +9,7 @@ from benchmarks.target import Target
 # Forward, and with the backward pass.
 _MILLISECONDS = {"plain": (0.153, 0.54), "dropout": (0.21, 0.74)}
 _TIMES_PLAIN = {"padding mask": 1.05, "packed documents": 1.05, "1 global token": 1.25, "64 global tokens": 1.6}
+_TIMES_PLAIN |= {"soft cap": 1.25, "ALiBi": 1.25}
 
 
 def targets(figures: Mapping[str, Any]) -> Iterator[Target]:

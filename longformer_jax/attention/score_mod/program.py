@@ -35,7 +35,7 @@ _IN_A_KERNEL: dict[str, Callable[..., Any]] = {
     "select_n": lambda which, if_not, if_so: jnp.where(which, if_so, if_not),
 }
 _CALLS = ("jit", "closed_call", "custom_jvp_call", "custom_vjp_call", "checkpoint", "remat2")
-_NO_CHANGE_TO_A_SCALAR = ("broadcast_in_dim", "copy", "reshape", "squeeze", "stop_gradient")
+_NO_CHANGE_TO_A_SCALAR = ("broadcast_in_dim", "copy", "reduce_sum", "reshape", "squeeze", "stop_gradient")
 
 
 class Operation(NamedTuple):
@@ -120,12 +120,18 @@ class Program(NamedTuple):
         others = [own.name for own in needed if own.name not in ("constant", "mul", "div", "convert_element_type")]
         if self.obstacle or others != ["input", "tanh"] or sum(own.name == "input" for own in self.operations) > 1:
             return None
-        cap, values = (self.in_numpy(scores, ())[0] for scores in (np.float32(np.inf), probes))
-        return float(cap) if 0 < cap < np.inf and np.allclose(values, cap * np.tanh(probes / cap), 1e-6, 0) else None
+        if not 0 < (cap := float(self.in_numpy(np.float32(np.inf), ())[0])) < np.inf:
+            return None
+        (values, slopes), squeezed = self.in_numpy(probes, ()), np.tanh(probes / cap)
+        has_its_slope = np.allclose(slopes, 1 - squeezed**2, 0, 1e-6)  # a user may have a rule of their own
+        return cap if has_its_slope and np.allclose(values, cap * squeezed, 1e-6, 0) else None
 
-    def in_kernel(self, scores: Any, terms: Sequence[Any], result: int = 0) -> Any:
-        """The new scores, or as result 1 their slopes. The terms broadcast with the scores, and so does the result."""
-        return self._run(_in_a_kernel, (scores, *terms), self.results[result])
+    def in_kernel(self, scores: Any, terms: Sequence[Any], with_slopes: bool = False, scale: float = 1.0) -> list[Any]:
+        """From `scale * scores`, the new ones and then their slopes. All broadcast with the scores."""
+        if cap := self.soft_cap:  # a compiler may not join its constants
+            squeezed = lax.tanh(scores * (scale / cap))
+            return [cap * squeezed, 1 - squeezed * squeezed] if with_slopes else [cap * squeezed]
+        return self._run(_in_a_kernel, (scores * scale, *terms), self.results[: 1 + with_slopes])
 
     def in_numpy(self, scores: Any, terms: Sequence[Any]) -> list[Any]:
         def apply(own: Operation, *arguments: Any) -> Any:
@@ -133,16 +139,16 @@ class Program(NamedTuple):
             return np.asarray(ELEMENTWISE[own.name](*arguments, *power)).astype(own.dtype)
 
         with np.errstate(all="ignore"):
-            return [self._run(apply, (scores, *terms), result) for result in self.results[:2]]
+            return self._run(apply, (scores, *terms), self.results[:2])
 
-    def _run(self, apply: Callable[..., Any], inputs: Sequence[Any], result: int) -> Any:
+    def _run(self, apply: Callable[..., Any], inputs: Sequence[Any], results: Sequence[int]) -> list[Any]:
         @functools.cache
         def value(number: int) -> Any:
             if (own := self.operations[number]).name == "input":
                 return inputs[own.detail]
             return _value(own) if own.name == "constant" else apply(own, *map(value, own.arguments))
 
-        return value(result)
+        return list(map(value, results))
 
     def _needed(self, results: Sequence[int]) -> list[Operation]:
         needed = set(results)

@@ -4,9 +4,10 @@ What does not depend on both tokens is worked out beforehand, as *terms* for eac
 runs for each pair. So a back end never sees an index, and positions are true however it lays the tokens out.
 """
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -123,7 +124,7 @@ def prepare(score_mod: ScoreMod, batch: int, heads: int, query_positions: Array,
         )
 
     floats = tuple(number for number, x in enumerate(pair_inputs) if is_float(x.aval))
-    with jax.disable_jit():
+    with _plain_tracing():
         program = Program.of(jax.make_jaxpr(jax.value_and_grad(on_scalars, floats))(*map(_stored, pair_inputs)))
     numbers = (jnp.arange(size, dtype=jnp.int32) for size in (batch, heads))
     return Scoring(
@@ -133,6 +134,13 @@ def prepare(score_mod: ScoreMod, batch: int, heads: int, query_positions: Array,
 
 def is_float(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.floating))
+
+
+@contextlib.contextmanager
+def _plain_tracing() -> Iterator[None]:
+    """Without jit, jnp's own functions can be split too. Without a mesh, the parts run in a shard_map or out of it."""
+    with jax.disable_jit(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
 
 
 def _traced(score_mod: ScoreMod) -> Any:
@@ -148,8 +156,7 @@ def _traced(score_mod: ScoreMod) -> Any:
         return jnp.asarray(score, jnp.float32)
 
     try:
-        # Without jit, jnp's own functions can be split too. Without a mesh, the parts run in a shard_map or out of it.
-        with jax.disable_jit(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        with _plain_tracing():
             return jax.make_jaxpr(checked)(*(jax.ShapeDtypeStruct((), x) for x in ("float32", *["int32"] * 4)))
     except (jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError):
         raise UsageError("score_mod is traced, so use jnp.where for an if, and index only jnp arrays.") from None

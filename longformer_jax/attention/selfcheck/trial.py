@@ -96,8 +96,8 @@ class Call(NamedTuple):
         if (sample := self.sample) is None:
             return None
         # For the global rows that XLA computes. The user's own function stayed behind.
-        function = jax.custom_jvp(lambda score, *terms: sample.program.in_kernel(score, terms))
-        function.defjvp(lambda x, d: (function(*x), d[0] * sample.program.in_kernel(x[0], x[1:], 1)))
+        function = jax.custom_jvp(lambda score, *terms: sample.program.in_kernel(score, terms)[0])
+        function.defjvp(lambda x, d: (function(*x), d[0] * sample.program.in_kernel(x[0], x[1:], True)[1]))
         terms = jax.tree.map(jnp.asarray, self.terms.map(queries=lambda x: x[:, self.query_start :]))
         return Scoring(PairFunction(sample.program, function), terms, lambda: sample)
 

@@ -73,14 +73,13 @@ class Pairs(NamedTuple):
         products = self.masked(products)
         if self.score_mod is None:
             return products, None
-        given, terms = products * self.scale, self._terms()
-        scores = self._as_tile(self.score_mod.in_kernel(given, terms))
+        with_slopes &= not self.score_mod.is_additive
+        scores, *slopes = map(self._as_tile, self.score_mod.in_kernel(products, self._terms(), with_slopes, self.scale))
         if self.edge or self.is_global or self.window or "segments" in self.own.vectors:
             scores = _hide(scores, unless=products != -jnp.inf)  # a cap would have made them finite
-        if not with_slopes or self.score_mod.is_additive:
-            return scores, None
-        slopes = self._as_tile(self.score_mod.in_kernel(given, terms, 1))
-        return scores, jnp.where(scores != -jnp.inf, slopes, jnp.float32(0))
+        if slopes and not self.score_mod.soft_cap:  # another function may give NaN at a hidden pair
+            return scores, jnp.where(scores != -jnp.inf, slopes[0], jnp.float32(0))
+        return scores, slopes[0] if slopes else None
 
     def _terms(self) -> list[Array]:
         names = sorted({*self.own.vectors, *self.other.vectors})

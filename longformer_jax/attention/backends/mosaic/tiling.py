@@ -1,5 +1,7 @@
 """Tile sizes. A computing thread takes 64 own rows, and the ring gets as many of its stages as shared memory holds."""
 
+import dataclasses
+
 from longformer_jax.attention.call import Operands, Settings
 from longformer_jax.attention.tiles import Tiling, Tilings
 
@@ -15,4 +17,7 @@ GLOBAL_TILING = Tiling(64, 64, 4)
 def choose_tilings(settings: Settings, operands: Operands) -> Tilings:
     if operands.relative is not None:
         return Tilings(RELATIVE_TILING, RELATIVE_TILING, RELATIVE_TILING)
-    return settings.tilings or TILINGS[operands.query.shape[3]]
+    usual = TILINGS[operands.query.shape[3]]
+    if settings.score_mod is not None and settings.dropout_rate:  # with fewer threads, each has more registers
+        usual = usual._replace(keys=dataclasses.replace(usual.keys, own=128))
+    return settings.tilings or usual

@@ -54,15 +54,15 @@ class Pairs(NamedTuple):
             masks.append(self.per_query(own) == self.per_key(theirs))
         if self.stride is None and settings.band.causal:
             masks.append(self.per_key(self.key_places()) <= self.per_query(settings.query_start + self.i))
-        slopes = None
+        slopes: list[Array] = []
         if settings.score_mod is not None:
             masks += [scores != -jnp.inf] * ("bias" in refs)
-            program, given, terms = settings.score_mod.program, scores, self._terms()
-            scores = jnp.broadcast_to(program.in_kernel(given, terms), given.shape)
-            slopes = program.in_kernel(given, terms, 1) if with_slopes and not program.is_additive else None
+            program = settings.score_mod.program
+            modified, *slopes = program.in_kernel(scores, self._terms(), with_slopes and not program.is_additive)
+            scores = jnp.broadcast_to(modified, scores.shape)
         for mask in masks:
             scores = jnp.where(mask, scores, -jnp.inf)
-        return scores, None if slopes is None else jnp.where(scores == -jnp.inf, 0, slopes)
+        return scores, jnp.where(scores == -jnp.inf, 0, slopes[0]) if slopes else None
 
     def _terms(self) -> list[Array]:
         readers: dict[str, Callable[[Ref], Array]] = {
