@@ -34,6 +34,7 @@ nav:
       - converting.md
       - predicting.md
       - search.md
+      - exporting.md
       - tables.md
   - Train:
       - fine-tuning.md

@@ -5,6 +5,7 @@ from .attention.inspection import plot_attention_pattern as plot_attention_patte
 from .attention.op import banded_attention as banded_attention
 from .conversion.convert import convert as convert
 from .conversion.opening import load_model as load_model
+from .exporting.export import export as export
 from .inference.pipeline import Pipeline as Pipeline, embed as embed, predict as predict
 from .models.char_lm.model import CharLM as CharLM, CharLMConfig as CharLMConfig
 from .models.led.config import LEDConfig as LEDConfig
@@ -28,6 +29,8 @@ from .models.modernbert.encoder import (
     ModernBertForTokenClassification as ModernBertForTokenClassification,
     ModernBertModel as ModernBertModel,
 )
+from .search.index import Index as Index
+from .search.scoring import Hit as Hit
 from .tasks.char_lm import CharLMTask as CharLMTask
 from .tasks.classification import ClassificationTask as ClassificationTask
 from .tasks.mlm import MaskedLMTask as MaskedLMTask

@@ -23,6 +23,7 @@ MODEL_FILE = re.compile(
     r"(config|generation_config|tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab|task)\.json|"
     r"(modules|sentence_[\w-]+_config|config_sentence_transformers)\.json|(vocab|merges)\.txt|"
     r"(sentencepiece\.bpe|spiece|tokenizer)\.model|(model|pytorch_model)(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|"
+    r"modeling_longformer_jax\.py|model\.onnx(\.data)?|"
     r"\.DS_Store|\d+_(Pooling|Dense|Normalize)(/(config\.json|model\.safetensors|pytorch_model\.bin))?"
 )
 # Of a model, an adapter or a work directory.

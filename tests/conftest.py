@@ -2,6 +2,7 @@ import gc
 import logging
 import os
 import socket
+import tempfile
 from pathlib import Path
 from typing import Self
 
@@ -32,6 +33,7 @@ _QUICKLY += " --xla_llvm_disable_expensive_passes" + " --xla_cpu_use_fusion_emit
 )
 os.environ.setdefault("XLA_FLAGS", _QUICKLY)
 gc.set_threshold(100_000, 20, 100)  # tracing makes millions of objects, and few cycles
+os.environ["HF_MODULES_CACHE"] = (_MODULES := tempfile.TemporaryDirectory()).name  # for the code that folders carry
 jax.config.update("jax_num_cpu_devices", 4)
 if "download" not in os.environ.get("REQUIRE", "").split():
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -46,6 +48,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def _no_terminal(prompt):
+    raise EOFError(prompt)
 
 
 def pytest_collection_modifyitems(items):
@@ -64,6 +70,7 @@ def no_network(tmp_path_factory):
         refusing.bind(("127.0.0.1", 0))
         patch.setenv("LONGFORMER_JAX_MIRROR", f"http://127.0.0.1:{refusing.getsockname()[1]}")
         patch.setenv("LONGFORMER_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setattr("builtins.input", _no_terminal)  # transformers asks before it runs a folder's code
         patch.setenv("no_proxy", "127.0.0.1")
         yield
 

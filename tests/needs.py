@@ -13,7 +13,7 @@ DATA = Path(os.environ.get("LONGFORMER_JAX_TEST_DATA", ROOT.parent / "shared" / 
 REQUIRED = os.environ.get("REQUIRE", "").split()
 
 _NEEDS = {
-    "compare": (importlib.util.find_spec("torch") is not None, "needs the compare extra"),
+    "compare": (all(map(importlib.util.find_spec, ("torch", "onnxscript"))), "needs the extras compare and onnx"),
     "cross-compile": (can_cross_compile(), "needs Python 3.12 and the cross-compile extra"),
     "data": ((DATA / "enwik8").is_dir(), "needs the real texts under LONGFORMER_JAX_TEST_DATA"),
     "gate": ("slow" in REQUIRED, "is too slow for the quick tests: set REQUIRE=gate"),

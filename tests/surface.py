@@ -12,6 +12,7 @@ from longformer_jax.models import heads
 from longformer_jax.models.char_lm.model import CharLMOutput
 from longformer_jax.models.led.model import LEDOutput
 from longformer_jax.models.longformer.config import POOLING_FIELDS
+from longformer_jax.search.encoders import SETTINGS
 from longformer_jax.tasks.registry import shipped_tasks
 from longformer_jax.training.config import KEYS
 from longformer_jax.weights.generation import GENERATION_CHANGES
@@ -27,9 +28,12 @@ MEMBERS = (
     "init_cache",
     "max_length",
     "predict",
+    "remove",
     "resize_token_embeddings",
     "row_losses",
     "save_pretrained",
+    "search",
+    "update",
 )
 PRIVATE_ARGUMENTS = ("self", "documents")
 OUTPUTS = (heads.EncoderOutput, heads.HeadOutput, heads.SpanOutput, LEDOutput, CharLMOutput, AttentionWeights)
@@ -63,6 +67,7 @@ def passed_on(name):
             x for x in keywords(lf.banded_attention) if not x.startswith(("dropout", "mask", "window", "return"))
         ],
         "convert": POOLING_FIELDS,
+        "Index": SETTINGS,
         "load_model": ("revision", "dtype", "implementation", *keywords(lf.LongformerModel.from_pretrained)),
         **dict.fromkeys(("predict", "Pipeline"), sorted(settings)),
     }.get(name, ())

@@ -86,7 +86,12 @@ def write_stand_ins(monkeypatch):
 @pytest.mark.parametrize(
     ("pages", "others"),
     [
-        pytest.param([ROOT / "docs" / "tutorial.md"], {"embed", "generate"}, marks=needs("gate"), id="tutorial"),
+        pytest.param(
+            [ROOT / "docs" / "tutorial.md"],
+            {"embed", "export", "generate", "index"},
+            marks=needs("gate"),
+            id="tutorial",
+        ),
         pytest.param(PAGES, set(), marks=needs("slow"), id="all"),
     ],
 )

@@ -136,7 +136,7 @@ def both_passes(
     def run(operands: Operands, d_out: jax.Array, tokens: dict[str, Any]) -> Any:
         def op(operands: Operands) -> jax.Array:
             if "projected" in features:  # as in the models
-                given = TokenArrays(*map(tokens.get, TokenArrays._fields[:4]), jnp.int32(0))
+                given = TokenArrays.named(tokens)
                 described, (query, key, value) = describe_tokens(SequenceShard(length), batch, given), operands[:3]
                 rows = attend_rows_in_kernel(
                     Settings(band, **options), query[:, :1], key, value, described, implementation
@@ -144,7 +144,11 @@ def both_passes(
                 operands = operands._replace(global_out=rows)
             own = [SCORE_MODS[name] for name in features if name in SCORE_MODS]
             scoring = prepare(scores.chain(*own), batch, heads, *[jnp.arange(length)[None]] * 2) if own else None
-            others = {"scoring": scoring, "sinks": jnp.zeros(heads) if "lse" in features else None, "tilings": tilings}
+            others: Any = {
+                "scoring": scoring,
+                "sinks": jnp.zeros(heads) if "lse" in features else None,
+                "tilings": tilings,
+            }
             return attend(operands, band, **tokens, **options, **others, implementation=implementation)
 
         out, pullback = jax.vjp(op, operands)

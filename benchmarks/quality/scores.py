@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> Findings:
         config = lf.load_config(arguments.config)
         config.data.path = str(arguments.data)
         config.model.update(VARIANTS[name])
-        model = lf.train(config, arguments.output / name.replace(" ", "-"))
+        model = cast(lf.CharLM, lf.train(config, arguments.output / name.replace(" ", "-")))
         windows = tuple(LONGER * x for x in model.config.per_layer("attention_window"))
         wider = lf.CharLM.abstract(dataclasses.replace(model.config, attention_window=windows))
         length = int(np.max(config.stages.length))

@@ -38,7 +38,9 @@ def train(folder: Path, workdir: Path, dtype: str) -> Path:
 
 def ours(model: Path, home: Path, shape: tuple[int, int], dtype: str, *flags: str) -> np.ndarray:
     files = ["--corpus", home / "corpus.jsonl", "--queries", home / "queries.jsonl", "--output", home / "run.trec"]
-    if status := command(["search", *map(str, ["--model", model, *files]), "--dtype", dtype, *flags]):
+    if status := command(
+        ["search", *map(str, ["--model", model, *files]), "--dtype", dtype, "--mode", "vector", *flags]
+    ):
         sys.exit(status)
     scores = np.full(shape, -np.inf)
     for query, _, document, _, score, _ in map(str.split, (home / "run.trec").read_text().splitlines()):

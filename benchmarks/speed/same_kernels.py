@@ -58,7 +58,7 @@ def _kernels(root: str) -> dict[str, list[str]]:
         options |= {"window": 512, "implementation": implementation}
 
         def both_passes(x: jax.Array, tokens: Any, options: Any = options) -> Any:
-            out, pull_back = jax.vjp(lambda *own: lf.banded_attention(*own, **tokens, **options), x, x, x)
+            out, pull_back = jax.vjp(lambda q, k, v: lf.banded_attention(q, k, v, **tokens, **options), x, x, x)
             return out, pull_back(x)
 
         with tempfile.TemporaryDirectory() as folder:

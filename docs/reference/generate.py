@@ -12,7 +12,8 @@ from longformer_jax.tasks.registry import shipped_tasks
 from longformer_jax.training.config import FREE_KEYS, KEYS
 
 _DOCSTRINGS = "<!-- docstrings -->"
-_METHODS = "__call__ attention_weights embed embed_passages encode generate init_cache predict row_losses".split()  # noqa: SIM905
+_METHODS = ["__call__", "attention_weights", "embed", "embed_passages", "encode", "generate", "init_cache", "predict"]
+_METHODS += ["row_losses", "update", "remove", "search"]
 _SHARED_METHODS = ("from_pretrained", "save_pretrained", "resize_token_embeddings")
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -85,6 +86,11 @@ class TokenArrays(NamedTuple):
     dropout_seeds: Array | None
     position_offset: Array
     terms: Terms = Terms()
+
+    @classmethod
+    def named(cls, arrays: Mapping[str, Array]) -> "TokenArrays":
+        """Of a whole sequence, from those that a call has."""
+        return cls._make((*map(arrays.get, cls._fields[:4]), jnp.int32(0), Terms()))
 
     @classmethod
     def layouts(cls) -> Any:

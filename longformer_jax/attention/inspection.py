@@ -69,7 +69,7 @@ _notes = contextvars.ContextVar[list[Note] | None]("notes", default=None)
 @contextlib.contextmanager
 def noting() -> Iterator[list[Note]]:
     """Collects the weights from inside the calls themselves, since a user's layer may change their arguments."""
-    before = _notes.set(notes := [])
+    before = _notes.set(notes := list[Note]())
     try:
         yield notes
     finally:

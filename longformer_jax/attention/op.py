@@ -292,6 +292,7 @@ def _run(backend: backends.Backend, settings: Settings, operands: Operands, arra
         if lse is not None:
             if operands.global_out is not None:
                 assert operands.global_lse is not None
+                assert tokens.global_queries is not None
                 lse = write_rows(lse, tokens.global_queries, operands.global_lse)
             lse = lse if tokens.validity is None else lse + times_validity(jnp.zeros_like(lse), tokens.validity)
         if arrays.attention_mask is None or arrays.attention_mask.dtype == bool:

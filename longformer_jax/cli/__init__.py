@@ -12,7 +12,19 @@ from typing import NoReturn
 
 from tqdm import tqdm
 
-from longformer_jax.cli import compare, convert, doctor, embed, evaluate, generate, predict, search, train
+from longformer_jax.cli import (
+    compare,
+    convert,
+    doctor,
+    embed,
+    evaluate,
+    export,
+    generate,
+    index,
+    predict,
+    search,
+    train,
+)
 from longformer_jax.cli.process import (
     asks_for_cluster,
     collect_garbage_rarely,
@@ -28,7 +40,9 @@ _COMMANDS = {
     "evaluate": evaluate,
     "predict": predict,
     "embed": embed,
+    "index": index,
     "search": search,
+    "export": export,
     "generate": generate,
     "compare": compare,
     "doctor": doctor,

@@ -32,8 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--global_tokens",
-        choices=("special", "none"),
-        help="which are global unless a caller names some (default: a long model's own, or special)",
+        choices=("special", "first", "none"),
+        help="which are global unless a call names some (default: a long model's own, a masked LM none, else special)",
     )
     parser.add_argument("--seed", type=int, default=0, help="for random positions (default: 0)")
     parser.add_argument("--revision", help="a branch, tag or commit on the hub")

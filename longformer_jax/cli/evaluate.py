@@ -23,7 +23,7 @@ Scored = tuple[JsonDict, list[JsonDict]]  # the results, and the mistakes
 _ROLES = (*options.INPUT_ROLES, *options.ANSWER_ROLES)
 _SEARCH_ROLES = ("query", "positive", "negative", "score", "title")
 _EMBEDDING = {name: own for name, own in options.flags_of("evaluate", options.EMBEDDING).items() if name != "truncate"}
-_SEARCH = (*_EMBEDDING, "recall_at")
+_SEARCH = (*_EMBEDDING, "recall_at", "mode")
 _SETTINGS = options.flags_of("evaluate", options.TASK_SETTINGS)
 _SHARED = ("batch_size", "errors", "truncate", *options.READING)
 _FLAGS = {
@@ -45,6 +45,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--errors", type=Path, metavar="FILE", help=mistakes)
     options.add_task_settings(parser, "evaluate")
     embedder = options.add_settings(parser, "for an embedder", _EMBEDDING)
+    embedder.add_argument(
+        "--mode", choices=options.SEARCH_MODES, help="of the search (default: vector, the model alone)"
+    )
     embedder.add_argument("--recall_at", type=int, nargs="+", metavar="K", help="(default: 1 10 100)")
 
     characters = parser.add_argument_group("character LM", "--max_examples counts bytes; --data may be enwik8 or text8")
@@ -155,7 +158,8 @@ def _score_search(trained: "TrainedModel", arguments: argparse.Namespace, task: 
     from longformer_jax.data.examples import Tally
     from longformer_jax.data.ranking import RECALL_AT
     from longformer_jax.data.readers.judgements import Collection, is_beir, qrels_file, read_collection
-    from longformer_jax.inference.search import Searcher
+    from longformer_jax.search.evaluation import evaluate
+    from longformer_jax.search.index import Index
     from longformer_jax.tasks.retrieval import RetrievalTask
 
     recall_at = [whole_number("--recall_at", k, 1) for k in dict.fromkeys(arguments.recall_at or RECALL_AT)]
@@ -172,7 +176,8 @@ def _score_search(trained: "TrainedModel", arguments: argparse.Namespace, task: 
             split = arguments.split or ("validation" if qrels_file(arguments.data, "validation") else "test")
         collection = read_collection(Dataset.with_options(settings, arguments.data, split), settings, tally)
     collection = collection._replace(queries=collection.queries[: arguments.max_examples])
-    scored = Searcher(trained, settings).evaluate(collection, recall_at)
+    index = Index.in_cache(trained, settings, collection.documents, collection.origin)
+    scored = evaluate(index, collection, arguments.mode or "vector", recall_at)
     tally.report(arguments.data or "Validation")
     return scored
 

@@ -19,6 +19,8 @@ TASK_SETTINGS["top_k"] = TASK_SETTINGS["top_k"]._replace(
     help="How many distinct answers to list. In sampling a summary, how many tokens to keep."
 )
 EMBEDDING = EmbedderSettings.flags()
+CORPUS = "a folder of text files, a table, a folder in BEIR's layout, or a hub dataset"
+SEARCH_MODES = ("hybrid", "vector", "text")
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
 _WORDS = {"true": True, "false": False, "none": None}
@@ -44,8 +46,10 @@ def flags_of(command: str, settings: Mapping[str, Setting]) -> dict[str, Setting
     return {name: own for name, own in settings.items() if command in own.commands}
 
 
-def add_model_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", required=True, metavar="DIR", help="a model folder, a hub id, or a work directory")
+def add_model_options(parser: argparse.ArgumentParser, when: str = "") -> None:
+    """With `when`, the model may be left out."""
+    model = f"a model folder, a hub id, or a work directory{when}"
+    parser.add_argument("--model", required=not when, metavar="DIR", help=model)
     usual = "bfloat16 on accelerators that have it, otherwise float32"
     parser.add_argument("--dtype", choices=("float32", "bfloat16"), help=f"of matmuls (default: {usual})")
     parser.add_argument("--implementation", metavar="NAME", help="the attention back end (default: the device's best)")
@@ -55,6 +59,18 @@ def load_options(arguments: argparse.Namespace) -> JsonDict:
     from longformer_jax.devices.cards import target_device
 
     return {"dtype": arguments.dtype or target_device().usual_dtype, "implementation": arguments.implementation}
+
+
+def add_search_options(parser: argparse.ArgumentParser, roles: Iterable[str]) -> None:
+    parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
+    parser.add_argument("--length", type=int, metavar="N", help="of a sequence (default: all that the model takes)")
+    add_settings(parser, "for an embedder; an index keeps its own", flags_of("search", EMBEDDING))
+    add_reading_options(parser, roles, "of a hub dataset (default: train)")
+
+
+def index_options(arguments: argparse.Namespace) -> JsonDict:
+    names = ("batch_size", "length", *flags_of("search", EMBEDDING))
+    return load_options(arguments) | {name: getattr(arguments, name) for name in names}
 
 
 def add_data_options(
@@ -111,7 +127,9 @@ def checked_output(
         raise UsageError(f"This command does not write {output.suffix}. Name the output {names}.")
     models = [name for key in ("model", "rerank") if (name := vars(arguments).get(key))]
     bases = [base.name for name in models if Path(name).expanduser().is_dir() and (base := Source(name).base)]
-    check_output(output, [arguments.data, *map(vars(arguments).get, ("queries", "eval_data"))], [*models, *bases])
+    check_output(
+        output, [arguments.data, *map(vars(arguments).get, ("queries", "eval_data", "index"))], [*models, *bases]
+    )
     return output
 
 

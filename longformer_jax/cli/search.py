@@ -1,11 +1,10 @@
-"""Rank the documents of a corpus for a query, or for each in a file."""
+"""Rank the documents of an index or a corpus for a query, or for each in a file."""
 
 import argparse
 import contextlib
 import dataclasses
 import sys
 import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,43 +12,47 @@ from longformer_jax.cli import options
 from longformer_jax.cli.output import write_records
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, printable, whole_number
+from longformer_jax.files import JsonDict
 
 if TYPE_CHECKING:
     from longformer_jax.data.examples import Example
+    from longformer_jax.search.scoring import Hit
 
 _USUAL_TOP, _USUAL_RERANKED = 10, 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_model_options(parser)
-    corpus = "a folder of text files, a table, a folder in BEIR's layout, or a hub dataset"
-    parser.add_argument("--corpus", required=True, dest="data", metavar="PATH", help=corpus)
+    options.add_model_options(parser, "; for --corpus")
+    searched = parser.add_mutually_exclusive_group(required=True)
+    searched.add_argument("--index", metavar="INDEX", help="a folder that the command index wrote")
+    searched.add_argument("--corpus", dest="data", metavar="PATH", help=options.CORPUS)
     asked = parser.add_mutually_exclusive_group(required=True)
     asked.add_argument("--query", action="append", metavar="TEXT", help="may be given several times")
     asked.add_argument("--queries", metavar="FILE", help="one on each line of a text file, or a table")
+    modes = "by vectors, by words, or by both (default: hybrid)"
+    parser.add_argument("--mode", choices=options.SEARCH_MODES, default="hybrid", help=modes)
     parser.add_argument("--top", type=int, default=_USUAL_TOP, metavar="N", help="documents for a query (default: 10)")
     written = "a TREC run, or by its suffix .jsonl, .json or .csv (default: a list to read, on standard output)"
     parser.add_argument("--output", type=Path, metavar="FILE", help=written)
     parser.add_argument("--rerank", metavar="DIR", help="a model for pairs, which puts the best documents in order")
     parser.add_argument("--rerank_top", type=int, metavar="N", help="how many it reads (default: 20, or --top if more)")
     parser.add_argument("--relevant_label", metavar="LABEL", help="of that model, where its labels' names do not tell")
-    parser.add_argument("--batch_size", type=int, metavar="N", help="rows in one call (default: by their length)")
-    parser.add_argument("--length", type=int, metavar="N", help="of a sequence (default: all that the model takes)")
-    options.add_settings(parser, "for an embedder", options.flags_of("search", options.EMBEDDING))
-    options.add_reading_options(parser, ("id", "text", "title", "query"), "of a hub dataset (default: train)")
+    options.add_search_options(parser, ("id", "text", "title", "query"))
     parser.set_defaults(formats=(".csv",), max_examples=None)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.data.examples import Example, Tally, well_formed
-    from longformer_jax.data.readers.judgements import read_corpus, read_queries
-    from longformer_jax.inference.search import Reranker, Searcher
+    from longformer_jax.data.readers.judgements import read_queries
     from longformer_jax.inference.trained import TrainedModel
+    from longformer_jax.search.index import Index, corpus_reader
+    from longformer_jax.search.reranking import Reranker
     from longformer_jax.training.run.model import model_folder
 
     depth, tally, settings = _depth(arguments), Tally(), vars(arguments)
     options.check_data_options(arguments)
-    data = Dataset.with_options(settings, arguments.data, options.split_from(arguments, "train"))
+    if arguments.data is not None and arguments.model is None:
+        raise UsageError("--corpus needs an embedder. Name one with --model, or search an index with --index.")
     if arguments.queries is None:
         queries = [Example(f"Query {n}", str(n), well_formed(text)) for n, text in enumerate(arguments.query, 1)]
     else:
@@ -57,33 +60,43 @@ def run(arguments: argparse.Namespace) -> None:
     for query in (query for query in queries if not query.document.strip()):
         raise UsageError(f"{query.place} is empty. Give it a text, or take it out.")
 
-    def documents() -> Iterator[Example]:
-        tally.counts.clear()
-        return read_corpus(data, settings, tally)
-
-    next(read_corpus(data, settings, Tally(quiet=True)))  # a wrong path or column should not wait for the model
     with contextlib.ExitStack() as folders:
 
         def opened(name: str, length: int | None) -> TrainedModel:
             folder = folders.enter_context(model_folder(name))
             return TrainedModel(folder, length, arguments.batch_size, name=name, **options.load_options(arguments))
 
-        searcher = Searcher(opened(arguments.model, arguments.length), settings)
+        if arguments.index is None:
+            data = Dataset.with_options(settings, arguments.data, options.split_from(arguments, "train"))
+            documents = corpus_reader(data, settings, tally)
         reranker = arguments.rerank and Reranker(
             opened(arguments.rerank, None), arguments.relevant_label, arguments.truncate
         )
-        hits = searcher.search(documents, data.path, queries, depth)
-        tally.report(data.path)
-        texts = searcher.texts(documents, hits) if reranker or "start" in hits[0][0] else {}
-        hits = reranker.rerank(queries, hits, texts) if reranker else hits
-    for hit in (hit for own in hits for hit in own if "start" in hit):
-        hit["passage"] = (texts[hit["id"]].written or texts[hit["id"]].document)[hit["start"] : hit["end"]]
-    found = [dataclasses.replace(query, answer=own[: arguments.top]) for query, own in zip(queries, hits, strict=True)]
+        if arguments.index is None:
+            index = Index.in_cache(opened(arguments.model, arguments.length), settings, documents, data.path)
+        else:
+            if not Path(arguments.index, "index.json").expanduser().is_file():
+                raise UsageError(f"There is no index in {arguments.index}. Build one with `longformer-jax index`.")
+            index = Index(arguments.index, arguments.model, **options.index_options(arguments))
+            if not len(index):
+                raise UsageError(f"{arguments.index} holds no documents. Add some with `longformer-jax index`.")
+        tally.report(arguments.data or arguments.queries)
+        hits = index.search_all(queries, depth, arguments.mode)
+        hits = reranker.rerank(queries, hits, index.texts({x.id for own in hits for x in own})) if reranker else hits
+    places = ("start", "end", "passage") * index.has_passages
+    found = [
+        dataclasses.replace(query, answer=[_record(hit, places) for hit in own[: arguments.top]])
+        for query, own in zip(queries, hits, strict=True)
+    ]
     if arguments.output is None:
         sys.stdout.buffer.write("\n".join(f"{_readable(query)}\n" for query in found).encode())
     else:
         records = ({"query_id": x.id, "rank": rank, **hit} for x in found for rank, hit in enumerate(x.answer, 1))
         write_records(records, arguments.output, usual=".trec")
+
+
+def _record(hit: "Hit", places: tuple[str, ...]) -> JsonDict:
+    return {"id": hit.id, "score": hit.score} | dict(zip(places, (hit.start, hit.end, hit.text), strict=False))
 
 
 def _depth(arguments: argparse.Namespace) -> int:

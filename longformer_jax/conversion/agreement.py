@@ -19,6 +19,8 @@ from longformer_jax.models.families import Family
 from longformer_jax.models.pretrained import Checkpoint, Pretrained, assemble
 from longformer_jax.weights.tokenizer import Tokenizer
 
+SPEECH = Path(__file__).with_name("speech.txt")
+
 # Each with a word of its answer.
 _QUESTIONS = {
     "Whom did the Atlas launch?": "glenn",
@@ -146,7 +148,7 @@ def _read(
     if not (own := [at for at, owner in enumerate(sample.sequence_ids()) if owner == len(question)]):
         return None
     first, after, frame = own[0], own[-1] + 1, len(sample["input_ids"]) - len(own)
-    text = " ".join(Path(__file__).with_name("speech.txt").read_text(encoding="utf-8").split())
+    text = " ".join(SPEECH.read_text(encoding="utf-8").split())
     # Whatever the question, the length is the same, and so is the compiled program.
     truth = np.array(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     ids = truth = truth[: max(0, min(_MOST_TOKENS, len(truth), models[0].config.max_length or _MOST_TOKENS) - frame)]

@@ -10,12 +10,12 @@ import numpy as np
 
 from longformer_jax.conversion.agreement import agreement_at_length
 from longformer_jax.errors import UsageError, one_of, suggestion, whole_number
-from longformer_jax.files import MODEL_FILE, Json, check_output, read_json, replacing_folder, write_json
+from longformer_jax.files import MODEL_FILE, Json, JsonDict, check_output, read_json, replacing_folder, write_json
 from longformer_jax.layers.config import GlobalTokens, PerLayer
 from longformer_jax.models.families import Family, read_family
 from longformer_jax.models.lengthen import Lengthener, Original, Plan, PositionMethod, Request, left_out
 from longformer_jax.models.longformer.config import POOLING_FIELDS
-from longformer_jax.models.pretrained import Checkpoint, read_checkpoint, write_checkpoint
+from longformer_jax.models.pretrained import Checkpoint, Pretrained, read_checkpoint, write_checkpoint
 from longformer_jax.weights.folder import CONFIG, TASK_SETTINGS, Source
 from longformer_jax.weights.sentence_modules import (
     MODULES,
@@ -122,7 +122,7 @@ def convert(
         positions: "copy" repeats the source's position rows, and "inner" those that suit its head and window.
             "interpolate" stretches them, and "random" keeps them and draws the new ones. By default "copy" for a
             language model or a long one, and "inner" for any other.
-        global_tokens: "special" or "none", as in `LongformerConfig`. A short encoder gets "special" by default.
+        global_tokens: As in `LongformerConfig`. By default a short encoder gets "special", and a masked LM "none".
         seed: For "random".
         revision: A branch, tag or commit of `model` on the hub.
         tokenizer: A folder or hub id to take the tokenizer from, if `model` has none.
@@ -145,7 +145,7 @@ def convert(
     one_of("positions", positions, (None, *get_args(PositionMethod)))
     one_of("global_tokens", global_tokens, (None, *get_args(GlobalTokens)))
     output = Path(output).expanduser()
-    _check_output(output, overwrite)
+    check_model_output(output, overwrite)
 
     source = Source(model, revision)
     for other in (tokenizer, source.base and source.base.name):
@@ -156,10 +156,8 @@ def convert(
     request = Request(max_length, {x: y for x, y in changes.items() if y is not None}, positions, seed, encoder_only)
     long = lengthen(source, request, Source(tokenizer) if tokenizer else None)
     long.require_its_head()
-    config, arrays, architectures = long.checkpoint
     try:
-        is_classifier = long.head == "sequence_classification"
-        modules = None if encoder_only else (read_cross_encoder if is_classifier else read_sentence_modules)(source)
+        modules = None if encoder_only else declared_modules(source, long.head)
     except UnknownModuleError as error:
         raise UsageError(f"{error} Or convert it with --encoder_only.") from None
     if encoder_only and source.file(MODULES):
@@ -170,12 +168,11 @@ def convert(
 
     kind = next(iter(long.family.classes.values()))
     with replacing_folder(output) as draft:
-        write_checkpoint(kind, draft, {"architectures": list(architectures), **config.to_dict()}, arrays)
-        save_tokenizer(long.tokenizer, draft, config.max_length)
-        if modules is not None:
-            modules.write(draft, config.max_length)
-        if (settings := source.file(TASK_SETTINGS)) and not encoder_only:
-            write_json(draft / TASK_SETTINGS, read_json(settings) | {"length": config.max_length})
+        length = long.checkpoint.config.max_length
+        settings = None if encoder_only or not (path := source.file(TASK_SETTINGS)) else read_json(path)
+        write_model(
+            kind, draft, long.checkpoint, long.tokenizer, modules, length, settings and settings | {"length": length}
+        )
         reopened = read_checkpoint(kind, Source(draft), {})
         weights, *notes = long.check(reopened)
         short = long.lengthener.as_original(long.original, long.plan, reopened)
@@ -187,10 +184,34 @@ def convert(
                 )
             logger.warning("The model has stopped working on long text. Train it before use.")
         at_length = [found.report] if found else []
-        _check_output(output, overwrite)
+        check_model_output(output, overwrite)
     count = len(sample_encoding(long.tokenizer)["input_ids"])
     tokens = f"Tokenizer: reopened, it gives the source's {count} ids on a text pair."
     return "\n".join([f"Wrote {output}: {long.summary}", *long.contents(modules), tokens, weights, *at_length, *notes])
+
+
+def declared_modules(source: Source, head: str) -> SentenceModules | CrossEncoder | None:
+    return (read_cross_encoder if head == "sequence_classification" else read_sentence_modules)(source)
+
+
+def write_model(
+    kind: type[Pretrained],
+    folder: Path,
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    modules: SentenceModules | CrossEncoder | None,
+    length: int | None,
+    settings: JsonDict | None,
+) -> None:
+    """`length` is for the tokenizer and for sentence-transformers, and `settings` are a task's."""
+    config, arrays, architectures = checkpoint
+    config = config.pooled_by(modules.poolings) if isinstance(modules, SentenceModules) else config
+    write_checkpoint(kind, folder, {"architectures": list(architectures), **config.to_dict()}, arrays)
+    save_tokenizer(tokenizer, folder, length)
+    if modules is not None:
+        modules.write(folder, length)
+    if settings:
+        write_json(folder / TASK_SETTINGS, settings)
 
 
 def lengthen(source: Source, request: Request, tokenizer_source: Source | None = None) -> Conversion:
@@ -207,7 +228,7 @@ def lengthen(source: Source, request: Request, tokenizer_source: Source | None =
     return Conversion(family, steps.apply(original, plan), tokenizer, original, plan, steps)
 
 
-def _check_output(output: Path, overwrite: bool) -> None:
+def check_model_output(output: Path, overwrite: bool) -> None:
     if not output.exists():
         return
     if not output.is_dir() or Path.cwd().is_relative_to(output.resolve()):
@@ -230,6 +251,6 @@ def _lengthener(family: Family, stored: Json, name: str) -> Lengthener:
         raise UsageError(f"{name} is a {family.name}, which the converter cannot make longer. Use it as it is.")
     if stored.get("is_decoder") or stored.get("add_cross_attention"):
         raise UsageError(f"{name} is set up as a decoder. Only an encoder can be converted.")
-    if stored.get("auto_map"):
+    if stored.get("auto_map") and kind != family.config.MODEL_TYPE:
         raise UsageError(f"{name} runs code of its own (auto_map), so it is no plain {kind} and cannot be converted.")
     return family.lengthener

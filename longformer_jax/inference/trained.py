@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 from tqdm.auto import tqdm
 
+from longformer_jax.conversion.convert import declared_modules, write_model
 from longformer_jax.conversion.opening import converted_if_short
 from longformer_jax.data.examples import Example, Tally
 from longformer_jax.data.readers.columns import Preferring
@@ -22,11 +23,11 @@ from longformer_jax.data.readers.tables import numbered, select
 from longformer_jax.devices.cards import target_device
 from longformer_jax.devices.mesh import arrange
 from longformer_jax.errors import UsageError, option, whole_number
-from longformer_jax.files import Json, JsonDict
+from longformer_jax.files import Json, JsonDict, read_json
 from longformer_jax.layers.config import EncoderConfig
 from longformer_jax.models.families import family_of, read_family
 from longformer_jax.models.heads import EncoderWithHead, ForMaskedLM
-from longformer_jax.models.pretrained import Pretrained, assemble, read_checkpoint
+from longformer_jax.models.pretrained import Checkpoint, Pretrained, assemble, read_checkpoint
 from longformer_jax.tasks.embedding import Embedder, PassageEmbedder
 from longformer_jax.tasks.fine_tuning import FineTuningTask
 from longformer_jax.tasks.mlm import score_corpus
@@ -34,8 +35,13 @@ from longformer_jax.tasks.predictor import Prediction, Predictor, read_settings
 from longformer_jax.tasks.registry import every_task
 from longformer_jax.tasks.runner import Runner
 from longformer_jax.tasks.settings import SHORTEST_LENGTH, USUAL_LENGTH
-from longformer_jax.weights.folder import Source
-from longformer_jax.weights.sentence_modules import read_cross_encoder, read_sentence_modules
+from longformer_jax.weights.folder import TASK_SETTINGS, Source
+from longformer_jax.weights.sentence_modules import (
+    CrossEncoder,
+    SentenceModules,
+    read_cross_encoder,
+    read_sentence_modules,
+)
 from longformer_jax.weights.tokenizer import Tokenizer, check_tokenizer, open_tokenizer
 
 Declared = TypeVar("Declared")
@@ -60,7 +66,7 @@ class TrainedModel:
         self.name = str(path.resolve()) if (path := Path(name or folder).expanduser()).exists() else name or folder
         self.batch_size = _checked(batch_size)
         length = None if length is None else whole_number("length", length, 1)
-        options["dtype"] = options.get("dtype") or target_device().usual_dtype
+        self.dtype = options["dtype"] = options.get("dtype") or target_device().usual_dtype
         self.source, self._options, self._models = Source(folder), options, dict[str, Pretrained]()
         self.family, stored = read_family(self.source)
         self.stored = read_settings(self.source)
@@ -130,10 +136,9 @@ class TrainedModel:
         if head not in self._models:
             kind = self.family.classes[head]
             options = self._options | ({"add_pooling_layer": False} if head == "encoder" else {})
-            checkpoint = read_checkpoint(kind, self.source, {}) if self._long is None else self._long.checkpoint
             self._models[head] = assemble(
                 kind,
-                checkpoint,
+                self.checkpoint(),
                 self.source.name,
                 options,
                 True,
@@ -141,6 +146,25 @@ class TrainedModel:
                 is_for_inference=True,
             )
         return self._models[head]
+
+    def checkpoint(self) -> Checkpoint:
+        if self._long is not None:
+            return self._long.checkpoint
+        return read_checkpoint(self.family.classes[self.head], self.source, {})
+
+    def declared_length(self, modules: SentenceModules | CrossEncoder | None) -> int | None:
+        """For another library to cut at."""
+        is_its_own = modules is not None and modules.files and not self._is_converted()
+        return self._declared_length(modules.max_length)["length"] if modules and is_its_own else self.config.max_length
+
+    def save(self, folder: Path) -> None:
+        """As a whole model folder of this release."""
+        if self._long is not None:
+            self._long.require_its_head()
+        kind, modules = self.family.classes[self.head], declared_modules(self.source, self.head)
+        checkpoint = self.checkpoint()._replace(architectures=(kind.__name__,))
+        settings = read_json(path) if (path := self.source.file(TASK_SETTINGS)) else None
+        write_model(kind, folder, checkpoint, self.tokenizer, modules, self.declared_length(modules), settings)
 
     def forget_source(self) -> None:
         """Once the weights are on the devices, a converted model's copy on the host is of no more use."""
@@ -212,7 +236,7 @@ class ModelInMemory(TrainedModel):
         return self._model if head == self.head else cast(EncoderWithHead, self._model).backbone
 
     def _declared(self, read: Callable[[Source], Declared | None]) -> Declared | None:
-        return self._folder and read(self._folder)
+        return None if self._folder is None else read(self._folder)
 
     def _is_converted(self) -> bool:
         lengthener = self.family.lengthener

@@ -9,12 +9,13 @@ from longformer_jax.errors import UsageError, one_of, real_number, suggestion, w
 from longformer_jax.files import Json, JsonDict, read_json
 from longformer_jax.layers.plan import InputPlan
 from longformer_jax.weights.folder import Source, read_config
+from longformer_jax.weights.sentence_modules import pools_by_first_token
 
 FORMAT_VERSION = 1
 NEWEST_VERSION = 3  # a model is stored with the oldest whose releases read it rightly
 PROBLEM_TYPES = ("single_label_classification", "multi_label_classification", "regression")
 PerLayer = int | Sequence[int | Sequence[int]]  # a layer's dilation may be one for each head
-GlobalTokens = Literal["none", "special"]
+GlobalTokens = Literal["none", "special", "first"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,11 +24,13 @@ class ModelConfig:
 
     Attributes:
         MODEL_TYPE: The `model_type` in config.json of a model that transformers cannot express.
+        TORCH_CONFIG: For such a model, its config's class in the PyTorch file that its folder carries, if it does.
         EXTRA_FILES: Keys of `to_dict` that are stored in a JSON file of their own, with that file's name.
         PACKS: Whether the encoder takes `documents`, so that a row may hold several.
     """
 
     MODEL_TYPE: ClassVar[str]
+    TORCH_CONFIG: ClassVar[str] = ""
     EXTRA_FILES: ClassVar[Mapping[str, str]] = {}
     PACKS: ClassVar[bool] = False
 
@@ -209,10 +212,25 @@ class EncoderConfig(BandedConfig):
         return InputPlan(
             has_global_tokens=self.needs_global_tokens,
             special_are_global=self.global_tokens == "special",
+            first_is_global=self.global_tokens == "first",
             pad_token_id=self.pad_token_id,
             sep_token_id=self.sep_token_id,
             dense_length=self.dense_length or 0,
         )
+
+    def pooled_by(self, poolings: Sequence[str]) -> Self:
+        """For an embedder. A first token that is not global would know only its neighbours."""
+        is_needed = "first" in poolings and self.needs_global_tokens and self.global_tokens == "none"
+        return dataclasses.replace(self, global_tokens="first") if is_needed else self
+
+    @classmethod
+    def read(cls, source: Source) -> JsonDict:
+        """Before format version 3, what `pooled_by` records went without saying."""
+        stored = super().read(source)
+        is_earlier = stored.get("format_version") in (1, 2) and not stored.keys() & {"transformers_version", "auto_map"}
+        if is_earlier and stored.get("global_tokens", "none") == "none" and pools_by_first_token(source):
+            return stored | {"global_tokens": "first"}
+        return stored
 
     @property
     def label_names(self) -> tuple[str, ...]:

@@ -129,6 +129,7 @@ class InputPlan:
     Attributes:
         has_global_tokens: False if some layers have full attention, which makes them needless.
         special_are_global: Whether a sequence's ends, and what separates a pair, are global.
+        first_is_global: Whether its first token is, for a head that names none.
         dense_length: A text of up to so many tokens gets full attention, as the model's source gave it.
         first_position: The position id of a text's first token.
         moved_from: The source's position rows from this offset on were moved to `moved_to`, `moved` of them.
@@ -137,6 +138,7 @@ class InputPlan:
 
     has_global_tokens: bool = True
     special_are_global: bool = False
+    first_is_global: bool = False
     pad_token_id: int | None = None
     sep_token_id: int | None = None
     dense_length: int = 0
@@ -178,6 +180,7 @@ class InputPlan:
             return []
         start, first, first_end, second, second_end, end = texts
         special, runs = self.special_are_global, []
+        named = "first token" if named == "none" and self.first_is_global else named
         if special or named in ("first token", "first text"):
             runs.append((start, first + (named == "first token") * (first == start), 1))
         if special:

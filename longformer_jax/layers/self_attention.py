@@ -190,7 +190,7 @@ class SelfAttention(nnx.Module):
         """For keys that start `past` tokens before the queries."""
         cap, heads = self.config.attn_logit_softcapping, self.config.num_attention_heads
         alibi = scores.alibi(heads) if self.config.position_embedding_type == "alibi" else None
-        if not (own := [x for x in (cap and scores.soft_cap(cap), alibi, self.score_mod) if x is not None]):
+        if not (own := [x for x in (scores.soft_cap(cap) if cap else None, alibi, self.score_mod) if x is not None]):
             return None
         keys = context.positions[0] + jnp.arange(-past, len(context.positions), dtype=jnp.int32)[None]
         keys = keys if context.offsets is None else context.offsets

@@ -117,7 +117,7 @@ class EncoderWithHead(Pretrained):
         if _has_globals(arguments) or (input_ids is None) == (arguments.get("inputs_embeds") is None):
             return arguments
         # transformers finds them by counting separators, which fails on BERT's pairs and on a text that holds one.
-        if whose and self.config.needs_global_tokens and (self.config.global_tokens == "none" or input_ids is None):
+        if whose and self.config.needs_global_tokens and (self.config.global_tokens != "special" or input_ids is None):
             raise UsageError(
                 f"Pass global_attention_mask or global_indices to make {whose} tokens global. "
                 "The tokenizer's sequence_ids() tells which they are."

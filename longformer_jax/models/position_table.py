@@ -103,7 +103,10 @@ class TableLengthener(Lengthener[Config, Read]):
                 effect = "By design it changes the outputs at once: it shares the first level's weights"
             notes.append(f"Layers {list(config.pooling_layers)} gained a second level. {effect}.")
         if lacking := self.layers(config).beyond_transformers:
-            notes.append(f"transformers has no {lacking[0]}, and will refuse this folder.")
+            cure = (
+                "so open it there with trust_remote_code=True" if config.TORCH_CONFIG else "and will refuse this folder"
+            )
+            notes.append(f"transformers has no {lacking[0]}, {cure}.")
         return notes
 
 

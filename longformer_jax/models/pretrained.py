@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import os
 import re
+import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self, TypeVar
@@ -15,7 +16,7 @@ from flax import nnx
 
 from longformer_jax.devices.sharding import FSDP, weight_spec
 from longformer_jax.errors import UsageError, whole_number
-from longformer_jax.files import Json, JsonDict, read_json, write_json
+from longformer_jax.files import Json, JsonDict, read_json, replacing, write_json
 from longformer_jax.layers.config import ModelConfig
 from longformer_jax.layers.dense import DType, Linear
 from longformer_jax.layers.self_attention import SelfAttention
@@ -24,6 +25,12 @@ from longformer_jax.weights.folder import CONFIG, Arrays, Source
 from longformer_jax.weights.names import NameTable
 
 logger = logging.getLogger(__name__)
+
+TORCH_FILE = Path(__file__).parents[1] / "exporting" / "modeling_longformer_jax.py"
+_TORCH_HEADS = [
+    f"For{head}"
+    for head in ("MaskedLM", "SequenceClassification", "TokenClassification", "QuestionAnswering", "MultipleChoice")
+]
 
 Module = TypeVar("Module", bound=nnx.Module)
 Model = TypeVar("Model", bound="Pretrained")
@@ -91,6 +98,8 @@ class Pretrained(nnx.Module):
     def save_pretrained(self, path: str | os.PathLike[str]) -> None:
         """Writes config.json and model.safetensors into the folder `path`, as transformers lays them out.
 
+        An encoder that stock transformers cannot express also gets a PyTorch file, for `trust_remote_code=True`.
+
         Raises:
             ValueError: If the folder would not open again, as when layers were wrapped or a weight is NaN.
         """
@@ -155,10 +164,18 @@ def with_new_sinks(kind: type[Pretrained], checkpoint: Checkpoint) -> Checkpoint
 
 
 def write_checkpoint(kind: type[Pretrained], path: Path, stored: Json, arrays: Arrays) -> None:
-    extra = kind.CONFIG.EXTRA_FILES
+    extra, torch_config = kind.CONFIG.EXTRA_FILES, kind.CONFIG.TORCH_CONFIG
+    if carries_code := torch_config and stored["model_type"] == kind.CONFIG.MODEL_TYPE:
+        family = torch_config.removesuffix("JaxConfig")
+        classes = {"AutoConfig": torch_config, "AutoModel": f"{family}Model"}
+        classes |= {f"AutoModel{head}": family + head for head in _TORCH_HEADS}
+        stored = {**stored, "auto_map": {auto: f"{TORCH_FILE.stem}.{own}" for auto, own in classes.items()}}
     folder.write_folder(path, {key: x for key, x in stored.items() if key not in extra}, kind.NAMES.as_saved(arrays))
     for key, name in extra.items():
         write_json(path / name, stored[key])
+    if carries_code:
+        with replacing(path / TORCH_FILE.name) as draft:
+            shutil.copyfile(TORCH_FILE, draft)
 
 
 def assemble(

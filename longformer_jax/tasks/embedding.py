@@ -89,8 +89,8 @@ class Embedder(Predictor[BandedConfig, Pretrained, EmbedderSettings]):
         return example_in(row, "text", tally, title=text_in(row.values.get("title"), row.place, "title").strip())
 
     def global_tokens(self) -> Globals:
-        """Otherwise the first token would know only its neighbours, and a classifier was trained so."""
-        return "first token" if "first" in self.poolings or self.settings.is_classifier else "none"
+        """Otherwise the first token would know only its neighbours. A folder's own pooling goes with its config."""
+        return "first token" if self.settings.pooling == "first" or self.settings.is_classifier else "none"
 
     def tokenize_ahead(self, examples: Sequence[Example]) -> None:
         self.layout.tokenize_ahead(map(self._text, examples), with_offsets=False, length=self.settings.length)
@@ -217,7 +217,7 @@ class PassageEmbedder(Embedder):
             raise UsageError(f"A sequence has room for {room:,} tokens of text. Lower {option('passage_tokens')}.")
         if not len(ids):
             return [Piece(prompt, anchors=Passages(np.array([0, self.layout.length(Piece(prompt))]), [(0, 0)]))]
-        starts, pieces = np.array(passages.passage_starts(text, offsets, self.passage_tokens)), []
+        starts, pieces = np.array(passages.passage_starts(text, offsets, self.passage_tokens)), list[Piece]()
         how = "cut to fit" if self.settings.truncate else "read in several passes of"
         self.tally.add(f"documents {how} {length:,} tokens", len(ids) > room)
         while len(starts) > 1 and not (pieces and self.settings.truncate):

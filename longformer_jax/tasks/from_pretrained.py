@@ -41,7 +41,7 @@ ENCODER_KEYS = LAYER_KEYS | {
     **dict.fromkeys(("model.hidden_dropout_prob", "model.attention_probs_dropout_prob"), DROPOUT),
     "model.attn_logit_softcapping": Setting(None, f"A soft cap on the attention scores. {_OWN}.", float, least=1e-6),
     "model.attention_sinks": Setting(None, f"Whether each layer learns a sink for each head. {_OWN}.", bool),
-    "model.global_tokens": Setting(None, f"{_OWN}. A short model gets `special`.", GlobalTokens),
+    "model.global_tokens": Setting(None, f"{_OWN}. A short model gets `special`, or a masked LM `none`.", GlobalTokens),
     "residual_dtype": Setting(
         None, "Between the encoder's layers; by default `dtype`.", Literal["float32", "bfloat16"] | None
     ),

@@ -19,6 +19,7 @@ from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
 from longformer_jax.data.sequences import Extent, Layout, Piece, Place
+from longformer_jax.errors import UsageError
 from longformer_jax.files import JsonDict, check_format_version, read_json
 from longformer_jax.layers.config import Config
 from longformer_jax.layers.plan import Documents, Globals, Lengths
@@ -222,7 +223,7 @@ class Predictor(abc.ABC, Generic[Config, Model, Own]):
             return [Part(ids, Extent(0, len(text)), max(1, len(ids)))]
         whole, lead = lowered(whole) if lowers_case else whole, len(prompt + title)
         ids, offsets = self.layout.tokens_and_offsets(whole)
-        count = 0 if truncate else np.count_nonzero(offsets[:, 1] <= len(prompt))
+        count = 0 if truncate else int(np.count_nonzero(offsets[:, 1] <= len(prompt)))
         if room - count < _FEWEST_IN_A_PASS and not truncate:
             raise UsageError(f"A sequence of {length:,} tokens has no room left for the text. Raise the length.")
         before, ids, offsets = ids[:count], ids[count:], offsets[count:]

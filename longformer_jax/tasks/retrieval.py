@@ -51,7 +51,7 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
         **EPOCH_KEYS,
         "data.truncate": Setting(None, "Whether validation cuts a long document to one pass, as training does.", bool),
         "model.global_tokens": Setting(
-            "none", "sentence-transformers would not follow `special`.", GlobalTokens | None
+            "none", "With another, sentence-transformers needs `trust_remote_code=True`.", GlobalTokens | None
         ),
         "temperature": Setting(0.05, "The cosines are divided by it before the softmax.", least=1e-4),
         **{f"data.{role}_column": COLUMN for role in TABLE_COLUMNS},
@@ -107,6 +107,8 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
             modules = self._new_modules(start, modules or SentenceModules(steps=(normalize,)))
         elif modules is None:
             raise UsageError(f"{start.files.name} has lost its modules.json. Restore the whole work directory.")
+        config = config.pooled_by(modules.poolings)
+        self.starting_model = dataclasses.replace(start, config=config)
         settings = EmbedderSettings(
             length=config.max_length or max(self.length or 0, USUAL_LENGTH),
             modules=modules,
@@ -117,10 +119,6 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
         asking = self.runner_for(self.predictor)
         reading = self.runner_for(PassageEmbedder(config, start.tokenizer, settings)) if by_passage else asking
         self._runners = dict(zip(_SIDES, (reading, asking), strict=True))
-        if lacking := getattr(config, "beyond_transformers", ()):
-            logger.warning("sentence-transformers will not open the model, for its %s.", " and ".join(lacking))
-        elif self.predictor.has_global_tokens:
-            logger.warning("sentence-transformers makes no token global, so its vectors of long texts will differ.")
 
     def _new_modules(self, start: StartingModel, own: SentenceModules) -> SentenceModules:
         config, data = start.config, self.config.data
@@ -205,11 +203,14 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
                 runner.release()
                 runner.predictor.tally.report("Validation")
         reader, ids = self._runners["document"].predictor, [document.id for document in documents]
-        counts = reader.counted_passages(queries) if isinstance(reader, PassageEmbedder) else 1
+        counts = reader.counted_passages(queries) if isinstance(reader, PassageEmbedder) else [1] * len(queries)
         asked, read = (np.concatenate(vectors[side]) for side in ("query", "document"))
         starts = np.cumsum([0, *map(len, vectors["document"])])
-        best = ranking.rank(asked, read, ids, max(ranking.RECALL_AT) + 1, starts, counts).documents
-        return ranking.metrics(([ids[number] for number in row] for row in best), queries, shares_ids)
+        scores = (
+            ranking.mean_of_best(read @ x, starts, count).tolist() for x, count in zip(asked, counts, strict=True)
+        )
+        ranked = (ranking.best(dict(zip(ids, own, strict=True)), max(ranking.RECALL_AT) + 1) for own in scores)
+        return ranking.metrics(ranked, queries, shares_ids)
 
     def metrics(self) -> Sequence[Metric]:
         return list(map(Metric, ranking.metric_names()))

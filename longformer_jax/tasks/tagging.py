@@ -235,9 +235,9 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
         for start, end in wrong:
             first, last = (start, end) if example.words is None else (words[start, 0], words[end - 1, 1])
             sure = prediction["probabilities"][(words[:, 0] < last) & (words[:, 1] > first)].min(initial=1)
-            mistakes.append({"predicted": guess.get((start, end)), "right": truth.get((start, end))})
-            mistakes[-1] |= {"confidence": float(sure), "text": text[first:last], "start": start, "end": end}
-            mistakes[-1] |= {"sentence": sentence_around(text, first, last)}
+            labels = {"predicted": guess.get((start, end)), "right": truth.get((start, end))}
+            found = {"confidence": float(sure), "text": text[first:last], "start": start, "end": end}
+            mistakes.append({**labels, **found, "sentence": sentence_around(text, first, last)})
         return Judgement([(truth.get(span), guess.get(span)) for span in spans], mistakes)
 
     def score(self, results: Iterable[tuple[Example, Prediction]]) -> dict[str, float]:

@@ -82,7 +82,7 @@ class CrossEncoder:
     def activated(self, logits: np.ndarray) -> np.ndarray:
         return _ACTIVATIONS[self.activation](logits)
 
-    def write(self, folder: Path, max_length: int) -> None:
+    def write(self, folder: Path, max_length: int | None) -> None:
         """Into a model's folder."""
         if self.files:
             _copy(self.files, folder, max_length)
@@ -139,11 +139,11 @@ class SentenceModules:
         general = read_json(folder / SETTINGS) if SETTINGS in self.files else {}
         write_json(folder / SETTINGS, general | {"prompts": dict(self.prompts), "similarity_fn_name": self.similarity})
 
-    def write(self, folder: Path, max_length: int) -> None:
+    def write(self, folder: Path, max_length: int | None) -> None:
         _copy(self.files, folder, max_length)
 
 
-def _copy(files: Mapping[str, Path], folder: Path, max_length: int) -> None:
+def _copy(files: Mapping[str, Path], folder: Path, max_length: int | None) -> None:
     for name, path in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copyfile(path, folder / name)
@@ -206,6 +206,17 @@ def read_cross_encoder(source: Source) -> CrossEncoder | None:
     return CrossEncoder(activation, prompt, own.get("do_lower_case", False), own.get("max_seq_length"), folder.files)
 
 
+def pools_by_first_token(source: Source) -> bool:
+    folder = _Folder(source)
+    poolings = (folder.settings(f"{path}/{CONFIG}") for kind, path in folder.modules if kind == "Pooling")
+    return any("cls" in _modes(pooling) for pooling in poolings)
+
+
+def _modes(pooling: JsonDict) -> list[str]:
+    flagged = [mode for mode, (_, flag) in _POOLINGS.items() if pooling.get(f"pooling_mode_{flag}")]
+    return np.atleast_1d(pooling.get("pooling_mode") or flagged or "mean").tolist()
+
+
 def read_sentence_modules(source: Source) -> SentenceModules | None:
     read = _Folder(source)
     files, settings, listed, kinds = read.files, read.settings, read.modules, [kind for kind, _ in read.modules]
@@ -218,8 +229,7 @@ def read_sentence_modules(source: Source) -> SentenceModules | None:
 
     if not (pooling := settings(f"{listed[1][1]}/{CONFIG}")):
         raise UsageError(f"{source.name} lacks {listed[1][1]}/{CONFIG}, which says how it pools. Copy the model again.")
-    flagged = [mode for mode, (_, flag) in _POOLINGS.items() if pooling.get(f"pooling_mode_{flag}")]
-    modes = np.atleast_1d(pooling.get("pooling_mode") or flagged or "mean").tolist()
+    modes = _modes(pooling)
     for mode in set(modes) - _POOLINGS.keys():
         raise UnknownModuleError(source.name, f"the pooling {mode!r}")
 

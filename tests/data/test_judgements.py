@@ -87,18 +87,16 @@ def test_a_text_file_has_a_query_on_each_line(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_ranking_in_blocks_equals_one_sort(monkeypatch, seed):
-    monkeypatch.setattr(ranking, "_ROWS_AT_ONCE", 7)
-    monkeypatch.setattr(ranking, "_QUERIES_AT_ONCE", 3)
+def test_a_documents_score_is_the_mean_of_its_best_passages(seed):
     random = np.random.default_rng(seed)
-    starts = np.cumsum([0, *random.integers(1, 10 if seed % 2 else 2, 30)])
-    queries, vectors = (random.integers(-2, 3, (rows, 4)).astype(np.float32) for rows in (8, starts[-1]))  # with ties
-    counts, top = random.choice([1, 2, 4], 8), (1, 5, 40)[seed % 3]
-    best = ranking.rank(queries, vectors, list(map(str, range(30))), top, starts, counts)
-    for query, count, documents, scores in zip(queries, counts, *best, strict=True):
-        own = [np.mean(sorted(vectors[a:b] @ query)[-count:]) for a, b in itertools.pairwise(starts)]
-        assert documents.tolist() == sorted(range(30), key=lambda n: (own[n], str(n)), reverse=True)[:top]
-        np.testing.assert_allclose(scores, np.array(own)[documents], rtol=1e-6)
+    starts, count, top = np.cumsum([0, *random.integers(1, 10, 30)]), (1, 2, 4)[seed % 3], (5, 40)[seed % 2]
+    scores = random.integers(-4, 5, starts[-1]).astype(np.float32)  # with ties
+    own = [np.mean(sorted(scores[a:b])[-count:]) for a, b in itertools.pairwise(starts)]
+    np.testing.assert_allclose(ranking.mean_of_best(scores, starts, count), own, rtol=1e-6)
+    ids = list(map(str, range(30)))
+    assert (
+        ranking.best(dict(zip(ids, own, strict=True)), top) == sorted(ids, key=lambda x: (own[int(x)], x))[::-1][:top]
+    )
 
 
 def test_metrics_by_hand():
@@ -139,7 +137,7 @@ def test_metrics_equal_trec_evals_with_ties_missing_documents_and_own_copies():
     names = {"ndcg_at_10": "ndcg_cut_10"} | {f"recall_at_{k}": f"recall_{k}" for k in (1, 10, 100)}
     wanted = {ours: np.mean([own[theirs] for own in results.values()]) for ours, theirs in names.items()}
     wanted["mrr_at_10"] = np.mean([own["recip_rank"] * (own["recip_rank"] >= 0.1) for own in results.values()])
-    ranked = [[ids[n] for n in row] for row in ranking.rank(queries, vectors, ids[:140], 101).documents]
+    ranked = [ranking.best(dict(zip(ids, vectors @ query, strict=False)), 101) for query in queries]
     scores = ranking.metrics(ranked, [Example("", id, "", own) for id, own in judged.items()], shares_ids=True)
     assert scores == pytest.approx(wanted | {"examples": 150})
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import safetensors.numpy
 
 import longformer_jax as lf
 from longformer_jax.layers.plan import Restarts
@@ -64,7 +65,22 @@ def write_runs():
     shutil.rmtree("start")
     settings = Path("lora/adapter/adapter_config.json")
     settings.write_text(settings.read_text().replace(str(Path.cwd().resolve()), "/elsewhere"))
+    tensors = Path("lora/adapter/adapter_model.safetensors")
+    with safetensors.safe_open(tensors, "numpy") as file:
+        record = file.metadata() | {"base_name": "/elsewhere/lora/base"}
+    tensors.write_bytes(safetensors.numpy.save(safetensors.numpy.load_file(tensors), record))
     return runs
+
+
+def write_index():
+    index = lf.Index("index", "classification/model", passage_tokens=8)
+    index.update(
+        {"id": x, "text": text_with(np.random.default_rng(n), COLOURS[: n + 1], 20)} for n, x in enumerate(COLOURS)
+    )
+    Path("index/.lock").unlink(missing_ok=True)
+    return {
+        mode: {hit.id: hit.score for hit in index.search("red", mode=mode)} for mode in ("hybrid", "vector", "text")
+    }
 
 
 def write_models():
@@ -95,4 +111,6 @@ if __name__ == "__main__":
     Path(sys.argv[1]).mkdir()
     with contextlib.chdir(sys.argv[1]), jax.default_matmul_precision("highest"):
         expected = {"runs": write_runs(), "models": write_models(), "probabilities": probabilities("classification")}
-        Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+        Path("expected.json").write_text(json.dumps(expected | {"hits": write_index()}, indent=1) + "\n")
+        for code in Path().rglob("*.py"):  # we never read it
+            code.unlink()

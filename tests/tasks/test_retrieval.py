@@ -137,7 +137,8 @@ def test_it_learns_resumes_exactly_and_evaluate_agrees(tmp_path, capsys):
     assert results(tmp_path / "run") == results(tmp_path / "whole")
     data = tmp_path / "dev.jsonl"
     assert command(capsys, "evaluate", tmp_path / "start", data, "--recall_at", "3")["ndcg_at_10"] < 0.7
-    logged = {name.removeprefix("eval/"): x for name, x in results(tmp_path / "run")[-1].items() if "eval/" in name}
+    best = max(results(tmp_path / "run"), key=lambda line: line.get("eval/ndcg_at_10", 0))
+    logged = {name.removeprefix("eval/"): x for name, x in best.items() if "eval/" in name}
     assert command(capsys, "evaluate", tmp_path / "run", data) == pytest.approx(logged)
     assert logged["ndcg_at_10"] > 0.9
 
@@ -161,7 +162,10 @@ def test_sentence_transformers_gives_the_same_vectors_of_long_texts(tmp_path, ki
         add_sentence_modules(write_model(tmp_path / "start", global_tokens="special"), pooling, *later, prompts=PROMPTS)
     lf.train(triples(tmp_path, **changes), tmp_path / "run")
     texts = [text_with(np.random.default_rng(n), KEYS, 18) for n in range(3)] + ["red"]
-    theirs, ours = SentenceTransformer(str(tmp_path / "run" / "model")), lf.Pipeline(tmp_path / "run" / "model")
+    theirs, ours = (
+        SentenceTransformer(str(tmp_path / "run" / "model")),
+        lf.Pipeline(tmp_path / "run" / "model", truncate=True),
+    )
     assert theirs.prompts["document"] == "Lee ? "
     np.testing.assert_allclose(ours.embed(texts, prompt_name="document"), theirs.encode_document(texts), atol=1e-4)
     np.testing.assert_allclose(ours.embed(texts, prompt_name="query"), theirs.encode_query(texts), atol=1e-4)

@@ -45,7 +45,7 @@ def full_passes(data: Path, count: int) -> list[tuple[str, list[Name]]]:
     while count > 0:
         text, spans = "", []
         while len((encoded := tokenizer(text, verbose=False))["input_ids"]) < LONGEST:
-            text += "".join(f"{own} " for own in itertools.islice(fillers, random.integers(1, 4)))
+            text += "".join(f"{own} " for own in itertools.islice(fillers, int(random.integers(1, 4))))
             names = {label: str(random.choice(own)) for label, own in _NAMES.items()}
             sentence = _SENTENCE.format(**names)
             spans += [(label, at := len(text) + sentence.index(x), at + len(x)) for label, x in names.items()]

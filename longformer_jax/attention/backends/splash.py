@@ -51,11 +51,11 @@ class Walk:
         starts, count = shift + np.arange(0, own, self.block)[:, None], other // self.block
         first = np.maximum(0, (starts - before) // self.block)
         last = np.minimum(count - 1, (starts + self.block - 1 + after) // self.block)
-        wanted = first + np.arange(max(1, (last - first).max() + 1))
+        wanted = first + np.arange(max(1, int((last - first).max()) + 1))
         # A step with no work names the block that is loaded already.
         tables = (np.clip(np.minimum(wanted, last), 0, count - 1), wanted <= last)
         numbers, has_work = (jnp.asarray(x.T if of_keys else x, jnp.int32)[None] for x in tables)
-        positions = self.offset + jnp.arange(self.queries, dtype=jnp.int32)
+        positions: Any = self.offset + jnp.arange(self.queries, dtype=jnp.int32)
         return splash_attention_mask_info.MaskInfo(numbers, None, has_work, None, positions)
 
     def options(self) -> dict[str, Any]:
@@ -90,10 +90,10 @@ def _attend_heads(settings: Settings, operands: Operands, tokens: Tokens, stride
     while block < _LARGEST_BLOCK and 2 * block <= min(band.slots // 2, steps[0]):
         block *= 2
     is_precise = settings.precision not in (None, "default", "bfloat16") and query.dtype == jnp.float32
-    options = (settings.score_mod and settings.score_mod.program.soft_cap, "highest" if is_precise else "default")
-    walk = Walk(
-        band.left, band.right, offset, block, *(-(-x // block) * block for x in steps), *options, settings.interpret
-    )
+    cap = None if settings.score_mod is None else settings.score_mod.program.soft_cap
+    own_steps, key_steps = (-(-x // block) * block for x in steps)
+    precision = "highest" if is_precise else "default"
+    walk = Walk(band.left, band.right, offset, block, own_steps, key_steps, cap, precision, settings.interpret)
 
     def in_lanes(array: Array, size: int, before: int = 0, filler: int = 0) -> Array:
         widths = [(0, 0), (before, size * stride - before - array.shape[1]), *[(0, 0)] * (array.ndim - 2)]

@@ -168,7 +168,7 @@ def _in_a_kernel(own: Operation, *arguments: Any) -> Any:
     if own.name == "convert_element_type":
         return _converted(jnp.asarray(arguments[0]), own.dtype)
     if own.name == "div" and own.dtype == "float32" and isinstance(arguments[1], np.generic):
-        return arguments[0] * (1 / arguments[1])  # a division takes several instructions
+        return arguments[0] * np.reciprocal(arguments[1])  # a division takes several instructions
     if own.name == "integer_pow":
         power = functools.reduce(lax.mul, arguments * abs(own.detail) or [jnp.ones((), own.dtype)])
         return 1 / power if own.detail < 0 else power

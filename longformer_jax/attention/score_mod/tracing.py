@@ -118,18 +118,16 @@ def prepare(score_mod: ScoreMod, batch: int, heads: int, query_positions: Array,
     def sample() -> Sample:
         rows, tokens, head_count = _SAMPLE_SHAPE
         positions = jnp.arange(tokens, dtype=jnp.int32)[None] * min(tokens, key_positions.shape[1]) // tokens
-        numbers = (jnp.arange(size, dtype=jnp.int32) % own for size, own in ((rows, batch), (head_count, heads)))
-        return Sample(
-            program, jax.device_get(terms(list(map(_stand_in, closed.consts)), *numbers, positions, positions))
-        )
+        own_rows, own_heads = jnp.arange(rows, dtype=jnp.int32) % batch, jnp.arange(head_count, dtype=jnp.int32) % heads
+        own = terms(list(map(_stand_in, closed.consts)), own_rows, own_heads, positions, positions)
+        return Sample(program, jax.device_get(own))
 
     floats = tuple(number for number, x in enumerate(pair_inputs) if is_float(x.aval))
     with _plain_tracing():
         program = Program.of(jax.make_jaxpr(jax.value_and_grad(on_scalars, floats))(*map(_stored, pair_inputs)))
-    numbers = (jnp.arange(size, dtype=jnp.int32) for size in (batch, heads))
-    return Scoring(
-        PairFunction(program, on_scalars), terms(closed.consts, *numbers, query_positions, key_positions), sample
-    )
+    all_rows, all_heads = (jnp.arange(size, dtype=jnp.int32) for size in (batch, heads))
+    own = terms(closed.consts, all_rows, all_heads, query_positions, key_positions)
+    return Scoring(PairFunction(program, on_scalars), own, sample)
 
 
 def is_float(array: Any) -> bool:
@@ -175,7 +173,7 @@ def _sources(jaxpr: Any) -> dict[Any, frozenset[int]]:
     sources = {x: frozenset[int]() for x in jaxpr.constvars} | {x: frozenset({n}) for n, x in enumerate(jaxpr.invars)}
     for equation in jaxpr.eqns:
         sources |= dict.fromkeys(
-            equation.outvars, frozenset[int]().union(*map(sources.get, _variables(equation.invars)))
+            equation.outvars, frozenset[int]().union(*(sources[x] for x in _variables(equation.invars)))
         )
     return sources
 
@@ -200,7 +198,7 @@ def _leaves(jaxpr: Any, sources: Mapping[Any, frozenset[int]]) -> list[Any]:
 
 def _part(jaxpr: Any, inputs: Sequence[Any], result: Any) -> Callable[..., Array]:
     """The function from those variables to that one."""
-    given, needed, equations = set(inputs), set(_variables([result])), []
+    given, needed, equations = set(inputs), set(_variables([result])), list[Any]()
     for equation in reversed(jaxpr.eqns):
         if any(x in needed and x not in given for x in equation.outvars):
             needed.update(_variables(equation.invars))

@@ -41,7 +41,7 @@ def attention(head: Head, band: Band, stride: int, *, dropout_rate: float, globa
     i, j = np.nonzero(local) if bias is not None else ((), ())
     if bias is not None:
         scores[i, j] += bias[i, slot[i, j] + band.left]
-    slopes = np.float32(1)
+    slopes = np.ones((), np.float32)
     if head.score_mod is not None:
         scores, slopes, _ = np.broadcast_arrays(*head.score_mod(scores), scores)
         attended &= scores != -np.inf

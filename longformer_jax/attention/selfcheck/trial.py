@@ -346,7 +346,7 @@ def _compiled(call: Call, arrays: Named, tokens: Named) -> Callable[[], Named]:
 
 def _projected_rows(call: Call, operands: Operands, tokens: Named) -> jax.Array | None:
     """From the band's own projections, so that the formula holds as it is."""
-    arrays = TokenArrays(*map(tokens.get, TokenArrays._fields[:4]), jnp.int32(0))  # type: ignore[call-arg]
+    arrays = TokenArrays.named(tokens)
     described: Any = describe_tokens(SequenceShard(call.length), call.batch, arrays)
     settings, rows = (
         Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE),

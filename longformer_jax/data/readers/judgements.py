@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,9 +12,9 @@ from longformer_jax.data.labels import decimal_in
 from longformer_jax.data.readers.columns import Columns
 from longformer_jax.data.readers.files import read_lines
 from longformer_jax.data.readers.locations import Dataset, table_kind
-from longformer_jax.data.readers.tables import ID_NAMES, Row, read_rows
+from longformer_jax.data.readers.tables import ID_NAMES, Row, numbered, read_rows, select
 from longformer_jax.errors import UsageError, option
-from longformer_jax.files import Json
+from longformer_jax.files import Json, JsonDict
 
 Settings = Json  # where `ROLE_column` may name a column
 
@@ -65,6 +65,19 @@ def read_corpus(data: Dataset, settings: Settings, tally: Tally) -> Iterator[Exa
     return _with_ids(_part(data, "corpus"), ("text",), settings, tally, "documents")
 
 
+def documents_in(records: Iterable[object], tally: Tally) -> Iterator[Example]:
+    """From a caller's dicts. Each needs its id, as a number would replace an earlier call's document."""
+
+    def checked(number: int, record: object) -> JsonDict:
+        if not isinstance(record, Mapping):
+            raise UsageError(f"Document {number} is a {type(record).__name__}. Give dicts with an id and a text.")
+        return dict(record)
+
+    own = numbered(itertools.starmap(checked, enumerate(records)), "Document", start=0)
+    rows = select(own, {"text": ("text",), "id": ID_NAMES}, {"title": ("title",)}, "The first document", tally)
+    return _examples(rows, tally, "documents")
+
+
 def read_queries(data: Dataset, settings: Settings, tally: Tally) -> list[Example]:
     """A text file has one on each line."""
     data, columns = _part(data, "queries"), {"text_column": settings.get("query_column")}
@@ -104,8 +117,16 @@ def _columns(usual: Columns, required: tuple[str, ...], settings: Settings) -> t
 def _with_ids(data: Dataset, names: tuple[str, ...], settings: Settings, tally: Tally, what: str) -> Iterator[Example]:
     usual = {"text": names, "id": ID_NAMES} | ({"title": ("title",)} if what == "documents" else {})
     required, optional = _columns(usual, ("text",), settings)
+    examples = _examples(read_rows(data, required, optional, tally), tally, what)
+    if (first := next(examples, None)) is None:
+        raise UsageError(f"{data.path} holds no {what}: it has no row from line 1 on. Check the path.")
+    yield first
+    yield from examples
+
+
+def _examples(rows: Iterable[Row], tally: Tally, what: str) -> Iterator[Example]:
     seen: set[str] = set()
-    for number, row in enumerate(read_rows(data, required, optional, tally)):
+    for number, row in enumerate(rows):
         id = _id(row.values["id"], row.place, "id") if "id" in row.columns else str(number)
         if id in seen:
             raise UsageError(f"{row.place} has the id {id!r}, and so has an earlier row. Give each its own.")
@@ -113,8 +134,6 @@ def _with_ids(data: Dataset, names: tuple[str, ...], settings: Settings, tally: 
         text, title = (text_in(row.values.get(role), row.place, role) for role in ("text", "title"))
         tally.add(f"{what} that are empty", not (text.strip() or title.strip()))
         yield Example(row.place, id, text, title=title.strip(), written=row.written.get("text"))
-    if not seen:
-        raise UsageError(f"{data.path} holds no {what}: it has no row from line 1 on. Check the path.")
 
 
 def _id(value: object, place: str, role: str) -> str:

@@ -110,8 +110,8 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         num_labels: The outputs of a classification head: 2, or as many as `id2label` has.
         id2label: The labels' names, in order or by number.
         problem_type: How to read a sequence classifier's logits, in transformers' words.
-        global_tokens: Which are global in a call that names none: "none", or "special" for the first token and the
-            separators. A head that reads a pair then adds one of its texts, as docs/converting.md says.
+        global_tokens: Which are global in a call that names none: "none", "first", or "special" for the first token
+            and the separators. A head that reads a pair then adds one of its texts, as docs/converting.md says.
         dense_length: Set by the converter: a text of up to this length gets full attention. None turns that off.
         classifier_activation: Of the sequence classifier and the pooler. DistilBERT's is "relu" and ELECTRA's "gelu".
         embedding_size: Of the embeddings, where they are narrower than the layers, as ELECTRA's may be.
@@ -120,6 +120,7 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     """
 
     MODEL_TYPE = "longformer_jax"
+    TORCH_CONFIG = "LongformerJaxConfig"
     PACKS = True
     LATER_FIELDS: ClassVar = {
         **EncoderConfig.LATER_FIELDS,
@@ -160,7 +161,9 @@ class LongformerConfig(PoolingFields, EncoderConfig):
         self._store("moved_positions", whole_number("moved_positions", self.moved_positions, 0))
         if self.moved_positions and (self.source_max_length or rows) + self.moved_positions > (self.max_length or 0):
             raise UsageError("moved_positions and source_max_length do not fit into the table. Set the first to 0.")
-        if (own := self.restarts) and not (0 <= own.first <= own.end - own.FEWEST and own.end <= self.max_length):
+        if (own := self.restarts) and not (
+            0 <= own.first <= own.end - own.FEWEST and own.end <= (self.max_length or 0)
+        ):
             raise UsageError(_BAD_RESTARTS)
 
     @property
@@ -195,6 +198,9 @@ class LongformerConfig(PoolingFields, EncoderConfig):
     def beyond_transformers(self) -> list[str]:
         """What the model has that transformers' Longformer lacks."""
         features = {
+            "rule for global tokens": self.global_tokens != "none",
+            "positions that start again": self.restarts,
+            "full attention on short text": self.dense_length,
             "second level": self.pooling_layers,
             "dilation": self.attention_dilation != 1,
             "rotary positions": self.position_embedding_type != "absolute",

@@ -327,7 +327,7 @@ class LongformerModel(Pretrained):
             documents: Private. The tasks' packed rows, in which the plan and the heads take each document by itself.
         """
         config, hidden = self.config, self.embeddings.words(input_ids, inputs_embeds)
-        if config.global_tokens == "special" and global_attention_mask is None and global_indices is None:
+        if config.global_tokens != "none" and global_attention_mask is None and global_indices is None:
             global_indices = inputs.planned_globals(config, input_ids, inputs_embeds, attention_mask)
         context = inputs.encoder_context(
             (hidden.shape[0], hidden.shape[1]),

@@ -106,7 +106,8 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
         if repeats_inner and recipe.window and recipe.window < rows:
             fields["attention_window"] = recipe.window
         config = dataclasses.replace(own, **fields | _head_fields(original) | dict(changes))
-        if method == "interpolate" or config.attention_dilation != 1 or config.pooling_layers:
+        is_the_papers = original.is_short and recipe.global_tokens == config.global_tokens == "none"
+        if is_the_papers or method == "interpolate" or config.attention_dilation != 1 or config.pooling_layers:
             dense_length = None
         # With fewer rows than the window has tokens, a token would see another at its own position.
         if repeats_inner and (used := max(_FEWEST_REPEATED_ROWS, *config.per_layer("attention_window"))) < rows:
@@ -182,7 +183,7 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
 
 
 def _head_fields(original: Encoder) -> JsonDict:
-    fields: JsonDict = {"global_tokens": "special"} if original.is_short else {}
+    fields: JsonDict = {"global_tokens": original.recipe.global_tokens} if original.is_short else {}
     if DECODER in original.arrays:
         fields["tie_word_embeddings"] = False
     if original.is_short and original.head in _POOLING_HEADS:

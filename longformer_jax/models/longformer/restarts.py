@@ -40,7 +40,8 @@ def restarts_for(tokenizer: Tokenizer | None, first: int, end: int) -> Restarts 
 
 def with_restarts(stored: Json, source: Source) -> JsonDict:
     """The migration from format version 2. Training since the conversion shows in rows that are no longer copies."""
-    if stored.get("format_version") != 2 or not stored.get("dense_length") or not (path := source.file(WEIGHTS)):
+    is_earlier = stored.get("format_version") == 2 and "auto_map" not in stored
+    if not (is_earlier and stored.get("dense_length") and (path := source.file(WEIGHTS))):
         return dict(stored)
     try:
         with safe_open(path, "numpy") as file:

@@ -113,18 +113,20 @@ class Recipe(NamedTuple):
         layers: The head's dense layers.
         window: With `inner` positions, in place of the usual one.
         first_row: Of those that are repeated. None leaves a sixteenth of them for a question.
+        global_tokens: With "none", a masked LM is the paper's, and so a stock Longformer.
     """
 
     layers: tuple[str, ...] = ()
     window: int | None = None
     positions: str = "inner"
     first_row: int | None = None
+    global_tokens: str = "special"
 
 
 # By the end of the class's name. benchmarks/README.md has the figures.
 RECIPES = {
     "Model": Recipe(),
-    "ForMaskedLM": Recipe(positions="copy"),
+    "ForMaskedLM": Recipe(positions="copy", global_tokens="none"),
     "ForSequenceClassification": Recipe(("classifier.dense", "classifier.out_proj")),
     "ForTokenClassification": Recipe(("classifier",), window=256, first_row=1),
     "ForQuestionAnswering": Recipe(("qa_outputs",), window=384),

@@ -34,13 +34,14 @@ class ModernBertConfig(EncoderConfig):
         global_attn_every_n_layers: Layer 0 has full attention, and so has every such layer after it.
         layer_types: In place of that, "full_attention" or "sliding_attention" for each layer.
         attention_window: Gives the full layers this window and global tokens, which makes the cost linear in the
-            length. transformers cannot open such a model.
+            length. transformers opens such a model only with `trust_remote_code=True`.
         global_tokens: For those layers, as in `LongformerConfig`. The sliding layers never have any.
         max_position_embeddings: The longest input that the commands give it. A call of the model takes any length.
         classifier_pooling: "cls" or "mean".
     """
 
     MODEL_TYPE = "longformer_jax_modernbert"
+    TORCH_CONFIG = "ModernBertJaxConfig"
     PACKS = True
     LATER_FIELDS: ClassVar = {}
 

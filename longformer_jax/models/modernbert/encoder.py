@@ -134,7 +134,7 @@ class ModernBertModel(Pretrained):
                 ids = inputs.token_ids("input_ids", input_ids, config.vocab_size)
                 hidden = look_up_tokens(self.word_embeddings, ids, config.pad_token_id)
         is_unnamed = global_attention_mask is None and global_indices is None
-        if is_unnamed and config.needs_global_tokens and config.global_tokens == "special":
+        if is_unnamed and config.needs_global_tokens and config.global_tokens != "none":
             global_indices = inputs.planned_globals(config, input_ids, inputs_embeds, attention_mask)
         context = inputs.encoder_context(
             (hidden.shape[0], hidden.shape[1]),

@@ -55,7 +55,7 @@ class ModernBertLengthener(Lengthener[ModernBertConfig, Original[ModernBertConfi
 
     def notes(self, original: Original, plan: Plan) -> list[str]:
         if plan.config.attention_window is not None:
-            return ["transformers has no window in the full layers, and will refuse this folder."]
+            return ["transformers has no window in the full layers, so open it there with trust_remote_code=True."]
         return ["It keeps its full attention, whose cost is quadratic in the length. --window makes it linear."]
 
     def outputs(self, original: Original, plan: Plan, long: Checkpoint, encoding: Encoding) -> Compared:

@@ -122,7 +122,7 @@ def _launch_group(
 
 def _launch(program: Program, schedule: Schedule, settings: Settings, inputs: Inputs) -> Outputs:
     blocks = _BLOCKS_WHEN_INTERPRETED if settings.interpret else target_device().multiprocessors
-    program = program._replace(score_mod=settings.score_mod and settings.score_mod.program)
+    program = program._replace(score_mod=None if settings.score_mod is None else settings.score_mod.program)
     return launch(program, schedule, blocks, settings.interpret, inputs)
 
 
