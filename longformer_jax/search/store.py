@@ -39,7 +39,7 @@ EXACT_UP_TO = 200_000  # passages
 _TABLES = ("documents", "passages")
 _KEYS_AT_ONCE = 1000
 _MOST_STALE_SHARE, _MOST_SMALL_FRAGMENTS = 0.1, 64  # up to these, an update leaves the rest of a table alone
-_PROBES, _REFINED = 32, 2
+_PROBED_SHARE, _FEWEST_PROBES, _REFINED = 0.11, 48, 2  # speed.index has the recall
 _KEPT_FOR_READERS = datetime.timedelta(hours=1)
 _INDEX_CACHE_BYTES = 2**30
 
@@ -113,7 +113,8 @@ class Snapshot:
     def nearest(self, vector: np.ndarray, count: int) -> list[str]:
         """The documents of the nearest passages, in order."""
         query = self.passages.search(vector).distance_type("dot").select(["id", "_distance"]).limit(count)
-        query = query.nprobes(_PROBES).refine_factor(_REFINED)
+        probes = max(_FEWEST_PROBES, round(_PROBED_SHARE * math.isqrt(self.passage_count)))
+        query = query.nprobes(probes).refine_factor(_REFINED)
         with _naming_failures(self.path):
             return query.to_arrow()["id"].to_pylist()
 

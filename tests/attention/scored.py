@@ -96,5 +96,5 @@ def every_operation(score, b, h, i, j):
     whole = back // 3 + back % 5 + jnp.abs(back) - jnp.maximum(back, 2) + jnp.minimum(-back, 1) * (back & 1)
     waves = jnp.sin(score) + jnp.cos(far) + jnp.tanh(score) + jax.nn.sigmoid(score) + jnp.exp(-size) + jnp.exp2(-size)
     slow = jnp.log(size) + jnp.log1p(size) + jnp.sqrt(size) + jax.lax.rsqrt(size) + size**-2 + score / size
-    others = jnp.clip(far, -1, 2) + jnp.sign(far) + jnp.abs(far).astype(jnp.int32) + far.astype(bool) + jnp.fmod(far, 2)
+    others = jnp.clip(far, -1, 2) + jnp.sign(far) + jnp.abs(far).astype(jnp.int32) + far.astype(bool)
     return jnp.where(is_near, score, -score) + (whole / 9 + waves + slow + others) / 4

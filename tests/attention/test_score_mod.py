@@ -43,7 +43,7 @@ def by_token(arrays, score, b, h, i, j):
 
 
 def by_distance(arrays, score, b, h, i, j):
-    return score + arrays["table"][h][jnp.clip(j - i, -10, 10) + 10]
+    return score + arrays["table"][h, jnp.clip(j - i, -10, 10) + 10]
 
 
 def prepared(score_mod):

@@ -109,6 +109,8 @@ class Program(NamedTuple):
                 return "score_mod looks up an array by both the query and the key, or by the score"
             if own.name not in ("input", "constant", *ELEMENTWISE) or (own.name == "select_n" and self._is_switch(own)):
                 return f"the kernels have no {own.name}, which score_mod applies to each pair"
+            if (own.name, own.dtype) == ("rem", "float32"):
+                return "the kernels take remainders of integers only"
             if own.dtype not in DTYPES:
                 return f"score_mod computes in {own.dtype} for each pair, and the kernels in {' or '.join(DTYPES[:2])}"
         return None
@@ -168,7 +170,7 @@ def _in_a_kernel(own: Operation, *arguments: Any) -> Any:
     if own.name == "convert_element_type":
         return _converted(jnp.asarray(arguments[0]), own.dtype)
     if own.name == "div" and own.dtype == "float32" and isinstance(arguments[1], np.generic):
-        return arguments[0] * np.reciprocal(arguments[1])  # a division takes several instructions
+        return arguments[0] * np.reciprocal(np.asarray(arguments[1]))[()]  # a division takes several instructions
     if own.name == "integer_pow":
         power = functools.reduce(lax.mul, arguments * abs(own.detail) or [jnp.ones((), own.dtype)])
         return 1 / power if own.detail < 0 else power
