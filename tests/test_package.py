@@ -1,4 +1,5 @@
 import doctest
+import inspect
 import re
 import subprocess
 import sys
@@ -23,7 +24,7 @@ from longformer_jax import *
 assert {name: jax.config.values[name] for name in before} == before
 assert not {"torch", "transformers", "datasets"} & set(sys.modules)
 """
-    modules = sorted({getattr(lf, name).__module__ for name in lf.__all__})
+    modules = sorted({inspect.getmodule(getattr(lf, name)).__name__ for name in lf.__all__})
     assert subprocess.run([sys.executable, "-c", script, *modules], cwd=ROOT).returncode == 0
 
 

@@ -11,6 +11,7 @@ import optax
 
 import longformer_jax as lf
 from benchmarks.target import Findings
+from longformer_jax.cli.process import keep_freed_memory
 from longformer_jax.data.readers import corpora
 from longformer_jax.data.readers.files import read_bytes
 from longformer_jax.models.pretrained import named_arrays, with_arrays
@@ -19,6 +20,7 @@ VARIANTS = {
     "as shipped": {},
     "soft cap": {"attn_logit_softcapping": 5.0},
     "sinks": {"attention_sinks": True},
+    "rotary": {"position_embedding_type": "rotary"},
     "ALiBi": {"position_embedding_type": "alibi"},
 }
 LONGER = 4
@@ -32,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Findings:
+    keep_freed_memory()
     text = corpora.split(read_bytes(arguments.data))["test"].astype(np.int32)
     yield f"Bits per character at the last stage's length, at {LONGER} times that, and with the windows widened too"
     for name in arguments.variants:

@@ -83,6 +83,8 @@ def _onnx(home: Path, data: Path) -> Findings:
     texts = [tokenizer(" ".join(books[n : n + 2]), truncation=True, return_tensors="np") for n in range(0, 16, 2)]
 
     times, results, entities = np.zeros(2), list[Any](), [set[Any](), set[Any]()]
+    for session in sessions * 2:  # it sizes its memory in the first calls
+        session.run(None, dict(texts[0]))
     for number, text in enumerate(texts):
         words = text.word_ids()
         firsts = [n for n, word in enumerate(words) if word is not None and word != words[n - 1]]

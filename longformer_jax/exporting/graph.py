@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
 import torch
 from torch import Tensor, nn
 
@@ -16,6 +15,7 @@ from longformer_jax.conversion.convert import declared_modules
 from longformer_jax.errors import UsageError
 from longformer_jax.exporting import modeling_longformer_jax as modeling
 from longformer_jax.exporting.checks import Samples
+from longformer_jax.exporting.quantization import to_int8
 from longformer_jax.files import write_json
 from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.models.pretrained import missing_head, weights_for
@@ -78,12 +78,14 @@ def write_graph(trained: TrainedModel, folder: Path, quantize: str | None) -> li
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
+        if node.op_type == "LayerNormalization" and (residual := node.inputs[0].producer()).op_type == "Add":
+            residual.op_type = "Sum"  # or ONNX Runtime fuses the two, into a kernel that is slower on a CPU
     program.save(folder / GRAPH)
     del program, graph
     report = [f"{GRAPH} takes {', '.join(names)}, and gives {', '.join(outputs)}.", samples.check(folder / GRAPH)]
     if quantize:
         with _quietly():
-            _quantize(folder / GRAPH)
+            to_int8(folder / GRAPH)
         report.append(samples.agreement(folder / GRAPH))
 
     save_tokenizer(trained.tokenizer, folder, trained.declared_length(modules))
@@ -101,17 +103,6 @@ def _torch_model(trained: TrainedModel, head: str) -> nn.Module:
     model = getattr(modeling, kind.__name__)(getattr(modeling, config.TORCH_CONFIG)(**fields), **options)
     model.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()}, strict=head != "masked_lm")
     return model
-
-
-def _quantize(path: Path) -> None:
-    """The dense layers: their weights by column, and their inputs as they come."""
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    model = onnx.load(path)
-    matrices = {x.name for x in model.graph.initializer if len(x.dims) == 2}
-    dense = [x.name for x in model.graph.node if x.op_type == "MatMul" and x.input[1] in matrices]
-    path.with_name(f"{GRAPH}.data").unlink(missing_ok=True)
-    quantize_dynamic(model, path, ["MatMul"], per_channel=True, weight_type=QuantType.QInt8, nodes_to_quantize=dense)
 
 
 def _pooled(name: str, hidden: Tensor, real: Tensor) -> Tensor:

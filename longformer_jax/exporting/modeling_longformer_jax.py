@@ -142,10 +142,10 @@ class Band(NamedTuple):
 class Blocks(NamedTuple):
     """A band as blocks of queries, each with its keys. The global keys come last."""
 
-    queries: Tensor  # [blocks, queries], their places in a row
-    keys: Tensor  # [batch, blocks, keys]
-    mask: Tensor  # [batch * blocks, 1, queries, keys], to add
-    order: Tensor  # [length], each token's place among the blocks' queries
+    queries: Tensor  # [blocks, queries], their places among the whole batch's tokens
+    keys: Tensor  # [blocks, keys]
+    mask: Tensor  # [1, blocks, queries, keys], to add
+    order: Tensor  # each token's place among the blocks' queries
 
 
 class Tokens:
@@ -165,10 +165,13 @@ class Tokens:
             self.dense_sizes = torch.where(last - start < config.dense_length, last - start + 1, 0)
         self._blocks: dict[Any, Blocks] = {}
 
+    def in_batch(self, places: Tensor) -> Tensor:
+        """From each row's own places. One past the end becomes the last."""
+        rows = torch.arange(self.real.shape[0], device=places.device).view(-1, *[1] * (places.ndim - 1))
+        return rows * self.real.shape[1] + torch.minimum(places, self.places.max())
+
     def read(self, x: Tensor, places: Tensor) -> Tensor:
-        """Each row's entries at its own places. One past the end gives the last."""
-        starts = torch.arange(x.shape[0], device=x.device).view(-1, *[1] * (places.ndim - 1)) * x.shape[1]
-        at = starts + torch.minimum(places, self.places.max())
+        at = self.in_batch(places)
         return x.flatten(0, 1).index_select(0, at.flatten()).view(*at.shape, *x.shape[2:])
 
     def blocks(self, band: Band, stride: int, dtype: torch.dtype) -> Blocks:
@@ -201,7 +204,9 @@ class Tokens:
             allowed = torch.cat([allowed, (others < length)[:, :, None].expand(-1, -1, _BLOCK, -1)], dim=3)
         step = self.places // stride
         order = (step // _BLOCK * stride + self.places % stride) * _BLOCK + step % _BLOCK
-        return Blocks(queries, keys, _to_add(allowed, dtype).flatten(0, 1)[:, None], order)
+        order = (count(batch)[:, None] * (queries.shape[0] * _BLOCK) + order).flatten()
+        queries, keys = (self.in_batch(places).flatten(0, 1) for places in (queries[None], keys))
+        return Blocks(queries, keys, _to_add(allowed, dtype).flatten(0, 1)[None], order)
 
 
 def _as_size(number: Tensor) -> Any:
@@ -210,12 +215,16 @@ def _as_size(number: Tensor) -> Any:
     return size
 
 
+def _heads_first(x: Tensor) -> Tensor:
+    return x.permute(2, 0, 1, 3)
+
+
 def _to_add(allowed: Tensor, dtype: torch.dtype) -> Tensor:
     return (~allowed).to(dtype) * (torch.finfo(dtype).min / 2)
 
 
 class Attention(nn.Module):
-    """Its projections are [batch, length, heads, head_dim], and its results [batch, length, hidden]."""
+    """Projections are [batch, length, heads, head_dim], and scores [heads, rows or blocks, queries, keys]."""
 
     def __init__(self, config: Any, dropout: float) -> None:
         super().__init__()
@@ -228,27 +237,30 @@ class Attention(nn.Module):
         return x.unflatten(-1, (self.heads, -1))
 
     def along_band(self, band: Band, tokens: Tokens, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        parts, order = [], []
-        for stride in sorted(set(band.strides)):
-            order += (own := [head for head, x in enumerate(band.strides) if x == stride])
-            heads: Any = slice(None) if len(own) == self.heads else own
-            blocks = tokens.blocks(band, stride, query.dtype)
-            queries, keys = blocks.queries.expand(query.shape[0], -1, -1), blocks.keys
-            own_query, own_key, own_value = (
-                tokens.read(x[:, :, heads], places).flatten(0, 1).transpose(1, 2)
-                for x, places in ((query, queries), (key, keys), (value, keys))
+        groups = [[head for head, x in enumerate(band.strides) if x == stride] for stride in sorted({*band.strides})]
+        if query.is_cpu and not torch.compiler.is_exporting():  # one head's gathered keys stay in the cache
+            groups = [[head] for head in range(self.heads)]
+        parts = []
+        for own in groups:
+            heads: Any = slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
+            blocks = tokens.blocks(band, band.strides[own[0]], query.dtype)
+            queries, keys, values = (
+                _heads_first(x[:, :, heads])
+                .flatten(1, 2)
+                .contiguous()
+                .index_select(1, at.flatten())
+                .unflatten(1, at.shape)
+                for x, at in ((query, blocks.queries), (key, blocks.keys), (value, blocks.keys))
             )
-            bias = self.bias(queries.flatten(0, 1), keys.flatten(0, 1), heads)
-            out = self.mixed(own_query, own_key, own_value, blocks.mask, bias, heads)
-            out = out.transpose(1, 2).reshape(query.shape[0], -1, len(own), query.shape[3])
-            parts.append(out.index_select(1, blocks.order))
-        out = parts[0] if len(parts) == 1 else torch.cat(parts, dim=2)[:, :, [*map(order.index, range(self.heads))]]
-        return out.flatten(2)
+            out = self.mixed(queries, keys, values, blocks.mask, self.bias(blocks.queries, blocks.keys, heads), heads)
+            parts.append(out.flatten(1, 2).index_select(1, blocks.order).transpose(0, 1))
+        out, order = torch.cat(parts, dim=1), [head for own in groups for head in own]
+        out = out if order == sorted(order) else out[:, [*map(order.index, range(self.heads))]]
+        return out.reshape(*query.shape[:2], self.heads * query.shape[3])
 
     def mixed(
         self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, bias: Tensor | None = None, heads: Any = ...
     ) -> Tensor:
-        """Here the heads come before the tokens."""
         if self.cap or self.sinks is not None or torch.compiler.is_exporting():
             return self.weights(query * self.scale @ key.transpose(2, 3), mask, bias, heads) @ value
         added = mask if bias is None else mask + bias
@@ -260,7 +272,7 @@ class Attention(nn.Module):
         if self.sinks is None:
             weights = scores.softmax(3)
         else:
-            sinks = self.sinks[heads][:, None, None].expand(*scores.shape[:3], 1)
+            sinks = self.sinks[heads][:, None, None, None].expand(*scores.shape[:3], 1)
             weights = torch.cat([sinks, scores], dim=3).softmax(3)[..., 1:]
         return functional.dropout(weights.to(mask.dtype), self.dropout_rate, self.training)
 
@@ -269,15 +281,15 @@ class Attention(nn.Module):
         if self.distance_bias is None:
             return None
         ahead = (keys[:, None] - queries[..., None]).clamp(-_FURTHEST, _FURTHEST) + _FURTHEST
-        return self.distance_bias[keys.new_tensor(_BUCKETS)].T[heads][:, ahead].transpose(0, 1)
+        return self.distance_bias[keys.new_tensor(_BUCKETS)].T[heads][:, ahead]
 
     def global_weights(self, tokens: Tokens, products: Tensor) -> Tensor:
-        mask = _to_add(tokens.real, products.dtype)[:, None, None]
+        mask = _to_add(tokens.real, products.dtype)[None, :, None]
         return self.weights(products * self.scale, mask, self.bias(tokens.global_places, tokens.places[None]))
 
     def global_rows(self, tokens: Tokens, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        weights = self.global_weights(tokens, query.transpose(1, 2) @ key.permute(0, 2, 3, 1))
-        return (weights @ value.transpose(1, 2)).transpose(1, 2)
+        weights = self.global_weights(tokens, _heads_first(query) @ _heads_first(key).transpose(2, 3))
+        return (weights @ _heads_first(value)).permute(1, 2, 0, 3)
 
     def with_rows(self, tokens: Tokens, out: Tensor, rows: Tensor) -> Tensor:
         """The global tokens' rows take their places."""
@@ -325,12 +337,11 @@ class LongformerSelfAttention(Attention):
             key = self.turned(self.by_head(to_key(hidden)), tokens.positions)
             return self.global_rows(tokens, query, key, self.by_head(to_value(hidden)))
         # It is cheaper to move the two matrices to the queries' side than to project every token.
-        query, (keys, values) = (
-            query.transpose(1, 2),
-            (x.weight.unflatten(0, (self.heads, -1)) for x in (to_key, to_value)),
-        )
+        query = query.transpose(1, 2)
+        keys, values = (x.weight.unflatten(0, (self.heads, -1)) for x in (to_key, to_value))
         products = ((query @ keys).flatten(1, 2) @ hidden.transpose(1, 2)).view(*query.shape[:3], hidden.shape[1])
-        weights = self.global_weights(tokens, products + query @ self.by_head(to_key.bias)[..., None])
+        products = products + query @ self.by_head(to_key.bias)[..., None]
+        weights = self.global_weights(tokens, products.transpose(0, 1)).transpose(0, 1)
         mixed = (weights.flatten(1, 2) @ hidden).view(*query.shape[:3], hidden.shape[2])
         out = mixed @ values.transpose(1, 2) + weights.sum(3, keepdim=True) * self.by_head(to_value.bias)[:, None]
         return out.transpose(1, 2)
@@ -387,9 +398,9 @@ class ModernBertAttention(Attention):
         query, key, value = map(self.by_head, self.Wqkv(hidden).chunk(3, dim=2))
         query, key = (_rotated(x, tokens.positions, self.rope_theta) for x in (query, key))
         if not self.band:
-            mask = _to_add(tokens.real, query.dtype)[:, None, None]
-            out = self.mixed(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), mask)
-            out = out.transpose(1, 2).flatten(2)
+            mask = _to_add(tokens.real, query.dtype)[None, :, None]
+            out = self.mixed(_heads_first(query), _heads_first(key), _heads_first(value), mask)
+            out = out.permute(1, 2, 0, 3).flatten(2)
         else:
             out = self.along_band(self.band, tokens, query, key, value)
             if tokens.is_global is not None and self.band.is_first_level:

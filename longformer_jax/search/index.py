@@ -214,6 +214,7 @@ class Index:
             wanted = (own for own in _unchanged(documents(), digests) if own.id in new)
             for own, (spans, vectors) in self._encoders.documents(wanted, len(new), name) if new else ():
                 text = f"{own.title} {own.document}".strip()
+                spans[0] = (*spans[0][:2], f"{own.title} {spans[0][2]}")  # its words count there, as its vectors do
                 batch.append(store.Document(own.id, digests[own.id], origin, text, spans, vectors))
                 if (size := size + len(spans)) >= _PASSAGES_AT_ONCE:
                     writer.add(batch)

@@ -121,11 +121,12 @@ class Signals:
         """Each signal is a share of its best. The vectors' counts from the 20th best, as embedders' zeros differ."""
         ids = list(self.vector)
         near = np.array([*self.vector.values()])
+        least_lead = abs(near.max()) / 100  # or rounding would decide among a few equal documents
         near -= np.sort(near)[-min(len(near), _FEWEST_CANDIDATES)]
         near = np.maximum(near, near / 100)  # the others keep their order, and can still win by their words
         words = [self.document_words.get(id, 0) for id in ids]
         passages = [max(self.passage_words.get(id, {0: 0}).values()) for id in ids]
-        shares = [_share_of_best(near), _share_of_best(words), _share_of_best(passages)]
+        shares = [_share_of_best(near, least_lead), _share_of_best(words), _share_of_best(passages)]
         return dict(zip(ids, np.dot(weights, shares).tolist(), strict=True))
 
 
@@ -157,9 +158,10 @@ class Scorer:
             if mode != "vector":
                 words = [signals.passage_words.get(id, {}).get(start, 0) for start in own["start"].to_pylist()]
                 merits = _share_of_best(merits - merits.min()) + _share_of_best(words)
-            hits.append(Hit(id, scores[id], **own.slice(int(merits.argmax()), 1).to_pylist()[0]))
+            start, end, text = own.slice(int(merits.argmax()), 1).to_pylist()[0].values()
+            hits.append(Hit(id, scores[id], text[len(text) - (end - start) :], start, end))
         return hits
 
 
-def _share_of_best(scores: Sequence[float] | np.ndarray) -> np.ndarray:
-    return np.asarray(scores, float) / (np.max(scores, initial=0) or 1)
+def _share_of_best(scores: Sequence[float] | np.ndarray, least: float = 0) -> np.ndarray:
+    return np.asarray(scores, float) / (np.max(scores, initial=least) or 1)

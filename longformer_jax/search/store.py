@@ -54,7 +54,7 @@ class Document(NamedTuple):
     digest: str  # of its title and text
     origin: str  # stands for the corpus that it came from, if any
     text: str  # with its title
-    spans: Sequence[tuple[int, int, str]]  # its passages' offsets and text
+    spans: Sequence[tuple[int, int, str]]  # its passages' offsets and text, which may start with the title
     vectors: np.ndarray
 
 

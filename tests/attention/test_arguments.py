@@ -44,7 +44,7 @@ X = np.ones((2, 10, 3, 16), np.float32)
         ({"dropout_rate": 0.1}, "no dropout_key"),
         ({"dropout_rate": 0.1, "dropout_key": 3}, "one key"),
         ({"dropout_rate": 1.0}, "below 1"),
-        ({"implementation": "flash"}, "'reference', 'chunked', 'triton', 'mosaic'"),
+        ({"implementation": "flash"}, "'reference', 'chunked', 'splash', 'triton', 'mosaic'"),
         ({"implementation": "mosaic", "interpret": True}, "'mosaic' cannot run"),
     ],
 )
@@ -82,7 +82,8 @@ def request(kind, **changes):
 @pytest.mark.parametrize(
     ("kind", "expected"),
     [
-        *[(kind, "chunked") for kind in ("cpu", "TPU v5 lite", "AMD Instinct MI300X", "Tesla T4", "NVIDIA T4G")],
+        ("TPU v5 lite", "splash"),
+        *[(kind, "chunked") for kind in ("cpu", "AMD Instinct MI300X", "Tesla T4", "NVIDIA T4G")],
         *[(f"NVIDIA {name}", "chunked") for name in ("GeForce RTX 2080 Ti", "GeForce GTX 1660", "TITAN RTX", "T1000")],
         *[(kind, "chunked") for kind in ("Tesla V100-SXM2-16GB", "Quadro RTX 8000")],
         *[(f"NVIDIA {name}", "triton") for name in ("A100-SXM4-80GB", "A10G", "L4", "B200", "GB10")],

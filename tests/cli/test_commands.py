@@ -141,7 +141,7 @@ for name in _COMMANDS:
 assert not {"jax", "numpy", "transformers"} & set(sys.modules)
 """
     text = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True).stdout
-    assert text.count("usage: longformer-jax") == 9
+    assert text.count("usage: longformer-jax") == 11
     assert "quickstart" in text
     assert all(action.help for command in parsers().values() for action in command._actions)
 

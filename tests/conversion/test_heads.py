@@ -50,26 +50,15 @@ def test_each_head_gives_its_sources_logits_and_transformers_opens_or_refuses_it
         np.testing.assert_allclose(ours[:, real], theirs[:, real], atol=1e-4)
 
     assert_same(results(call(model, **pairs(20))), in_torch(source, pairs(20)), pairs(20))
-    is_beyond = (
-        kind == "MPNet" or (kind == "Electra" and head != HEADS[1]) or (kind == "DistilBert" and head in HEADS[::3])
-    )
-    assert is_beyond == ("will refuse this folder" in report)
-    if is_beyond:
-        for opener in (transformers.AutoModel, getattr(transformers, f"Longformer{head}")):
-            with pytest.raises(Exception, match=r"longformer_jax|attention_window"):
-                opener.from_pretrained(tmp_path / "long")
-        return
+    assert "trust_remote_code=True" in report
     peer, loading = getattr(transformers, f"AutoModel{head}").from_pretrained(
-        tmp_path / "long", output_loading_info=True
+        tmp_path / "long", output_loading_info=True, trust_remote_code=True
     )
     assert not any(loading.values())
     long = pairs(64)
-    marks = np.isin(long["input_ids"], [tokenizer.cls_token_id, tokenizer.sep_token_id])
-    if head not in (HEADS[1], "ForMaskedLM"):  # the first text is the shorter one, and a choice is the second
-        is_first = np.cumsum(long["input_ids"] == tokenizer.sep_token_id, axis=-1) == 0
-        marks |= ~is_first & (long["attention_mask"] == 1) if head == HEADS[3] else is_first
-    theirs = in_torch(peer.requires_grad_(False), long | {"global_attention_mask": marks.astype(int)})
-    assert_same(results(call(lf.load_model(tmp_path / "long", restarts=None), **long)), theirs, long)
+    assert_same(
+        results(call(lf.load_model(tmp_path / "long"), **long)), in_torch(peer.requires_grad_(False), long), long
+    )
 
 
 @needs("compare")

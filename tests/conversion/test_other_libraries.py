@@ -89,7 +89,9 @@ def test_a_cross_encoder_gives_its_own_scores_before_and_after_converting(case, 
             x["value"] if "value" in x else [*x["probabilities"].values()] for x in lf.predict(tmp_path / name, PAIRS)
         ]
         np.testing.assert_allclose(ours, wanted, atol=1e-4)
-    np.testing.assert_allclose(CrossEncoder(str(tmp_path / "long")).predict(PAIRS), wanted, atol=1e-4)
+    np.testing.assert_allclose(
+        CrossEncoder(str(tmp_path / "long"), trust_remote_code=True).predict(PAIRS), wanted, atol=1e-4
+    )
 
 
 def test_a_rerankers_value_follows_what_its_folder_declares(tmp_path):

@@ -17,6 +17,13 @@ def test_a_converted_tagger_works_at_length_and_only_with_its_global_tokens(tmp_
         return float(lf.convert("dslim/bert-base-NER", tmp_path / name, **options).split("an F1 of ")[1].split()[0])
 
     assert f1("special") > 0.7
+    theirs = transformers.pipeline(
+        "ner", str(tmp_path / "special"), trust_remote_code=True, aggregation_strategy="first"
+    )
+    (ours,) = lf.predict(tmp_path / "special", [SPEECH])
+    assert [(x["entity_group"], x["start"], x["end"]) for x in theirs(SPEECH)] == [
+        (x["label"], x["start"], x["end"]) for x in ours["entities"]
+    ]
     with pytest.raises(ValueError, match="stopped working on long text"):
         f1("none", global_tokens="none")
 

@@ -75,6 +75,7 @@ def test_a_full_pass_keeps_to_the_rows_that_the_head_was_trained_on(tagger):
 def test_a_stored_folder_gets_them_unless_it_was_trained_since(tagger):
     wanted, stored = lf.load_model(tagger).config, json.loads((tagger / "config.json").read_text())
     assert stored.pop("restarts")
+    del stored["auto_map"]
     (tagger / "config.json").write_text(json.dumps(stored | {"format_version": 2}))
     assert lf.load_model(tagger).config == wanted
     steps = np.random.default_rng(0).normal(0, 1e-4, (701, 24)).astype(np.float32)

@@ -57,7 +57,7 @@ def test_transformers_refuses_what_it_cannot_express(fields, tmp_path):
 
     randomized(lf.LongformerForMaskedLM, small_config(**fields)).save_pretrained(tmp_path)
     assert lf.LongformerForMaskedLM.from_pretrained(tmp_path).config == small_config(**fields)
-    with pytest.raises(Exception, match="longformer_jax"):
+    with pytest.raises(Exception, match="trust_remote_code"):
         transformers.AutoModel.from_pretrained(tmp_path)
     with pytest.raises(Exception, match="attention_window"):
         transformers.LongformerForMaskedLM.from_pretrained(tmp_path)

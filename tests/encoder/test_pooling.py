@@ -142,7 +142,7 @@ def test_transformers_refuses_a_second_level(tmp_path):
 
     randomized(lf.LongformerModel, small_config(**POOLED)).save_pretrained(tmp_path)
     for kind in (transformers.AutoModel, transformers.LongformerModel):
-        with pytest.raises(Exception, match=r"longformer_jax|attention_window"):
+        with pytest.raises(Exception, match=r"trust_remote_code|attention_window"):
             kind.from_pretrained(tmp_path)
 
 

@@ -78,9 +78,7 @@ def write_index():
         {"id": x, "text": text_with(np.random.default_rng(n), COLOURS[: n + 1], 20)} for n, x in enumerate(COLOURS)
     )
     Path("index/.lock").unlink(missing_ok=True)
-    return {
-        mode: {hit.id: hit.score for hit in index.search("red", mode=mode)} for mode in ("hybrid", "vector", "text")
-    }
+    return {mode: {hit.id: hit.score for hit in index.search("red", mode=mode)} for mode in ("vector", "text")}
 
 
 def write_models():

@@ -195,7 +195,7 @@ def test_sentence_transformers_gives_the_same_vectors_before_and_after(pooling, 
     texts = ["the target list", "a"]
     ours = lf.embed(tmp_path / "long", texts, prompt_name="query")
     for name in ("source", "long"):
-        theirs = SentenceTransformer(str(tmp_path / name)).encode(texts, prompt_name="query")
+        theirs = SentenceTransformer(str(tmp_path / name), trust_remote_code=True).encode(texts, prompt_name="query")
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 

@@ -104,7 +104,7 @@ def test_a_window_makes_a_folder_that_opens_here_and_that_transformers_refuses(f
     assert "ModernBertForMaskedLM for 99 tokens, with attention_window 12 and global special tokens" in report
     config = lf.load_model(tmp_path / "long").config
     assert [band.left for band in config.bands] == [6, 3]
-    with pytest.raises(ValueError, match="longformer_jax_modernbert"):
+    with pytest.raises(ValueError, match="trust_remote_code"):
         transformers.AutoConfig.from_pretrained(tmp_path / "long")
     with pytest.raises(Exception, match="local_attention"):
         transformers.ModernBertConfig.from_pretrained(tmp_path / "long").sliding_window  # noqa: B018

@@ -89,7 +89,19 @@ def test_embed_writes_offsets_into_the_users_own_text(model, tmp_path, capsys):
 
 def test_search_ranks_by_cosine_with_the_models_prompts(model, pipeline, corpus):
     hits = search(
-        model, corpus, "--query", "red", "--query", "Oslo was", "--top", "3", "--no-passages", "--mode", "vector"
+        model,
+        corpus,
+        "--query",
+        "red",
+        "--query",
+        "Oslo was",
+        "--top",
+        "3",
+        "--no-passages",
+        "--mode",
+        "vector",
+        "--length",
+        "32",
     )
     asked, read = pipeline.embed(["red", "Oslo was"], prompt="who "), pipeline.embed(TEXTS.values(), prompt="Lee ")
     assert hits == [

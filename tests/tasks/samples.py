@@ -83,7 +83,9 @@ def command(capsys, name, model, data, *flags):
 
 def in_transformers(folder, auto_class):
     """The model and its tokenizer."""
-    model, report = getattr(transformers, auto_class).from_pretrained(folder, output_loading_info=True)
+    model, report = getattr(transformers, auto_class).from_pretrained(
+        folder, output_loading_info=True, trust_remote_code=True
+    )
     assert not report["missing_keys"]
     return model.eval().requires_grad_(False), transformers.AutoTokenizer.from_pretrained(folder)
 

@@ -69,7 +69,7 @@ def test_training_lowers_the_score_and_evaluate_agrees_with_the_formula(home, ca
     assert logged < evaluate(capsys, home / "long", home / "dev.txt")["bits_per_masked_token"] - 0.5
 
 
-def assert_global_projections_are_refreshed(home, model, has_global_tokens=True):
+def assert_global_projections_are_refreshed(home, model, has_global_tokens=False):
     before, after = weights(lf.LongformerForMaskedLM.from_pretrained(home / "long")), weights(model)
     for name in (name for name in after if "_global" in name):
         local = name.replace("_global", "")
@@ -86,9 +86,9 @@ def test_only_the_global_projections_that_were_copies_are_refreshed(home):
 
 
 @needs("slow")
-def test_without_global_tokens_their_own_projections_stay(home, tmp_path):
-    model = lf.train(mlm_config(home, **{"model.global_tokens": "none"}), tmp_path)
-    assert_global_projections_are_refreshed(home, model, has_global_tokens=False)
+def test_with_global_tokens_their_own_projections_learn(home, tmp_path):
+    model = lf.train(mlm_config(home, **{"model.global_tokens": "special"}), tmp_path)
+    assert_global_projections_are_refreshed(home, model, has_global_tokens=True)
 
 
 @needs("slow")
