@@ -54,6 +54,7 @@ class Graph(nn.Module):
 
 def write_graph(trained: TrainedModel, folder: Path, quantize: str | None) -> list[str]:
     """With the tokenizer and the labels. It gives the lines of a report, or raises if the graph is wrong."""
+    trained.require_its_head()
     modules = declared_modules(trained.source, trained.head)
     head = "encoder" if isinstance(modules, SentenceModules) else trained.head
     modules = modules or (SentenceModules() if head == "encoder" else None)

@@ -79,13 +79,16 @@ class TrainedModel:
     def shown_name(self) -> str:
         return self.source.name
 
+    def require_its_head(self) -> None:
+        if self._long is not None:
+            self._long.require_its_head()
+
     def predictor_class(self) -> type[Predictor] | None:
         return None if (task := self.task_class()) is None else task.PREDICTOR
 
     def task_class(self) -> type[FineTuningTask] | None:
         """The one that the folder names, or else ours for its head. None if no task has that head."""
-        if self._long is not None:
-            self._long.require_its_head()
+        self.require_its_head()
         tasks = [task for task in every_task() if issubclass(task, FineTuningTask) and "PREDICTOR" in vars(task)]
         if (name := self.stored.get("task")) is None:
             return next((x for x in tasks if vars(x).get("IS_DEFAULT") and self.head == x.PREDICTOR.HEAD), None)
@@ -159,10 +162,10 @@ class TrainedModel:
 
     def save(self, folder: Path) -> None:
         """As a whole model folder of this release."""
-        if self._long is not None:
-            self._long.require_its_head()
+        self.require_its_head()
         kind, modules = self.family.classes[self.head], declared_modules(self.source, self.head)
-        checkpoint = self.checkpoint()._replace(architectures=(kind.__name__,))
+        checkpoint = self.checkpoint()
+        checkpoint = checkpoint._replace(architectures=checkpoint.architectures or (kind.__name__,))
         settings = read_json(path) if (path := self.source.file(TASK_SETTINGS)) else None
         write_model(kind, folder, checkpoint, self.tokenizer, modules, self.declared_length(modules), settings)
 

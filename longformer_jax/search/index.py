@@ -144,9 +144,10 @@ class Index:
             raise UsageError(f"The query is {query!r:.40}. Give a text that is not empty.")
         return self.search_all([Example("The query", "1", well_formed(query))], top, mode)[0]
 
-    def search_all(self, queries: Sequence[Example], top: int, mode: str) -> list[list[Hit]]:
+    def search_all(self, queries: Sequence[Example], top: int, mode: str, is_exact: bool = False) -> list[list[Hit]]:
         one_of("mode", mode, MODES)
-        top, scorer, texts = whole_number("top", top, 1), self._scorer, [query.document for query in queries]
+        top, texts = whole_number("top", top, 1), [query.document for query in queries]
+        scorer = Scorer(self._scorer.snapshot, is_exact=True) if is_exact else self._scorer
         asked = map(Query, texts) if mode == "text" else map(Query, texts, *self._encoders.queries(queries))
         return [scorer.hits(query, top, mode) for query in asked]
 

@@ -82,7 +82,7 @@ class Signals:
 
     @functools.cached_property
     def document_words(self) -> dict[str, float]:
-        count = self._snapshot.document_count if self._snapshot.is_exact else self._depth
+        count = self._snapshot.document_count if self._scorer.is_exact else self._depth
         return {row["id"]: row["_score"] for row in self._snapshot.matching("documents", self.query.text, count)}
 
     @functools.cached_property
@@ -97,7 +97,7 @@ class Signals:
     @functools.cached_property
     def passages(self) -> Passages:
         """Of all documents, or in a large index of those that either signal puts near the top."""
-        if self._snapshot.is_exact:
+        if self._scorer.is_exact:
             return self._scorer.all_passages
         assert self.query.vector is not None
         count, wanted = _PASSAGES_FOR_A_CANDIDATE * self._depth, self._depth * min(2, self.query.counted)
@@ -131,8 +131,9 @@ class Signals:
 
 
 class Scorer:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, is_exact: bool = False) -> None:
+        """Even a large index `is_exact` if asked, at the price of holding its vectors in memory."""
+        self.snapshot, self.is_exact = snapshot, is_exact or snapshot.is_exact
 
     @functools.cached_property
     def all_passages(self) -> Passages:

@@ -182,6 +182,8 @@ def test_a_large_index_is_approximate_and_finds_nearly_the_same(tmp_path, monkey
         assert [hit.score for hit in hits] == pytest.approx([exact[int(hit.id)] for hit in hits], abs=1e-5)
         found += len({int(hit.id) for hit in hits} & {*np.argsort(exact)[-10:]})
     assert found >= 0.95 * 120
+    every = Scorer(scorer.snapshot, is_exact=True).hits(Query("", query, 2), 300, "vector")
+    assert [int(hit.id) for hit in every] == np.argsort(-exact).tolist()
     assert "295" in [hit.id for hit in scorer.hits(Query("word295", query), 21, "hybrid")]
     assert [hit.id for hit in scorer.hits(Query("word7"), 10, "text")] == ["7"]
 
