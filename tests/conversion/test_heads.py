@@ -50,9 +50,10 @@ def test_each_head_gives_its_sources_logits_and_transformers_opens_or_refuses_it
         np.testing.assert_allclose(ours[:, real], theirs[:, real], atol=1e-4)
 
     assert_same(results(call(model, **pairs(20))), in_torch(source, pairs(20)), pairs(20))
-    assert "trust_remote_code=True" in report
+    is_stock = head == "ForMaskedLM" and kind not in ("MPNet", "Electra")
+    assert ("trust_remote_code=True" in report) != is_stock
     peer, loading = getattr(transformers, f"AutoModel{head}").from_pretrained(
-        tmp_path / "long", output_loading_info=True, trust_remote_code=True
+        tmp_path / "long", output_loading_info=True, trust_remote_code=not is_stock
     )
     assert not any(loading.values())
     long = pairs(64)
