@@ -69,7 +69,7 @@ def test_mpnets_bias_reaches_the_band_and_every_global_pair(tmp_path):
 
     source, _ = write_with_transformers(tmp_path / "source", "MPNet", "Model", length=150)
     model = lf.load_model(
-        tmp_path / "source", attention_window=8, attention_dilation=((1, 2, 3),) * 2, dense_length=None
+        tmp_path / "source", attention_window=8, attention_dilation=((1, 2, 3),) * 2, dense_length=None, restarts=None
     )
     ids, places = np.random.default_rng(0).integers(5, 300, (1, 150)), np.array([[149, 0, 70, 70, -1]])
     ahead, stride = np.arange(150) - np.arange(150)[:, None], np.array([1, 2, 3])[:, None, None]

@@ -72,7 +72,7 @@ def test_two_commands_go_from_a_csv_to_predictions(home, capsys, tmp_path):
 def test_transformers_gives_the_same_probabilities_and_names(home):
     model, tokenizer = in_transformers(home / "run" / "model", "AutoModelForSequenceClassification")
     theirs = model(**tokenizer(TEXTS, truncation=True, padding=True, return_tensors="pt")).logits.softmax(-1)
-    for ours, row in zip(lf.predict(home / "run", TEXTS), theirs.tolist(), strict=True):
+    for ours, row in zip(lf.predict(home / "run", TEXTS, truncate=True), theirs.tolist(), strict=True):
         assert ours["probabilities"] == pytest.approx(
             dict(zip(model.config.id2label.values(), row, strict=True)), abs=1e-5
         )
