@@ -31,6 +31,7 @@ def interpreted(kernel: Callable[..., object], shapes: Sequence[object], arrays:
         run_thread = functools.partial(_run_thread, threading.Lock())
         with (
             _one_at_a_time,
+            jax.enable_x64(False),  # as in the interpreter's own threads; this may run in the caller's
             jax.no_tracing(False),
             mock.patch.object(private.thread_map, "_run_jaxpr", run_thread),
             mock.patch("jax._src.callback.io_callback_impl", _call_back),
