@@ -47,6 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.inference.trained import TrainedModel
     from longformer_jax.search.index import Index, corpus_reader
     from longformer_jax.search.reranking import Reranker
+    from longformer_jax.search.store import RECORD
     from longformer_jax.training.run.model import model_folder
 
     depth, tally, settings = _depth(arguments), Tally(), vars(arguments)
@@ -75,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.index is None:
             index = Index.in_cache(opened(arguments.model, arguments.length), settings, documents, data.path)
         else:
-            if not Path(arguments.index, "index.json").expanduser().is_file():
+            if not Path(arguments.index, RECORD).expanduser().is_file():
                 raise UsageError(f"There is no index in {arguments.index}. Build one with `longformer-jax index`.")
             index = Index(arguments.index, arguments.model, **options.index_options(arguments))
             if not len(index):

@@ -45,6 +45,9 @@ class Index:
         **settings: For a new index, named as the command's options are, such as `passage_tokens=96`.
     """
 
+    _known: Scorer | None = None
+    _is_checked = False
+
     def __init__(
         self,
         path: str | os.PathLike[str],
@@ -162,7 +165,7 @@ class Index:
     @property
     def _scorer(self) -> Scorer:
         """For the newest whole version, which another process may have written."""
-        record, known = store.read_record(self.path), vars(self).get("_known")
+        record, known = store.read_record(self.path), self._known
         if known is None or known.snapshot.record != record:
             self._known = known = Scorer(store.Snapshot(self.path, record))
         return known
@@ -191,14 +194,14 @@ class Index:
 
     def _check_model(self) -> None:
         """Once, before it first adds vectors."""
-        if not vars(self).get("_is_checked"):
+        if not self._is_checked:
             if files_digest(Source(self.path / "model")) != store.read_record(self.path)["model"]:
                 raise UsageError(f"{self.path / 'model'} is no longer the model that filled the index. Restore it.")
             self._is_checked = True
 
     def _write(self, documents: Documents, name: str, origin: str) -> None:
         # Read to its end first, so that a bad row does not wait for hours of work.
-        digests = {own.id: _digest([own.title, own.written or own.document]) for own in documents()}
+        digests = {own.id: _content_digest(own) for own in documents()}
         with store.updating(self.path) as writer:
             rows = writer.before.rows("documents", ["id", "digest", "origin"], None if origin else digests)
             known = {row["id"]: row for row in rows.to_pylist()}
@@ -239,12 +242,16 @@ def _unchanged(documents: Iterable[Example], digests: Mapping[str, str]) -> Iter
     """For the second reading."""
     count = 0
     for own in documents:
-        if digests.get(own.id) != _digest([own.title, own.written or own.document]):
+        if digests.get(own.id) != _content_digest(own):
             break
         count += 1
         yield own
     if count != len(digests):
         raise UsageError("The corpus changed while it was read. Run the command again.")
+
+
+def _content_digest(document: Example) -> str:
+    return _digest([document.title, document.written or document.document])
 
 
 def _origin(name: str) -> str:
