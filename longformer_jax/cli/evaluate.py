@@ -11,6 +11,7 @@ from longformer_jax.cli.output import write_records
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, one_of, printable, whole_number
 from longformer_jax.files import JsonDict, write_json
+from longformer_jax.tasks.settings import SEARCH_MODES
 
 if TYPE_CHECKING:
     import numpy as np
@@ -45,9 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--errors", type=Path, metavar="FILE", help=mistakes)
     options.add_task_settings(parser, "evaluate")
     embedder = options.add_settings(parser, "for an embedder", _EMBEDDING)
-    embedder.add_argument(
-        "--mode", choices=options.SEARCH_MODES, help="of the search (default: vector, the model alone)"
-    )
+    embedder.add_argument("--mode", choices=SEARCH_MODES, help="of the search (default: vector, the model alone)")
     embedder.add_argument("--recall_at", type=int, nargs="+", metavar="K", help="(default: 1 10 100)")
 
     characters = parser.add_argument_group("character LM", "--max_examples counts bytes; --data may be enwik8 or text8")
@@ -158,8 +157,8 @@ def _score_search(trained: "TrainedModel", arguments: argparse.Namespace, task: 
     from longformer_jax.data.examples import Tally
     from longformer_jax.data.ranking import RECALL_AT
     from longformer_jax.data.readers.judgements import Collection, is_beir, qrels_file, read_collection
+    from longformer_jax.search.corpus import cached_corpus
     from longformer_jax.search.evaluation import evaluate
-    from longformer_jax.search.index import Index
     from longformer_jax.tasks.retrieval import RetrievalTask
 
     recall_at = [whole_number("--recall_at", k, 1) for k in dict.fromkeys(arguments.recall_at or RECALL_AT)]
@@ -176,7 +175,7 @@ def _score_search(trained: "TrainedModel", arguments: argparse.Namespace, task: 
             split = arguments.split or ("validation" if qrels_file(arguments.data, "validation") else "test")
         collection = read_collection(Dataset.with_options(settings, arguments.data, split), settings, tally)
     collection = collection._replace(queries=collection.queries[: arguments.max_examples])
-    index = Index.in_cache(trained, settings, collection.documents, collection.origin)
+    index = cached_corpus(trained, settings, collection.documents, collection.origin)
     scored = evaluate(index, collection, arguments.mode or "vector", recall_at)
     tally.report(arguments.data or "Validation")
     return scored

@@ -20,7 +20,6 @@ TASK_SETTINGS["top_k"] = TASK_SETTINGS["top_k"]._replace(
 )
 EMBEDDING = EmbedderSettings.flags()
 CORPUS = "a folder of text files, a table, a folder in BEIR's layout, or a hub dataset"
-SEARCH_MODES = ("hybrid", "vector", "text")
 
 _TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".parquet", ".npy", ".gz", ".bz2", ".xz")
 _WORDS = {"true": True, "false": False, "none": None}

@@ -13,6 +13,7 @@ from longformer_jax.cli.output import write_records
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, printable, whole_number
 from longformer_jax.files import JsonDict
+from longformer_jax.tasks.settings import SEARCH_MODES
 
 if TYPE_CHECKING:
     from longformer_jax.data.examples import Example
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     asked.add_argument("--query", action="append", metavar="TEXT", help="may be given several times")
     asked.add_argument("--queries", metavar="FILE", help="one on each line of a text file, or a table")
     modes = "by vectors, by words, or by both (default: hybrid)"
-    parser.add_argument("--mode", choices=options.SEARCH_MODES, default="hybrid", help=modes)
+    parser.add_argument("--mode", choices=SEARCH_MODES, default="hybrid", help=modes)
     parser.add_argument("--top", type=int, default=_USUAL_TOP, metavar="N", help="documents for a query (default: 10)")
     written = "a TREC run, or by its suffix .jsonl, .json or .csv (default: a list to read, on standard output)"
     parser.add_argument("--output", type=Path, metavar="FILE", help=written)
@@ -45,7 +46,8 @@ def run(arguments: argparse.Namespace) -> None:
     from longformer_jax.data.examples import Example, Tally, well_formed
     from longformer_jax.data.readers.judgements import read_queries
     from longformer_jax.inference.trained import TrainedModel
-    from longformer_jax.search.index import Index, corpus_reader
+    from longformer_jax.search.corpus import cached_corpus, corpus_reader
+    from longformer_jax.search.index import Index
     from longformer_jax.search.reranking import Reranker
     from longformer_jax.search.store import RECORD
     from longformer_jax.training.run.model import model_folder
@@ -74,7 +76,7 @@ def run(arguments: argparse.Namespace) -> None:
             opened(arguments.rerank, None), arguments.relevant_label, arguments.truncate
         )
         if arguments.index is None:
-            index = Index.in_cache(opened(arguments.model, arguments.length), settings, documents, data.path)
+            index = cached_corpus(opened(arguments.model, arguments.length), settings, documents, data.path)
         else:
             if not Path(arguments.index, RECORD).expanduser().is_file():
                 raise UsageError(f"There is no index in {arguments.index}. Build one with `longformer-jax index`.")

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from longformer_jax.data import ranking
 from longformer_jax.data.readers.judgements import Collection
 from longformer_jax.files import JsonDict
-from longformer_jax.search.index import Index
+from longformer_jax.search.corpus import EmbeddedCorpus
 
 
 def evaluate(
-    index: Index, collection: Collection, mode: str, recall_at: Sequence[int]
+    index: EmbeddedCorpus, collection: Collection, mode: str, recall_at: Sequence[int]
 ) -> tuple[dict[str, float], list[JsonDict]]:
     """By an exact search. With the queries whose best hit is not relevant, the highest scores first."""
-    hits, mistakes = (
-        index.search_all(collection.queries, max(10, *recall_at) + 1, mode, is_exact=True),
-        list[JsonDict](),
-    )
+    hits = index.search_all(collection.queries, max(10, *recall_at) + 1, mode, is_exact=True)
+    mistakes: list[JsonDict] = []
     for query, own in zip(collection.queries, hits, strict=True):
         right = [id for id, grade in query.answer.items() if grade > 0]
         best = next((x for x in own if x.id in right or not (collection.shares_ids and x.id == query.id)), None)

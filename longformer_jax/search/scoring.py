@@ -11,8 +11,6 @@ import pyarrow as pa
 from longformer_jax.data import ranking
 from longformer_jax.search.store import Snapshot
 
-MODES = ("hybrid", "vector", "text")
-
 _FEWEST_CANDIDATES = 20  # documents, from each signal
 _PASSAGES_FOR_A_CANDIDATE = 5
 
@@ -143,13 +141,10 @@ class Scorer:
         if not self.snapshot.document_count:
             return []
         signals = Signals(self, query, top, mode != "vector")
-        scores = (
-            signals.fused(Weights())
-            if mode == "hybrid"
-            else signals.vector
-            if mode == "vector"
-            else signals.document_words
-        )
+        if mode == "hybrid":
+            scores = signals.fused(Weights())
+        else:
+            scores = signals.vector if mode == "vector" else signals.document_words
         best = ranking.best(scores, top)
         passages = Passages(self.snapshot, best, with_vectors=False) if mode == "text" else signals.passages
         hits = []

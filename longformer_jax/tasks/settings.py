@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 USUAL_LENGTH = 4096  # for a model that has no limit
 SHORTEST_LENGTH = 16
 PASSAGE_TOKENS = 48
+SEARCH_MODES = ("hybrid", "vector", "text")
 
 ProblemType = Literal["single_label_classification", "multi_label_classification", "regression"]
 

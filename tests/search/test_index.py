@@ -204,6 +204,8 @@ def test_it_refuses_another_models_vectors(is_short, tmp_path):
     other.save_pretrained(tmp_path / "index" / "model")
     with pytest.raises(ValueError, match="no longer the model that filled the index"):
         lf.Index(tmp_path / "index").update(DOCUMENTS)
+    with pytest.raises(ValueError, match="no longer the model that filled the index"):
+        lf.Index(tmp_path / "index").search("a query")
 
 
 @pytest.mark.parametrize(
