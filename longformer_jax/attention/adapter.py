@@ -17,7 +17,7 @@ from longformer_jax.errors import UsageError, suggestion
 _SET_BY_THE_MODULE = ("query", "key", "value", "mask", "dropout_rate", "dropout_key", "return_lse")
 
 
-def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[..., Array]:
+def attention_fn(*, window: int | tuple[int, int], **options: object) -> Callable[..., Array]:
     """Makes `banded_attention` an `attention_fn` for `nnx.MultiHeadAttention` or Linen's.
 
     A token attends to the keys that are both in its band and allowed by the module's `mask`. A mask becomes a bias
@@ -53,7 +53,7 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
         broadcast_dropout: bool = True,
         deterministic: bool = False,
         dtype: DTypeLike | None = None,
-        precision: Any = None,
+        precision: jax.lax.PrecisionLike = None,
         is_causal: bool = False,
         qk_attn_weights_einsum: object = None,
         attn_weights_value_einsum: object = None,
@@ -75,8 +75,8 @@ def attention_fn(*, window: int | tuple[int, int], **options: Any) -> Callable[.
         if mask is not None or bias is not None:
             pairs = (*leading, query.shape[2], query.shape[1], key.shape[1])
             key, value, own["bias"] = _along_band(query, key, value, _rows(mask, pairs), _rows(bias, pairs), own)
-        name = precision and jax.lax.Precision(precision).name.lower()
-        with jax.default_matmul_precision(name) if name else contextlib.nullcontext():
+        level = precision and jax.lax.Precision(precision).name.lower()
+        with jax.default_matmul_precision(level) if level else contextlib.nullcontext():
             return banded_attention(query, key, value, **own).reshape(*leading, *query.shape[1:])
 
     return attend

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +73,7 @@ class Operands(NamedTuple):
         return self.query.shape[2] // self.key.shape[2]
 
     @classmethod
-    def layouts(cls) -> Any:
+    def layouts(cls) -> Self:
         return cls._make((BY_TOKEN, BY_TOKEN, BY_TOKEN, "r.t", SHARED, BY_ROW, BY_ROW))
 
 
@@ -93,7 +93,7 @@ class TokenArrays(NamedTuple):
         return cls._make((*map(arrays.get, cls._fields[:4]), jnp.int32(0), Terms()))
 
     @classmethod
-    def layouts(cls) -> Any:
+    def layouts(cls) -> Self:
         return cls._make((BY_TOKEN, BY_TOKEN, BY_ROW, BY_ROW, SHARED, Terms.layouts()))
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -239,7 +239,7 @@ def _choose_again(kernel: backends.Backend, is_named: bool, settings: Settings, 
     return jax.vjp(run, *custom_vjp_primal_tree_values(given))
 
 
-def _pull_back(_: object, __: object, ___: object, pull_back: Any, upstream: PyTree) -> PyTree:
+def _pull_back(_: object, __: object, ___: object, pull_back: Callable[..., PyTree], upstream: PyTree) -> PyTree:
     return pull_back(jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jnp.zeros(x.shape, x.dtype), upstream))
 
 

@@ -7,7 +7,7 @@ import pickle
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
@@ -15,15 +15,13 @@ from urllib.parse import quote, unquote
 import orjson
 from tqdm import tqdm
 
-from longformer_jax.files import replacing
-
-Record = dict[str, Any]
+from longformer_jax.files import JsonDict, replacing
 
 _FORMULA = re.compile(r"[\t\r\n']|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
 _ROWS_IN_A_GROUP = 8192
 
 
-def write_records(records: Iterable[Record], output: Path | None, usual: str = ".jsonl") -> None:
+def write_records(records: Iterable[JsonDict], output: Path | None, usual: str = ".jsonl") -> None:
     """`usual` is the format for a suffix that names none. Only a search writes a TREC run."""
     if output is None:
         for line in map(_line, records):
@@ -34,12 +32,12 @@ def write_records(records: Iterable[Record], output: Path | None, usual: str = "
         write(iter(records), temporary)
 
 
-def _write_lines(records: Iterator[Record], path: Path) -> None:
+def _write_lines(records: Iterator[JsonDict], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         file.writelines(f"{_line(record)}\n" for record in records)
 
 
-def _write_trec(records: Iterator[Record], path: Path) -> None:
+def _write_trec(records: Iterator[JsonDict], path: Path) -> None:
     with path.open("w", encoding="utf-8") as file:
         for record in records:
             query, document = (_trec_id(record[name]) for name in ("query_id", "id"))
@@ -53,12 +51,12 @@ def _trec_id(id: str) -> str:
     return "".join(x if x.isprintable() and x not in " %" else quote(x, errors="surrogatepass") for x in id)
 
 
-def _write_csv(records: Iterator[Record], path: Path) -> None:
+def _write_csv(records: Iterator[JsonDict], path: Path) -> None:
     """A dict gives a column for each key, and a list is one cell of JSON. Only text is in quotation marks."""
     columns, count = dict[str, None](), 0
     with tempfile.TemporaryFile(dir=path.parent) as held, path.open("w", encoding="utf-8", newline="") as file:
         for record in records:  # a later row may have more fields, so the header waits for the last
-            cells: Record = {}
+            cells: JsonDict = {}
             for name, value in record.items():
                 is_split = isinstance(value, dict) and name != "id"
                 cells |= {f"{name}.{key}": x for key, x in value.items()} if is_split else {name: value}
@@ -70,7 +68,7 @@ def _write_csv(records: Iterator[Record], path: Path) -> None:
         writer.writerows(map(pickle.load(held).get, columns) for _ in range(count))
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> str | float | None:
     """A spreadsheet would run a text that starts like a formula, unless an apostrophe comes first."""
     value = _plain(value) if hasattr(value, "tolist") else value
     if value is None or isinstance(value, int | float):
@@ -79,12 +77,12 @@ def _cell(value: Any) -> Any:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _write_npy(records: Iterator[Record], path: Path) -> dict[str, list[Any]]:
+def _write_npy(records: Iterator[JsonDict], path: Path) -> JsonDict:
     """Gives the other fields by column, as the file has no place for them."""
     import numpy as np
 
     first = next(records)
-    columns: dict[str, list[Any]] = {name: [] for name in first if name not in ("embedding", "passes")}
+    columns: JsonDict = {name: [] for name in first if name not in ("embedding", "passes")}
     header = {"descr": "<f4", "fortran_order": False, "shape": (0, len(first["embedding"]))}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)  # it leaves room for the first axis to grow
@@ -97,7 +95,7 @@ def _write_npy(records: Iterator[Record], path: Path) -> dict[str, list[Any]]:
     return columns
 
 
-def _write_parquet(records: Iterator[Record], path: Path) -> None:
+def _write_parquet(records: Iterator[JsonDict], path: Path) -> None:
     """The ids' type is known only at the end, so the vectors wait on disk."""
     import numpy as np
     import pyarrow as pa
@@ -119,7 +117,7 @@ def _write_parquet(records: Iterator[Record], path: Path) -> None:
                 writer.write_table(pa.table([*table[rows].columns, lists], schema=schema))
 
 
-def _line(record: Record) -> str:
+def _line(record: JsonDict) -> str:
     """A vector at its end is written by orjson, which is far faster. It would not escape other text as we do."""
     name, vector = next(reversed(record.items()))
     if getattr(vector, "dtype", None) != "float32" or vector.ndim != 1:
@@ -129,11 +127,11 @@ def _line(record: Record) -> str:
     return f"{_json(record | {name: None}).removesuffix('null}')}{numbers.decode()}}}"
 
 
-def _json(value: Any, ensure_ascii: bool = True) -> str:
+def _json(value: object, ensure_ascii: bool = True) -> str:
     return _ENCODERS[ensure_ascii].encode(value)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any) -> object:
     """A float32 needs no more than nine digits. An id from Parquet may be a date or a decimal."""
     if not hasattr(value, "tolist"):
         return str(value)
@@ -145,5 +143,5 @@ def _plain(value: Any) -> Any:
 
 
 _ENCODERS = {x: json.JSONEncoder(default=_plain, allow_nan=False, ensure_ascii=x) for x in (False, True)}
-_WRITERS: dict[str, Any] = dict.fromkeys((".jsonl", ".json"), _write_lines)
+_WRITERS: dict[str, Callable[[Iterator[JsonDict], Path], object]] = dict.fromkeys((".jsonl", ".json"), _write_lines)
 _WRITERS |= {".csv": _write_csv, ".npy": _write_npy, ".parquet": _write_parquet}

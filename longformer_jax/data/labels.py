@@ -8,7 +8,6 @@ import logging
 import re
 import unicodedata
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -52,11 +51,12 @@ def parse_label(value: object, place: str, separator: str | None) -> Label:
     return label_name(value, place)
 
 
-def _dict_in(value: Any) -> object:
+def _dict_in(value: object) -> object:
     """One that JSON or Python has written into a cell."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) and value.lstrip().startswith("{") else ():
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            return parse(value.strip())
+    if isinstance(value, str) and value.lstrip().startswith("{"):
+        for parse in (json.loads, ast.literal_eval):
+            with contextlib.suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+                return parse(value.strip())
     return value
 
 
@@ -200,12 +200,12 @@ def relevant_number(labels: LabelNumbers, given: str | None) -> int | None:
     return None
 
 
-def class_weights(given: Any, labels: LabelNumbers, balanced: np.ndarray) -> np.ndarray:
+def class_weights(given: object, labels: LabelNumbers, balanced: np.ndarray) -> np.ndarray:
     """From "balanced", a weight for each label in order, or pairs of a label and its weight, which is otherwise 1."""
     if given == "balanced":
         return balanced.astype(np.float32)
     pairs = isinstance(given, tuple) and all(isinstance(pair, tuple) and len(pair) == 2 for pair in given)
-    if not pairs and not (isinstance(given, tuple) and len(given) == len(labels.names)):
+    if not isinstance(given, tuple) or not (pairs or len(given) == len(labels.names)):
         raise UsageError(
             f"data.class_weights must be 'balanced', a dict by label, or one for each of {list(labels.names[:20])}."
         )

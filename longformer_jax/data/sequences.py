@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from tokenizers import Encoding
 
 from longformer_jax.data.word_cache import Encoded, WordCache, reads_words_apart
 from longformer_jax.errors import UsageError, option
@@ -95,7 +96,7 @@ class TextEncoder:
         )
         return np.concatenate(ids), np.concatenate([start + own for start, own in zip(cuts, offsets, strict=True)])
 
-    def _arrays(self, encoded: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _arrays(self, encoded: Encoding) -> tuple[np.ndarray, np.ndarray]:
         return self._harmless(encoded.ids), as_spans(encoded.offsets)
 
     def _harmless(self, ids: list[int]) -> np.ndarray:

@@ -4,9 +4,10 @@ import collections
 import itertools
 import threading
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+
+from longformer_jax.files import Json
 
 _MOST_WORDS = 500_000
 _WORDS_IN_A_PART = 512  # the tokenizer shares out the parts among the cores
@@ -14,7 +15,7 @@ _WORDS_IN_A_PART = 512  # the tokenizer shares out the parts among the cores
 Encoded = tuple[np.ndarray, np.ndarray]  # ids, and their offsets
 
 
-def reads_words_apart(rules: dict[str, Any]) -> bool:
+def reads_words_apart(rules: Json) -> bool:
     """Whether, by its tokenizer.json, nothing on one side of a space can change the tokens on the other."""
     steps = [(rules.get(name) or {}).get("type") for name in ("normalizer", "pre_tokenizer", "model")]
     added = [token for token in rules["added_tokens"] if not token["special"]]

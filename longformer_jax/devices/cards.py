@@ -69,7 +69,7 @@ def target_device() -> Device:
     return Device(described.device_kind, described.num_cores or _H100_MULTIPROCESSORS)
 
 
-def local_device(kind: str) -> Any:
+def local_device(kind: str) -> jax.Device | None:
     """This process's first of that kind, or None."""
     return next((x for x in jax.local_devices() if x.device_kind == kind), None)
 

@@ -5,9 +5,7 @@ import logging
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -70,11 +68,7 @@ def write_graph(trained: TrainedModel, folder: Path, quantize: str | None) -> li
     axes = dict(enumerate(("batch", "choices", "length") if head == "multiple_choice" else ("batch", "length")))
     with _quietly(), torch.no_grad():
         outputs = list(graph(**example))
-        options: dict[str, Any] = {
-            "dynamic_shapes": dict.fromkeys(names, axes),
-            "opset_version": _OPSET,
-            "verbose": False,
-        }
+        options = {"dynamic_shapes": dict.fromkeys(names, axes), "opset_version": _OPSET, "verbose": False}
         program = torch.onnx.export(graph, kwargs=example, input_names=names, output_names=outputs, **options)
     assert program is not None
     for node in program.model.graph.all_nodes():
@@ -124,8 +118,7 @@ def _in_torch(step: object) -> nn.Module:
     if not isinstance(step, Dense):
         return _Normalize()
     linear = nn.Linear(*step.weight.shape[::-1])
-    bias = np.broadcast_to(np.float32(step.bias), len(step.weight))
-    linear.load_state_dict({"weight": torch.tensor(step.weight), "bias": torch.tensor(bias)})
+    linear.load_state_dict({"weight": torch.tensor(step.weight), "bias": torch.tensor(step.bias)})
     return nn.Sequential(linear, getattr(nn, step.activation)())
 
 

@@ -17,8 +17,13 @@ from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_outputs as outputs
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import can_return_tuple
+from transformers.utils import ModelOutput, can_return_tuple
 
+Heads = slice | list[int]
+Inputs = tuple[Tensor | None, ...]  # the first six of `forward`
+States = tuple[Tensor, ...] | None
+
+_ALL = slice(None)
 _BLOCK = 64  # queries that share one gathered stretch of keys
 _MOST_OF_SHORTER_TEXT = 60
 _MOST_OF_NAMED_TEXT = {"first text": 60, "second text": 256}
@@ -48,7 +53,7 @@ class ModernBertJaxConfig(PreTrainedConfig):
 # Which tokens are global, and what their positions are.
 
 
-def _global_tokens(config: Any, ids: Tensor, real: Tensor, named: str) -> Tensor | None:
+def _global_tokens(config: PreTrainedConfig, ids: Tensor, real: Tensor, named: str) -> Tensor | None:
     """`named` are a head's own: "none", "first token", "first text" or "second text"."""
     special = config.global_tokens == "special"
     named = "first token" if named == "none" and config.global_tokens == "first" else named
@@ -82,7 +87,7 @@ def _ends(real: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(real, places, last).amin(1, keepdim=True), last
 
 
-def _position_ids(config: Any, ids: Tensor, tokens: "Tokens") -> Tensor:
+def _position_ids(config: PreTrainedConfig, ids: Tensor, tokens: "Tokens") -> Tensor:
     first, is_word = config.pad_token_id + 1, ids != config.pad_token_id
     offsets = ((is_word & (tokens.real.long().cumsum(1) > 0)).long().cumsum(1) - 1).clamp(min=0)
     positions = offsets if not config.restarts else _restarted(config.restarts, ids, offsets, is_word & tokens.real)
@@ -151,7 +156,9 @@ class Blocks(NamedTuple):
 class Tokens:
     """What every layer is told about the input."""
 
-    def __init__(self, config: Any, real: Tensor, is_global: Tensor | None, positions: Tensor | None) -> None:
+    def __init__(
+        self, config: PreTrainedConfig, real: Tensor, is_global: Tensor | None, positions: Tensor | None
+    ) -> None:
         self.real, self.places = real, torch.arange(real.shape[1], device=real.device)
         self.positions = self.places[None] if positions is None else positions  # for rotary ones
         self.is_global = self.dense_sizes = None
@@ -163,7 +170,7 @@ class Tokens:
         if config.dense_length:
             start, last = _ends(real)
             self.dense_sizes = torch.where(last - start < config.dense_length, last - start + 1, 0)
-        self._blocks: dict[Any, Blocks] = {}
+        self._blocks: dict[tuple[Band, int, torch.dtype], Blocks] = {}
 
     def in_batch(self, places: Tensor) -> Tensor:
         """From each row's own places. One past the end becomes the last."""
@@ -209,7 +216,7 @@ class Tokens:
         return Blocks(queries, keys, _to_add(allowed, dtype).flatten(0, 1)[None], order)
 
 
-def _as_size(number: Tensor) -> Any:
+def _as_size(number: Tensor) -> int:
     size = number.item()
     torch._check(size >= 1)
     return size
@@ -226,7 +233,7 @@ def _to_add(allowed: Tensor, dtype: torch.dtype) -> Tensor:
 class Attention(nn.Module):
     """Projections are [batch, length, heads, head_dim], and scores [heads, rows or blocks, queries, keys]."""
 
-    def __init__(self, config: Any, dropout: float) -> None:
+    def __init__(self, config: PreTrainedConfig, dropout: float) -> None:
         super().__init__()
         self.heads, self.cap, self.dropout_rate = config.num_attention_heads, config.attn_logit_softcapping, dropout
         self.scale = (config.hidden_size // self.heads) ** -0.5
@@ -242,7 +249,7 @@ class Attention(nn.Module):
             groups = [[head] for head in range(self.heads)]
         parts = []
         for own in groups:
-            heads: Any = slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
+            heads = slice(own[0], own[-1] + 1) if own[-1] - own[0] < len(own) else own
             blocks = tokens.blocks(band, band.strides[own[0]], query.dtype)
             queries, keys, values = (
                 _heads_first(x[:, :, heads])
@@ -259,14 +266,14 @@ class Attention(nn.Module):
         return out.reshape(*query.shape[:2], self.heads * query.shape[3])
 
     def mixed(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, bias: Tensor | None = None, heads: Any = ...
+        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, bias: Tensor | None = None, heads: Heads = _ALL
     ) -> Tensor:
         if self.cap or self.sinks is not None or torch.compiler.is_exporting():
             return self.weights(query * self.scale @ key.transpose(2, 3), mask, bias, heads) @ value
         added = mask if bias is None else mask + bias
         return functional.scaled_dot_product_attention(query, key, value, added, self.dropout_rate * self.training)
 
-    def weights(self, scores: Tensor, mask: Tensor, bias: Tensor | None, heads: Any = ...) -> Tensor:
+    def weights(self, scores: Tensor, mask: Tensor, bias: Tensor | None, heads: Heads = _ALL) -> Tensor:
         scores = scores if bias is None else scores + bias
         scores = (self.cap * torch.tanh(scores / self.cap) if self.cap else scores) + mask
         if self.sinks is None:
@@ -276,7 +283,7 @@ class Attention(nn.Module):
             weights = torch.cat([sinks, scores], dim=3).softmax(3)[..., 1:]
         return functional.dropout(weights.to(mask.dtype), self.dropout_rate, self.training)
 
-    def bias(self, queries: Tensor, keys: Tensor, heads: Any = ...) -> Tensor | None:
+    def bias(self, queries: Tensor, keys: Tensor, heads: Heads = _ALL) -> Tensor | None:
         """MPNet's, for the distances between these places."""
         if self.distance_bias is None:
             return None
@@ -301,7 +308,7 @@ class Attention(nn.Module):
 
 
 class LongformerSelfAttention(Attention):
-    def __init__(self, config: Any, number: int) -> None:
+    def __init__(self, config: LongformerJaxConfig, number: int) -> None:
         super().__init__(config, config.attention_probs_dropout_prob)
         windows = config.layer_windows or config.attention_window
         window, strides = (x if isinstance(x, int) else x[number] for x in (windows, config.attention_dilation))
@@ -350,7 +357,7 @@ class LongformerSelfAttention(Attention):
 class PooledAttention(Attention):
     """Poolingformer's second level: a band over pools of keys and values, dilated by their stride."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: LongformerJaxConfig) -> None:
         super().__init__(config, config.attention_probs_dropout_prob)
         size, reach, stride = config.hidden_size, config.pooling_window // 2, config.pooling_stride
         self.kernel, self.method, self.mixes = config.pooling_kernel, config.pooling_method, config.pooling_mix
@@ -363,7 +370,7 @@ class PooledAttention(Attention):
         )
 
     def forward(self, hidden: Tensor, first_level: LongformerSelfAttention, tokens: Tokens) -> Tensor:
-        owner: Any = first_level if self.shares_weights else self
+        owner = first_level if self.shares_weights else self
         query, key, value = (self.by_head(x(hidden)) for x in (owner.query, owner.key, owner.value))
         query = first_level.turned(query, tokens.positions)
         key = first_level.turned(self._pooled(key, self.key_pool, tokens), tokens.positions + self.kernel // 2)
@@ -386,7 +393,7 @@ class PooledAttention(Attention):
 
 
 class ModernBertAttention(Attention):
-    def __init__(self, config: Any, number: int) -> None:
+    def __init__(self, config: ModernBertJaxConfig, number: int) -> None:
         super().__init__(config, config.attention_dropout)
         size, is_full = config.hidden_size, config.layer_types[number] == "full_attention"
         window = config.layer_windows if is_full else config.local_window or config.local_attention
@@ -412,7 +419,7 @@ class ModernBertAttention(Attention):
 # The encoders. Their modules have the names of transformers' own.
 
 
-def _named(**modules: nn.Module) -> Any:
+def _named(**modules: nn.Module) -> nn.Module:
     holder = nn.Module()
     for name, module in modules.items():
         holder.add_module(name, module)
@@ -420,7 +427,7 @@ def _named(**modules: nn.Module) -> Any:
 
 
 class LongformerLayer(GradientCheckpointingLayer):
-    def __init__(self, config: Any, number: int) -> None:
+    def __init__(self, config: LongformerJaxConfig, number: int) -> None:
         super().__init__()
         size, wide = config.hidden_size, config.intermediate_size
         attended, self.output = (
@@ -439,7 +446,7 @@ class LongformerLayer(GradientCheckpointingLayer):
 
 
 class ModernBertLayer(GradientCheckpointingLayer):
-    def __init__(self, config: Any, number: int) -> None:
+    def __init__(self, config: ModernBertJaxConfig, number: int) -> None:
         super().__init__()
         size, wide = config.hidden_size, config.intermediate_size
         self.attn_norm = _modern_norm(config) if number else nn.Identity()
@@ -453,7 +460,7 @@ class ModernBertLayer(GradientCheckpointingLayer):
         return hidden + self.mlp.Wo(self.dropout(self.activation(wide) * gate))
 
 
-def _modern_norm(config: Any) -> nn.Module:
+def _modern_norm(config: ModernBertJaxConfig) -> nn.Module:
     return nn.LayerNorm(config.hidden_size, config.norm_eps, bias=config.norm_bias)
 
 
@@ -475,9 +482,9 @@ class _Encoder(_Model):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         heads_globals: str = "none",
-        **others: Any,
-    ) -> Any:
-        config: Any = self.config
+        **others: object,
+    ) -> outputs.BaseModelOutputWithPooling:
+        config = self.config
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("Pass either input_ids or inputs_embeds.")
         if output_attentions:
@@ -506,7 +513,7 @@ def _first_states(hidden: Tensor, real: Tensor) -> Tensor:
 class LongformerModel(_Encoder):
     config_class, base_model_prefix = LongformerJaxConfig, "longformer"
 
-    def __init__(self, config: Any, add_pooling_layer: bool = True) -> None:
+    def __init__(self, config: LongformerJaxConfig, add_pooling_layer: bool = True) -> None:
         super().__init__(config)
         size, word_size = config.hidden_size, config.embedding_size or config.hidden_size
         self.embeddings = _named(
@@ -533,8 +540,7 @@ class LongformerModel(_Encoder):
     def _embedded(
         self, words: Tensor, ids: Tensor, tokens: Tokens, types: Tensor | None, given: Tensor | None
     ) -> Tensor:
-        config: Any = self.config
-        own = self.embeddings
+        config, own = self.config, self.embeddings
         if config.position_embedding_type == "absolute":
             limit = config.max_position_embeddings - config.pad_token_id - 1
             if given is None and not torch.compiler.is_exporting() and ids.shape[1] > limit:
@@ -554,7 +560,7 @@ class LongformerModel(_Encoder):
 class ModernBertModel(_Encoder):
     config_class, base_model_prefix = ModernBertJaxConfig, "model"
 
-    def __init__(self, config: Any, add_pooling_layer: bool = False) -> None:
+    def __init__(self, config: ModernBertJaxConfig, add_pooling_layer: bool = False) -> None:
         super().__init__(config)
         self.embeddings = _named(
             tok_embeddings=nn.Embedding(config.vocab_size, config.hidden_size, config.pad_token_id),
@@ -571,7 +577,7 @@ class ModernBertModel(_Encoder):
     def set_input_embeddings(self, value: nn.Module) -> None:
         self.embeddings.tok_embeddings = value
 
-    def _embedded(self, words: Tensor, *_: Any) -> Tensor:
+    def _embedded(self, words: Tensor, *_: object) -> Tensor:
         return self.embeddings.dropout(self.embeddings.norm(words))
 
     def _layers(self) -> nn.ModuleList:
@@ -588,7 +594,7 @@ class _WithHead(_Model):
     ENCODER: ClassVar[Callable[..., _Encoder]]
     GLOBALS: ClassVar[str] = "none"
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: PreTrainedConfig) -> None:
         super().__init__(config)
         setattr(self, self.base_model_prefix, type(self).ENCODER(config, self.GLOBALS == "second text"))
         self.dropout = nn.Dropout(
@@ -607,13 +613,13 @@ class _WithHead(_Model):
         global_attention_mask: Tensor | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
-        **others: Any,
-    ) -> Any:
+        **others: object,
+    ) -> ModelOutput:
         given = (input_ids, attention_mask, token_type_ids, position_ids, global_attention_mask, inputs_embeds)
         logits, states = self._logits_and_states(given, others)
         return self.OUTPUT(None if labels is None else self._loss(logits, labels), logits, states)
 
-    def _logits_and_states(self, given: tuple[Any, ...], others: dict[str, Any]) -> tuple[Tensor, Any]:
+    def _logits_and_states(self, given: Inputs, others: dict[str, object]) -> tuple[Tensor, States]:
         out = self.base_model(*given, **others | {"heads_globals": self.GLOBALS, "return_dict": True})
         real = torch.ones_like(out.last_hidden_state[..., 0]) if given[1] is None else given[1]
         return self._logits(out, real != 0), out.hidden_states
@@ -645,7 +651,7 @@ class _ForSequenceClassification(_WithHead):
 class _ForMultipleChoice(_WithHead):
     OUTPUT, GLOBALS = outputs.MultipleChoiceModelOutput, "second text"
 
-    def _logits_and_states(self, given: tuple[Any, ...], others: dict[str, Any]) -> tuple[Tensor, Any]:
+    def _logits_and_states(self, given: Inputs, others: dict[str, object]) -> tuple[Tensor, States]:
         logits, states = super()._logits_and_states(tuple(x if x is None else x.flatten(0, 1) for x in given), others)
         return logits.view(next(x for x in given if x is not None).shape[:2]), states
 
@@ -664,8 +670,8 @@ class _ForQuestionAnswering(_WithHead):
         inputs_embeds: Tensor | None = None,
         start_positions: Tensor | None = None,
         end_positions: Tensor | None = None,
-        **others: Any,
-    ) -> Any:
+        **others: object,
+    ) -> outputs.QuestionAnsweringModelOutput:
         given = (input_ids, attention_mask, token_type_ids, position_ids, global_attention_mask, inputs_embeds)
         (logits, states), loss = self._logits_and_states(given, others), None
         if start_positions is not None and end_positions is not None:
@@ -685,7 +691,7 @@ class LongformerForMaskedLM(_ForMaskedLM, _Longformer):
         "lm_head.decoder.bias": "lm_head.bias",
     }
 
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: LongformerJaxConfig, size: int) -> None:
         word_size = config.embedding_size or size
         norm, decoder = nn.LayerNorm(word_size, config.layer_norm_eps), nn.Linear(word_size, config.vocab_size)
         self.lm_head = _named(dense=nn.Linear(size, word_size), layer_norm=norm, decoder=decoder)
@@ -694,51 +700,51 @@ class LongformerForMaskedLM(_ForMaskedLM, _Longformer):
     def get_output_embeddings(self) -> nn.Module:
         return self.lm_head.decoder
 
-    def set_output_embeddings(self, decoder: Any) -> None:
+    def set_output_embeddings(self, decoder: nn.Linear) -> None:
         self.lm_head.decoder, self.lm_head.bias = decoder, decoder.bias
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
         return self.lm_head.decoder(self.lm_head.layer_norm(functional.gelu(self.lm_head.dense(out.last_hidden_state))))
 
 
 class LongformerForSequenceClassification(_ForSequenceClassification, _Longformer):
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: LongformerJaxConfig, size: int) -> None:
         self.classifier = _named(dense=nn.Linear(size, size), out_proj=nn.Linear(size, config.num_labels))
         self.activation = ACT2FN[config.classifier_activation]
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
         summary = self.activation(self.classifier.dense(self.dropout(_first_states(out.last_hidden_state, real))))
         return self.classifier.out_proj(self.dropout(summary))
 
 
 class LongformerForTokenClassification(_ForTokenClassification, _Longformer):
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: LongformerJaxConfig, size: int) -> None:
         self.classifier = nn.Linear(size, config.num_labels)
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
         return self.classifier(self.dropout(out.last_hidden_state))
 
 
 class LongformerForQuestionAnswering(_ForQuestionAnswering, _Longformer):
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: LongformerJaxConfig, size: int) -> None:
         self.qa_outputs = nn.Linear(size, 2)
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
         return self.qa_outputs(out.last_hidden_state)
 
 
 class LongformerForMultipleChoice(_ForMultipleChoice, _Longformer):
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: LongformerJaxConfig, size: int) -> None:
         self.classifier = nn.Linear(size, 1)
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
         return self.classifier(self.dropout(out.pooler_output))
 
 
 class _ModernBert(_WithHead):
     config_class, base_model_prefix, ENCODER = ModernBertJaxConfig, "model", ModernBertModel
 
-    def _add_head(self, config: Any, size: int) -> None:
+    def _add_head(self, config: ModernBertJaxConfig, size: int) -> None:
         self.head = _named(dense=nn.Linear(size, size, config.classifier_bias), norm=_modern_norm(config))
         self.activation = ACT2FN[config.classifier_activation]
         if isinstance(self, _ForMaskedLM):
@@ -746,8 +752,8 @@ class _ModernBert(_WithHead):
         else:
             self.classifier = nn.Linear(size, {"first text": 2, "second text": 1}.get(self.GLOBALS, config.num_labels))
 
-    def _logits(self, out: Any, real: Tensor) -> Tensor:
-        hidden = out.last_hidden_state
+    def _logits(self, out: outputs.BaseModelOutputWithPooling, real: Tensor) -> Tensor:
+        hidden: Tensor = out.last_hidden_state
         if self.GLOBALS in ("first token", "second text"):  # it scores a whole text
             shares = real.to(hidden.dtype) / real.sum(1, keepdim=True).clamp(min=1)
             is_mean = self.config.classifier_pooling == "mean"
@@ -762,7 +768,7 @@ class ModernBertForMaskedLM(_ForMaskedLM, _ModernBert):
     def get_output_embeddings(self) -> nn.Module:
         return self.decoder
 
-    def set_output_embeddings(self, decoder: Any) -> None:
+    def set_output_embeddings(self, decoder: nn.Linear) -> None:
         self.decoder = decoder
 
 

@@ -112,7 +112,7 @@ def _reach(
         shortest, longest = documents.lengths.shortest, documents.lengths.longest or length
         sizes = documents.per_token(documents.ends - documents.starts, length)
     elif mask is not None and plan.dense_length:
-        real: Any = jnp.asarray(mask) != 0 if known is None else known != 0
+        real = jnp.asarray(mask) != 0 if known is None else known != 0
         sizes = (length - real.argmax(axis=1) - real[:, ::-1].argmax(axis=1))[:, None]
         shortest, longest = (0, length) if known is None else (int(sizes.min()), int(sizes.max()))
     else:

@@ -5,10 +5,11 @@ one text at a time, and a call of the model to a batch.
 """
 
 import dataclasses
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
@@ -148,7 +149,7 @@ class InputPlan:
     moved: int = 0
     restarts: Restarts | None = None
 
-    def is_dense(self, length: Any) -> Any:
+    def is_dense(self, length: Count | np.ndarray) -> bool | Array | np.ndarray:
         return length <= self.dense_length
 
     def position_ids(self, ids: Array | None, offsets: Array, real: Array | None, is_dense: Array | bool) -> Array:

@@ -92,12 +92,8 @@ class SelfAttention(nnx.Module):
         rope_theta: float | None = None,
         distance_buckets: int | None = None,
     ) -> None:
-        self.config, self.band, self.dtype, self.implementation = (
-            config,
-            band,
-            jnp.dtype(dtype or "float32"),
-            implementation,
-        )
+        self.config, self.band = config, band
+        self.dtype, self.implementation = jnp.dtype(dtype or "float32"), implementation
         size, spread = config.hidden_size, config.initializer_range
         linear = functools.partial(Linear, size, size, use_bias=use_bias, spread=spread, dtype=dtype, rngs=rngs)
         self.query, self.key, self.value = linear(), linear(), linear()
@@ -265,8 +261,8 @@ class SelfAttention(nnx.Module):
     def _settings(self, scoring: Scoring | None) -> Settings:
         precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
         rate = self.config.attention_probs_dropout_prob
-        own: dict[str, Any] = {"score_mod": scoring and scoring.function, "with_lse": self.sinks is not None}
-        return Settings(self.band, self.config.head_dim**-0.5, rate, precision=precision, **own)
+        scale, function, with_lse = self.config.head_dim**-0.5, scoring and scoring.function, self.sinks is not None
+        return Settings(self.band, scale, rate, precision=precision, score_mod=function, with_lse=with_lse)
 
     def _distances(self, band: Band) -> Array | None:
         if self.position is None:
@@ -284,7 +280,7 @@ def _call(layer: Callable[..., PyTree], *arguments: PyTree) -> PyTree:
 
 
 def call_layers(
-    layers: Sequence[Any],
+    layers: Sequence[Callable[..., Array]],
     hidden: Array,
     arguments: Sequence[tuple[PyTree, ...]],
     *,

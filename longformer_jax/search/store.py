@@ -29,6 +29,7 @@ try:
     import lancedb
     from lancedb.index import FTS, BTree, IvfSq
     from lancedb.query import MatchQuery
+    from lancedb.table import Table
 except ImportError:
     raise UsageError("Search needs LanceDB. Install this package with its extra: pip install '.[search]'.") from None
 
@@ -177,24 +178,24 @@ def updating(path: Path) -> Iterator[Writer]:
             _drop_unrecorded(path)
 
 
-def _build_indices(table: Any) -> None:
+def _build_indices(table: Table) -> None:
     """Those that are missing. The vectors' one is trained again when most of them are newer than it."""
     rows, indexed = table.count_rows(), {own.columns[0]: own.num_indexed_rows for own in table.list_indices()}
     if rows and "text" not in indexed:
         table.create_index("text", config=FTS(base_tokenizer="icu"))  # which also splits scripts without spaces
         table.create_index("key", config=BTree())
-    if "vector" in table.schema.names and rows > max(EXACT_UP_TO, 2 * indexed.get("vector", 0)):
+    if "vector" in table.schema.names and rows > max(EXACT_UP_TO, 2 * (indexed.get("vector") or 0)):
         table.create_index("vector", config=IvfSq("dot", num_partitions=math.isqrt(rows), sample_rate=64))
 
 
-def _is_untidy(table: Any) -> bool:
+def _is_untidy(table: Any) -> bool:  # LanceDB annotates its statistics as a class, and gives a dict
     counts = table.stats()
     stale = counts["num_deleted_rows"] + max((own.num_unindexed_rows for own in table.list_indices()), default=0)
     fragments = counts["fragment_stats"]["num_small_fragments"]
     return stale > _MOST_STALE_SHARE * counts["num_rows"] or fragments > _MOST_SMALL_FRAGMENTS
 
 
-def _commit(path: Path, before: JsonDict, tables: Sequence[Any]) -> JsonDict:
+def _commit(path: Path, before: JsonDict, tables: Sequence[Table]) -> JsonDict:
     """LanceDB never changes a file, so only the new ones are read."""
     names = (file.relative_to(path).as_posix() for file in _files(path) if file.suffix != ".json")  # that is a hint
     files = {name: before["files"].get(name) or _file_checksum(path / name, syncs=True) for name in sorted(names)}

@@ -3,10 +3,11 @@
 import collections
 import itertools
 import math
-from typing import Any
+from collections.abc import Iterable
 
 import jax
-from jax.extend.core import Var, jaxprs_in_params
+from jax.core import AbstractValue, ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from longformer_jax.training.step import StageProgram
 
@@ -44,11 +45,11 @@ class _Timeline:
         self.weights, self.now = weights, 0
         self.stored: list[_Value] = []
 
-    def run(self, jaxpr: Any, arguments: list[_Value], devices: int) -> list[_Value]:
+    def run(self, jaxpr: Jaxpr, arguments: list[_Value], devices: int) -> list[_Value]:
         """Activations are taken to be split evenly over `devices`."""
         values, nothing = dict(zip(jaxpr.invars, arguments, strict=True)), _Value(0, stored=True)
 
-        def read(variables: Any) -> list[_Value]:
+        def read(variables: Iterable[Var | Literal]) -> list[_Value]:
             return [values.get(x, nothing) if isinstance(x, Var) else nothing for x in variables]
 
         for equation in jaxpr.eqns:
@@ -73,7 +74,7 @@ class _Timeline:
             changes[value.last_use + 1] -= value.size
         return max(itertools.accumulate(changes[time] for time in sorted(changes)), default=0)
 
-    def _stored(self, equation: Any, bodies: list[Any], inputs: list[_Value], devices: int) -> list[_Value]:
+    def _stored(self, equation: JaxprEqn, bodies: list[Jaxpr], inputs: list[_Value], devices: int) -> list[_Value]:
         for value in inputs:
             self._store(value)
         for body in bodies:
@@ -92,7 +93,7 @@ class _Timeline:
             value.stored, value.made, value.last_use = True, self.now, self.now
             self.stored.append(value)
 
-    def _size(self, array: Any, devices: int) -> int:
-        if not hasattr(array, "shape") or array.shape in self.weights:  # those are counted with the state
+    def _size(self, array: AbstractValue, devices: int) -> int:
+        if not isinstance(array, ShapedArray) or array.shape in self.weights:  # those are counted with the state
             return 0
         return math.prod(array.shape) * array.dtype.itemsize // devices

@@ -2,7 +2,6 @@
 
 import functools
 import logging
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -63,8 +62,8 @@ class Optimizer:
     def _own(self, state: State) -> optax.OptState:
         if self.settings.transform is None:
             return optax.ScaleByAdamState(**state)
-        structure: Any = jax.tree.structure(jax.eval_shape(self._first_state))
-        return structure.unflatten(state[str(number)] for number in range(structure.num_leaves))
+        shapes, structure = jax.tree.flatten(jax.eval_shape(self._first_state))
+        return jax.tree.unflatten(structure, [state[str(number)] for number in range(len(shapes))])
 
 
 def learning_rate_schedule(stage: Stage, decay_power: float) -> optax.Schedule:

@@ -6,7 +6,6 @@ import re
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
 import scipy
@@ -53,9 +52,10 @@ class UnknownModuleError(UsageError):
         self.module = module
 
 
-class Dense(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Dense:
     weight: np.ndarray
-    bias: Any
+    bias: np.ndarray
     activation: str
 
     def __call__(self, vector: np.ndarray) -> np.ndarray:
@@ -233,7 +233,7 @@ def read_sentence_modules(source: Source) -> SentenceModules | None:
     for mode in set(modes) - _POOLINGS.keys():
         raise UnknownModuleError(source.name, f"the pooling {mode!r}")
 
-    steps: list[Any] = []
+    steps: list[Callable[[np.ndarray], np.ndarray]] = []
     for kind, (_, folder) in zip(kinds[2:], listed[2:], strict=True):
         own = settings(f"{folder}/{CONFIG}")
         activation = own.get("activation_function", "Tanh").rpartition(".")[2]
@@ -244,7 +244,8 @@ def read_sentence_modules(source: Source) -> SentenceModules | None:
             arrays = {name: x.astype(np.float32) for name, x in read_arrays(source, f"{folder}/").items()}
             name = next(x for x in (f"{folder}/{WEIGHTS}", f"{folder}/pytorch_model.bin") if source.file(x))
             files[name] = Path(source.file(name) or name)
-            steps.append(Dense(arrays["linear.weight"], arrays.get("linear.bias", 0), activation))
+            weight = arrays["linear.weight"]
+            steps.append(Dense(weight, arrays.get("linear.bias", np.zeros(len(weight), np.float32)), activation))
         else:
             steps.append(normalize)
     general, encoder = settings(SETTINGS), read.transformer("feature-extraction")

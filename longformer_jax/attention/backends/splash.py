@@ -42,7 +42,7 @@ class Walk:
     def __call__(self, i: Array, j: Array) -> Array:
         return (j >= i - self.left) & (j <= i + self.right)
 
-    def blocks(self, of_keys: bool = False) -> Any:
+    def blocks(self, of_keys: bool = False) -> splash_attention_mask_info.MaskInfo:
         """For each block of queries, or `of_keys`, the other side's that meet its band."""
         own, other = (self.keys, self.queries) if of_keys else (self.queries, self.keys)
         before, after, shift = (
@@ -58,7 +58,7 @@ class Walk:
         positions: Any = self.offset + jnp.arange(self.queries, dtype=jnp.int32)
         return splash_attention_mask_info.MaskInfo(numbers, None, has_work, None, positions)
 
-    def options(self) -> dict[str, Any]:
+    def options(self) -> dict[str, object]:
         own = {"is_mqa": False, "mask_value": splash.DEFAULT_MASK_VALUE, "mask_function": self}
         return own | {"attn_logits_soft_cap": self.cap, "interpret": self.interpret}
 
@@ -78,7 +78,9 @@ def attend(settings: Settings, operands: Operands, tokens: Tokens) -> Attended:
     return reference.finished(settings, operands, tokens, out, lse)
 
 
-def _attend_heads(settings: Settings, operands: Operands, tokens: Tokens, stride: int, heads: tuple[int, ...]) -> Any:
+def _attend_heads(
+    settings: Settings, operands: Operands, tokens: Tokens, stride: int, heads: tuple[int, ...]
+) -> tuple[Array, ...]:
     (query, key, value), band = operands[:3], settings.band
     (batch, queries), keys = query.shape[:2], key.shape[1]
     if len(heads) < query.shape[2]:

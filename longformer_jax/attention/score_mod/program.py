@@ -3,15 +3,19 @@
 import functools
 import hashlib
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.extend import core
+from jaxtyping import Array
+
+Atom = core.Var | core.Literal
 
 # What the kernels can do for each pair, by JAX's names, with what each means in NumPy.
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
+ELEMENTWISE: dict[str, Callable[..., object]] = {
     **{name: getattr(np, name) for name in ("abs", "add", "cos", "exp", "exp2", "log", "sin", "sqrt", "tanh")},
     **{"sub": np.subtract, "mul": np.multiply, "neg": np.negative, "max": np.maximum, "min": np.minimum},
     **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal, "gt": np.greater},
@@ -27,7 +31,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
 DTYPES = ("float32", "int32", "bool")
 
 # Mosaic lacks some of these, and Triton the others.
-_IN_A_KERNEL: dict[str, Callable[..., Any]] = {
+_IN_A_KERNEL: dict[str, Callable[..., Array]] = {
     **{name: getattr(lax, f"bitwise_{name}") for name in ("and", "or", "xor", "not")},
     "log1p": lambda x: lax.log(1 + x),
     "logistic": lambda x: 1 / (1 + lax.exp(-x)),
@@ -53,42 +57,43 @@ class Program(NamedTuple):
     results: tuple[int, ...]
 
     @classmethod
-    def of(cls, jaxpr: Any) -> "Program":
+    def of(cls, jaxpr: core.ClosedJaxpr) -> "Program":
         """From a closed jaxpr whose gradients are taken already, since calls with rules of their own are inlined."""
         numbers: dict[Operation, int] = {}
 
-        def add(name: str, arguments: Sequence[int], like: Any, detail: object) -> int:
+        def add(name: str, arguments: Sequence[int], atom: Atom, detail: object) -> int:
+            like = type_of(atom)
             operation = Operation(name, tuple(arguments), str(like.dtype), tuple(like.shape), detail)
             return numbers.setdefault(operation, len(numbers))
 
-        def constant(value: Any, like: Any) -> int:
-            return add("constant", (), like, np.asarray(value, like.dtype).tobytes())
+        def constant(value: object, atom: Atom) -> int:
+            return add("constant", (), atom, np.asarray(value, type_of(atom).dtype).tobytes())
 
-        def inline(closed: Any, arguments: Sequence[int]) -> list[int]:
+        def inline(closed: core.Jaxpr | core.ClosedJaxpr, arguments: Sequence[int]) -> list[int]:
             own = getattr(closed, "jaxpr", closed)
             known = dict(zip(own.invars, arguments, strict=True))
-            known |= {x: constant(y, x.aval) for x, y in zip(own.constvars, getattr(closed, "consts", ()), strict=True)}
+            known |= {x: constant(y, x) for x, y in zip(own.constvars, getattr(closed, "consts", ()), strict=True)}
 
-            def read(x: Any) -> int:
-                return constant(x.val, x.aval) if isinstance(x, core.Literal) else known[x]
+            def read(x: Atom) -> int:
+                return constant(x.val, x) if isinstance(x, core.Literal) else known[x]
 
             for equation in own.eqns:
                 name, given, settings = equation.primitive.name, list(map(read, equation.invars)), equation.params
                 if name in _CALLS:
                     results = inline(settings.get("call_jaxpr") or settings["jaxpr"], given)
                 elif name in _NO_CHANGE_TO_A_SCALAR and not any(
-                    x.aval.shape for x in equation.invars + equation.outvars
+                    type_of(x).shape for x in equation.invars + equation.outvars
                 ):
                     results = given
                 else:
                     name = "add" if name == "add_any" else name
                     detail = settings.get("y") if name in ELEMENTWISE else str(settings)
                     details = [detail, *range(1, len(equation.outvars))]
-                    results = [add(name, given, x.aval, y) for x, y in zip(equation.outvars, details, strict=False)]
+                    results = [add(name, given, x, y) for x, y in zip(equation.outvars, details, strict=False)]
                 known |= zip(equation.outvars, results, strict=True)
             return list(map(read, own.outvars))
 
-        results = inline(jaxpr, [add("input", (), like, number) for number, like in enumerate(jaxpr.in_avals)])
+        results = inline(jaxpr, [add("input", (), x, number) for number, x in enumerate(jaxpr.jaxpr.invars)])
         return cls(tuple(numbers), tuple(results))
 
     @property
@@ -128,22 +133,24 @@ class Program(NamedTuple):
         has_its_slope = np.allclose(slopes, 1 - squeezed**2, 0, 1e-6)  # a user may have a rule of their own
         return cap if has_its_slope and np.allclose(values, cap * squeezed, 1e-6, 0) else None
 
-    def in_kernel(self, scores: Any, terms: Sequence[Any], with_slopes: bool = False, scale: float = 1.0) -> list[Any]:
+    def in_kernel(
+        self, scores: Array, terms: Sequence[Array], with_slopes: bool = False, scale: float = 1.0
+    ) -> list[Any]:
         """From `scale * scores`, the new ones and then their slopes. All broadcast with the scores."""
         if cap := self.soft_cap:  # a compiler may not join its constants
             squeezed = lax.tanh(scores * (scale / cap))
             return [cap * squeezed, 1 - squeezed * squeezed] if with_slopes else [cap * squeezed]
         return self._run(_in_a_kernel, (scores * scale, *terms), self.results[: 1 + with_slopes])
 
-    def in_numpy(self, scores: Any, terms: Sequence[Any]) -> list[Any]:
-        def apply(own: Operation, *arguments: Any) -> Any:
+    def in_numpy(self, scores: np.ndarray | np.generic, terms: Sequence[np.ndarray]) -> list[Any]:
+        def apply(own: Operation, *arguments: np.ndarray | np.generic) -> np.ndarray:
             power = [own.detail] * (own.name == "integer_pow")
             return np.asarray(ELEMENTWISE[own.name](*arguments, *power)).astype(own.dtype)
 
         with np.errstate(all="ignore"):
             return self._run(apply, (scores, *terms), self.results[:2])
 
-    def _run(self, apply: Callable[..., Any], inputs: Sequence[Any], results: Sequence[int]) -> list[Any]:
+    def _run(self, apply: Callable[..., Any], inputs: Sequence[object], results: Sequence[int]) -> list[Any]:
         @functools.cache
         def value(number: int) -> Any:
             if (own := self.operations[number]).name == "input":
@@ -162,11 +169,16 @@ class Program(NamedTuple):
         return self.operations[own.arguments[0]].dtype != "bool" or len(own.arguments) != 3
 
 
-def _value(constant: Operation) -> Any:
+def type_of(atom: Atom) -> ShapedArray:
+    """A score function has only arrays."""
+    return cast(ShapedArray, atom.aval)
+
+
+def _value(constant: Operation) -> np.generic:
     return np.frombuffer(constant.detail, constant.dtype)[0]
 
 
-def _in_a_kernel(own: Operation, *arguments: Any) -> Any:
+def _in_a_kernel(own: Operation, *arguments: Any) -> Array | np.generic:
     if own.name == "convert_element_type":
         return _converted(jnp.asarray(arguments[0]), own.dtype)
     if own.name == "div" and own.dtype == "float32" and isinstance(arguments[1], np.generic):
@@ -177,7 +189,7 @@ def _in_a_kernel(own: Operation, *arguments: Any) -> Any:
     return (_IN_A_KERNEL.get(own.name) or getattr(lax, own.name))(*arguments)
 
 
-def _converted(array: Any, dtype: str) -> Any:
+def _converted(array: Array, dtype: str) -> Array:
     """Mosaic converts neither to nor from truth values."""
     if (array.dtype == bool) == (dtype == "bool"):
         return array.astype(dtype)

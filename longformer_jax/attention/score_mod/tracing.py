@@ -17,7 +17,7 @@ from jax import lax
 from jax.extend import core
 from jaxtyping import Array
 
-from longformer_jax.attention.score_mod.program import Program
+from longformer_jax.attention.score_mod.program import Atom, Program, type_of
 from longformer_jax.devices.sharding import BY_TOKEN, SHARED
 from longformer_jax.errors import UsageError, first_line
 from longformer_jax.scores import ScoreMod
@@ -96,17 +96,17 @@ def prepare(score_mod: ScoreMod, batch: int, heads: int, query_positions: Array,
     for_pairs = _part(jaxpr, pair_inputs, jaxpr.outvars[0])
 
     def on_scalars(*inputs: Array) -> Array:
-        return for_pairs(*(x.astype(own.aval.dtype) for x, own in zip(inputs, pair_inputs, strict=True)))
+        return for_pairs(*(x.astype(type_of(own).dtype) for x, own in zip(inputs, pair_inputs, strict=True)))
 
-    def terms(captured: Sequence[Any], rows: Array, head_numbers: Array, queries: Array, keys: Array) -> Terms:
+    def terms(captured: Sequence[object], rows: Array, head_numbers: Array, queries: Array, keys: Array) -> Terms:
         indices = {_BATCH: rows[:, None, None], _HEAD: head_numbers, _QUERY: queries[..., None], _KEY: keys[..., None]}
 
-        def term(variable: Any) -> Array:
+        def term(variable: core.Var) -> Array:
             used = sorted(sources[variable])
             part = functools.partial(
                 _part(jaxpr, [*jaxpr.constvars, *(jaxpr.invars[n] for n in used)], variable), *captured
             )
-            if variable.aval.shape:
+            if type_of(variable).shape:
                 return jnp.asarray(part())
             values = jnp.asarray(jnp.vectorize(part)(*(indices[n] for n in used)) if used else part())
             return jnp.broadcast_to(values, jnp.broadcast_shapes(values.shape, (len(rows), 1, 1))).astype(
@@ -122,7 +122,7 @@ def prepare(score_mod: ScoreMod, batch: int, heads: int, query_positions: Array,
         own = terms(list(map(_stand_in, closed.consts)), own_rows, own_heads, positions, positions)
         return Sample(program, jax.device_get(own))
 
-    floats = tuple(number for number, x in enumerate(pair_inputs) if is_float(x.aval))
+    floats = tuple(number for number, x in enumerate(pair_inputs) if is_float(type_of(x)))
     with _plain_tracing():
         program = Program.of(jax.make_jaxpr(jax.value_and_grad(on_scalars, floats))(*map(_stored, pair_inputs)))
     all_rows, all_heads = (jnp.arange(size, dtype=jnp.int32) for size in (batch, heads))
@@ -141,7 +141,7 @@ def _plain_tracing() -> Iterator[None]:
         yield
 
 
-def _traced(score_mod: ScoreMod) -> Any:
+def _traced(score_mod: ScoreMod) -> core.ClosedJaxpr:
     signature = "score_mod(score, batch, head, query_index, key_index)"
 
     def checked(*arguments: Array) -> Array:
@@ -164,11 +164,11 @@ def _traced(score_mod: ScoreMod) -> Any:
         raise UsageError(f"{signature} failed: {first_line(error)}") from error
 
 
-def _variables(atoms: Sequence[Any]) -> list[Any]:
+def _variables(atoms: Sequence[Atom]) -> list[core.Var]:
     return [x for x in atoms if not isinstance(x, core.Literal)]
 
 
-def _sources(jaxpr: Any) -> dict[Any, frozenset[int]]:
+def _sources(jaxpr: core.Jaxpr) -> dict[core.Var, frozenset[int]]:
     """For each variable, the arguments that it depends on."""
     sources = {x: frozenset[int]() for x in jaxpr.constvars} | {x: frozenset({n}) for n, x in enumerate(jaxpr.invars)}
     for equation in jaxpr.eqns:
@@ -178,16 +178,15 @@ def _sources(jaxpr: Any) -> dict[Any, frozenset[int]]:
     return sources
 
 
-def _kind(variable: Any, sources: frozenset[int]) -> str | None:
+def _kind(variable: core.Var, sources: frozenset[int]) -> str | None:
     """Of the term that it can be."""
-    if _SCORE in sources or {_QUERY, _KEY} <= sources or (sources and variable.aval.shape):
+    shape = type_of(variable).shape
+    if _SCORE in sources or {_QUERY, _KEY} <= sources or (sources and shape):
         return None
-    return (
-        "tables" if variable.aval.shape else "queries" if _QUERY in sources else "keys" if _KEY in sources else "heads"
-    )
+    return "tables" if shape else "queries" if _QUERY in sources else "keys" if _KEY in sources else "heads"
 
 
-def _leaves(jaxpr: Any, sources: Mapping[Any, frozenset[int]]) -> list[Any]:
+def _leaves(jaxpr: core.Jaxpr, sources: Mapping[core.Var, frozenset[int]]) -> list[core.Var]:
     """The terms that the result is made of."""
     needed = dict.fromkeys(_variables(jaxpr.outvars))
     for equation in reversed(jaxpr.eqns):
@@ -196,9 +195,9 @@ def _leaves(jaxpr: Any, sources: Mapping[Any, frozenset[int]]) -> list[Any]:
     return [x for x in needed if _kind(x, sources[x])]
 
 
-def _part(jaxpr: Any, inputs: Sequence[Any], result: Any) -> Callable[..., Array]:
+def _part(jaxpr: core.Jaxpr, inputs: Sequence[core.Var], result: Atom) -> Callable[..., Array]:
     """The function from those variables to that one."""
-    given, needed, equations = set(inputs), set(_variables([result])), list[Any]()
+    given, needed, equations = set(inputs), set(_variables([result])), list[core.JaxprEqn]()
     for equation in reversed(jaxpr.eqns):
         if any(x in needed and x not in given for x in equation.outvars):
             needed.update(_variables(equation.invars))
@@ -207,13 +206,13 @@ def _part(jaxpr: Any, inputs: Sequence[Any], result: Any) -> Callable[..., Array
     return lambda *values: jax.core.eval_jaxpr(own, (), *values)[0]
 
 
-def _stored(variable: Any) -> jax.ShapeDtypeStruct:
+def _stored(variable: core.Var) -> jax.ShapeDtypeStruct:
     """A kernel loads 32-bit numbers."""
-    shape, dtype = variable.aval.shape, variable.aval.dtype
+    shape, dtype = type_of(variable).shape, type_of(variable).dtype
     return jax.ShapeDtypeStruct(shape, jnp.int32 if dtype == np.bool_ and not shape else dtype)
 
 
-def _stand_in(array: Any) -> Any:
+def _stand_in(array: Any) -> Array:
     """For one whose values are not known until the program runs. Small positive ones suit most functions."""
     if not isinstance(array, jax.core.Tracer) and getattr(array, "is_fully_addressable", True):
         return jnp.asarray(np.asarray(array))

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from importlib import metadata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 
@@ -55,9 +55,10 @@ class Child:
             environment["LONGFORMER_JAX_TRIAL_CARDS"] = cards
         # A full pipe would stop the child. In a session of its own, Ctrl-C cannot make it look like a crash.
         self._timeout, self._output = timeout, tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
-        streams: Any = {"stdin": subprocess.DEVNULL, "stdout": self._output, "stderr": subprocess.STDOUT}
-        command = [*_COMMAND, str(timeout), *names]
-        self._process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
+        command, output = [*_COMMAND, str(timeout), *names], self._output
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=environment, start_new_session=True
+        )
 
     def answer(self) -> JsonDict:
         try:

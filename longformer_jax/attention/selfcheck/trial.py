@@ -211,8 +211,8 @@ def _expected(call: Call, arrays: Named, tokens: Named, row: int, head: int) -> 
     if (sample := call.sample) is not None:
         terms = [x[row, head % x.shape[1]] for x in jax.tree.leaves(call.terms.for_all_pairs())]
         head_inputs = head_inputs._replace(score_mod=lambda given: sample.program.in_numpy(given, terms))
-    options: Any = {"dropout_rate": _DROPOUT_RATE, "global_rows": "global_keys" not in call.kind.features}
-    expected = formula.attention(head_inputs, call.band, call.band.dilation[head], **options)
+    stride, has_rows = call.band.dilation[head], "global_keys" not in call.kind.features
+    expected = formula.attention(head_inputs, call.band, stride, dropout_rate=_DROPOUT_RATE, global_rows=has_rows)
     for name in expected.keys() & {"output", "lse"}:
         expected[name][: call.query_start] = 0
     return expected
@@ -346,12 +346,10 @@ def _compiled(call: Call, arrays: Named, tokens: Named) -> Callable[[], Named]:
 
 def _projected_rows(call: Call, operands: Operands, tokens: Named) -> jax.Array | None:
     """From the band's own projections, so that the formula holds as it is."""
-    arrays = TokenArrays.named(tokens)
-    described: Any = describe_tokens(SequenceShard(call.length), call.batch, arrays)
-    settings, rows = (
-        Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE),
-        read_rows(operands.query, described.global_indices),
-    )
+    described = describe_tokens(SequenceShard(call.length), call.batch, TokenArrays.named(tokens))
+    assert described.global_indices is not None
+    settings = Settings(call.band, call.kind.head_dim**-0.5, _DROPOUT_RATE)
+    rows = read_rows(operands.query, described.global_indices)
     return attend_rows_in_kernel(settings, rows, operands.key, operands.value, described, call.kind.backend)
 
 

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from longformer_jax.data.readers import files as text_files
 from longformer_jax.data.readers.columns import Columns, has_columns
@@ -127,17 +126,17 @@ def _nested_key(record: JsonDict, required: Columns) -> str | None:
     return next((key for key in keys if isinstance(record.get(key), list)), None)
 
 
-def _flattened(record: Any, place: str, required: Columns, inherited: JsonDict) -> Records:
+def _flattened(record: object, place: str, required: Columns, inherited: JsonDict) -> Records:
     if len(required) == 1 and (record is None or isinstance(record, str)):
         (names,) = required.values()
         record = {names if isinstance(names, str) else names[0]: record}
     if not isinstance(record, dict):
         raise text_files.NoDocumentError(f"{place} is not a JSON object. Give each record named fields.")
-    record = inherited | record | ({"answers": []} if record.get("is_impossible") is True else {})
-    if (key := _nested_key(record, required)) is None:
-        yield place, list(record), list(record.values())
+    fields: JsonDict = inherited | record | ({"answers": []} if record.get("is_impossible") is True else {})
+    if (key := _nested_key(fields, required)) is None:
+        yield place, list(fields), list(fields.values())
         return
-    children, shared = record[key], {name: x for name, x in record.items() if name not in (key, "id", "_id")}
+    children, shared = fields[key], {name: x for name, x in fields.items() if name not in (key, "id", "_id")}
     for number, child in enumerate(children):
         if isinstance(child, str):  # RACE has a list for each of a question's fields
             lists = {x: shared[x] for x in ("options", "answers") if len(shared.get(x) or ()) == len(children)}

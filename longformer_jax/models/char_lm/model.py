@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -182,7 +182,7 @@ class CharLM(Pretrained):
         embedding = self.embedding[...]
         hidden = by_token(look_up(gathered(embedding), input_ids)) * config.hidden_size**0.5
         hidden = dropout.at(0).drop(hidden, config.hidden_dropout_prob)
-        layer_caches: list[Any] = []
+        layer_caches: list[LayerCache] = []
         per_layer = dropout.for_layers(2, len(self.layers), sites=4, heads=config.num_attention_heads)
         for number, layer in enumerate(self.layers):
             own = cache and cache.layers[number]

@@ -88,12 +88,8 @@ class LEDForConditionalGeneration(Pretrained):
         self.config, self.dtype, self.remat = config, dtype, remat
         self.residual_dtype = named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
         self.shared = new_table(encoder, config.vocab_size, rngs)
-        options: dict[str, Any] = {
-            "dtype": dtype,
-            "implementation": implementation,
-            "activation_dropout": config.activation_dropout,
-        }
-        layer: Any = functools.partial(EncoderLayer, encoder, rngs=rngs, residual_dtype=residual_dtype, **options)
+        layer = functools.partial(EncoderLayer, encoder, dtype=dtype, implementation=implementation, rngs=rngs)
+        layer = functools.partial(layer, residual_dtype=residual_dtype, activation_dropout=config.activation_dropout)
         self.encoder = Stack(config, config.max_length, [layer(n) for n in range(config.encoder_layers)], rngs)
         layers = [DecoderLayer(config, dtype, rngs) for _ in range(config.decoder_layers)]
         self.decoder = Stack(config, config.max_decoder_position_embeddings, layers, rngs)
@@ -261,7 +257,7 @@ class LEDForConditionalGeneration(Pretrained):
         dropout = dropout._replace(positions=jnp.arange(targets.shape[1], dtype=jnp.int32))
         visible, real = jnp.tri(targets.shape[1], dtype=bool)[None], _real(context, encoded)
 
-        def apply(layer: Any, hidden: Array, encoded: Array, dropout: DropoutKeys) -> Array:
+        def apply(layer: DecoderLayer, hidden: Array, encoded: Array, dropout: DropoutKeys) -> Array:
             return layer(hidden, visible, layer.cross_attention.remember(encoded), real, dropout)[0]
 
         hidden = self.decoder.embed(look_up_tokens(self.shared[...], targets, self.config.pad_token_id), dropout)

@@ -1,7 +1,7 @@
 """The Longformer encoder: its embeddings, its attention, its layers and the whole."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import jax
@@ -230,7 +230,13 @@ class EncoderLayer(nnx.Module):
 
 
 def run_layers(
-    layers: Sequence[Any], hidden: Array, context: Context, dropout: DropoutKeys, *, head_count: int, **options: bool
+    layers: Sequence[Callable[..., Array]],
+    hidden: Array,
+    context: Context,
+    dropout: DropoutKeys,
+    *,
+    head_count: int,
+    **options: bool,
 ) -> tuple[list[Array], tuple[AttentionWeights, ...] | None]:
     """As `call_layers`, with the outputs in float32."""
     arguments = [(context, own) for own in dropout.for_layers(1, len(layers), sites=4, heads=head_count)]
@@ -281,8 +287,8 @@ class LongformerModel(Pretrained):
         residual_dtype = "bfloat16" if residual_dtype is None and dtype == jnp.bfloat16 else residual_dtype
         self.residual_dtype = named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
         self.embeddings = Embeddings(config, rngs)
-        options: dict[str, Any] = {"dtype": dtype, "implementation": implementation, "residual_dtype": residual_dtype}
-        self.layers = nnx.List([EncoderLayer(config, n, rngs=rngs, **options) for n in range(config.num_hidden_layers)])
+        layer = functools.partial(EncoderLayer, config, dtype=dtype, implementation=implementation, rngs=rngs)
+        self.layers = nnx.List([layer(n, residual_dtype=residual_dtype) for n in range(config.num_hidden_layers)])
         linear = functools.partial(Linear, use_bias=True, spread=config.initializer_range, dtype=dtype, rngs=rngs)
         self.pooler = linear(config.hidden_size, config.hidden_size) if add_pooling_layer else None
         self.widening = linear(config.word_size, config.hidden_size) if config.embedding_size else None

@@ -5,7 +5,6 @@ Each query pools its own window. That equals pooling at every position once, and
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,7 +38,7 @@ class PooledAttention(nnx.Module):
         dropout: DropoutKeys,
     ) -> Float[Array, "batch length hidden"]:
         config = self.config
-        owner: Any = first_level if config.pooling_shares_weights else self
+        owner: SelfAttention | PooledAttention = first_level if config.pooling_shares_weights else self
         heads = (*hidden.shape[:2], config.num_attention_heads, config.head_dim)
         query, key, value = (
             x(hidden).astype(first_level.dtype).reshape(heads) for x in (owner.query, owner.key, owner.value)

@@ -12,6 +12,7 @@ from longformer_jax.errors import UsageError, one_of, real_number, whole_number
 from longformer_jax.files import Json, JsonDict
 from longformer_jax.layers.config import EncoderConfig, from_fields
 from longformer_jax.layers.dense import ACTIVATIONS
+from longformer_jax.settings import Value
 from longformer_jax.weights.folder import Arrays
 from longformer_jax.weights.names import NameTable
 
@@ -21,7 +22,7 @@ _DROPOUTS = ("embedding_dropout", "mlp_dropout", "classifier_dropout")
 _ROLES = ("query", "key", "value")
 
 
-def _derived(default: object) -> Any:
+def _derived(default: Value) -> Value:
     return dataclasses.field(default=default, init=False, repr=False)
 
 

@@ -1,7 +1,6 @@
 """The ModernBERT encoder: its layers, the whole, and its heads."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -98,8 +97,8 @@ class ModernBertModel(Pretrained):
         named_dtype("residual_dtype", residual_dtype, ("float32", "bfloat16"))
         self.words = new_table(config, config.vocab_size, rngs)
         self.embedding_norm = layer_norm(config, rngs, use_bias=config.norm_bias)
-        options: dict[str, Any] = {"dtype": self.dtype, "implementation": implementation, "rngs": rngs}
-        self.layers = nnx.List([ModernBertLayer(config, n, **options) for n in range(config.num_hidden_layers)])
+        layer = functools.partial(ModernBertLayer, config, dtype=self.dtype, implementation=implementation, rngs=rngs)
+        self.layers = nnx.List([layer(n) for n in range(config.num_hidden_layers)])
         self.final_norm = layer_norm(config, rngs, use_bias=config.norm_bias)
 
     @property

@@ -32,13 +32,8 @@ class Store:
     def __init__(
         self, workdir: Workdir, timetable: Timetable, step: int, base: JsonDict | None, journal: Journal
     ) -> None:
-        self._workdir, self._timetable, self._saved_step, self._base, self._journal = (
-            workdir,
-            timetable,
-            step,
-            base,
-            journal,
-        )
+        self._workdir, self._timetable, self._journal = workdir, timetable, journal
+        self._saved_step, self._base = step, base
         self._task, self._adaptation = (first := timetable.programs[0]).task, first.adaptation
         metric, shapes = self._task.deciding_metric(), self._adaptation.stored(first.abstract_state().params)
         self.best = None if metric is None else BestCheckpoint(workdir, shapes, *metric)

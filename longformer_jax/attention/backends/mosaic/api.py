@@ -23,6 +23,7 @@ from longformer_jax.attention.backends.mosaic.interpreter import interpreted
 
 plgpu: Any = mosaic_gpu  # types are checked on the oldest JAX, whose interface differs
 mgpu: Any = gpu
+Fragments = gpu.FragmentedArray  # a tile as it lies in registers
 Ref = Any  # Pallas has no public type for a kernel's references
 
 ROWS = 64  # of one wgmma, and so of a warpgroup's tile
@@ -117,7 +118,7 @@ class Sum(NamedTuple):
     """`start` plus `left @ right` for each pair of factors. The left one is a buffer or a 16-bit tile."""
 
     start: Array
-    factors: Sequence[tuple[Any, Ref]]
+    factors: Sequence[tuple[Array | Ref, Ref]]
 
 
 def multiply(*sums: Sum, on_first: Callable[[Array], PyTree] = lambda first: first) -> list[PyTree]:
@@ -165,7 +166,7 @@ def scatter(buffer: Ref, places: Places, tile: Array) -> None:
         return
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 3))
-    def store(_: object, buffer: Any, first: Any, wraps: Any, tile: Any) -> None:
+    def store(_: object, buffer: ir.Value, first: Fragments, wraps: Fragments, tile: Fragments) -> None:
         mgpu.warpgroup_barrier()
         for (address, offset), value in zip(_addresses(buffer, first, wraps, places), _elements(tile), strict=True):
             code = f"st.shared.f32 [$0+{offset}], $1;"
@@ -182,7 +183,7 @@ def gather(buffer: Ref, places: Places) -> Array:
     result = plgpu.ShapeDtypeStruct((ROWS, ROWS), jnp.float32, layout=plgpu.Layout.WGMMA)
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), *[plgpu.Layout.WGMMA] * 2), return_type=result)
-    def load(_: object, buffer: Any, first: Any, wraps: Any) -> Any:
+    def load(_: object, buffer: ir.Value, first: Fragments, wraps: Fragments) -> Fragments:
         f32 = ir.F32Type.get()
         values: list[Any] = [
             llvm.inline_asm(
@@ -199,7 +200,7 @@ def gather(buffer: Ref, places: Places) -> Array:
     return load(buffer, places.first, places.wraps)
 
 
-def _addresses(buffer: Any, first: Any, wraps: Any, places: Places) -> Iterator[tuple[Any, int]]:
+def _addresses(buffer: ir.Value, first: Fragments, wraps: Fragments, places: Places) -> Iterator[tuple[ir.Value, int]]:
     """For each element that a CUDA thread holds, in the order of its registers: an address, and bytes to add to it."""
     base = llvm.ptrtoint(ir.IntegerType.get_signless(32), mgpu.utils.memref_ptr(buffer))
     ahead = first * 4 + mgpu.FragmentedArray.splat(base, first.shape, first.layout, is_signed=True)
@@ -209,7 +210,7 @@ def _addresses(buffer: Any, first: Any, wraps: Any, places: Places) -> Iterator[
             yield address, 4 * places.step * n
 
 
-def _elements(tile: Any) -> list[Any]:
+def _elements(tile: Fragments) -> list[ir.Value]:
     """Registers hold two neighbours each, and run through a tile 8 columns at a time."""
     return [vector.extract(pair, [], [n]) for pair in tile.registers.flat for n in range(2)]
 

@@ -1,5 +1,6 @@
 """Runs a kernel in Pallas's interpreter from inside any program. It reaches into JAX's private modules."""
 
+import contextlib
 import functools
 import importlib
 import threading
@@ -9,6 +10,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr
 from jax.typing import ArrayLike
 from jaxlib import xla_client
 from jaxtyping import Array, PyTree
@@ -24,7 +26,7 @@ def interpreted(kernel: Callable[..., object], shapes: Sequence[object], arrays:
     # It runs programs from inside this one, and XLA may have no more threads than devices.
     if jax.sharding.get_abstract_mesh().size >= max(2, jax.local_device_count()):
         raise UsageError("Interpreting the Mosaic kernels can hang on a mesh of all devices. Leave one device out.")
-    private: Any = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call")
+    private = importlib.import_module("jax._src.pallas.mosaic_gpu.interpret.interpret_pallas_call")
     compiled = jax.jit(kernel)
 
     def on_the_host(*arrays: ArrayLike) -> list[np.ndarray]:
@@ -50,7 +52,7 @@ def _call_back(*arrays: np.ndarray, callback: Callable[..., Sequence[object]], *
     return [np.int32(x) if isinstance(x, int) else np.asarray(x) for x in results]
 
 
-def _run_thread(compiling: Any, jaxpr: Any, *arguments: object) -> None:
+def _run_thread(compiling: contextlib.AbstractContextManager[object], jaxpr: Jaxpr, *arguments: object) -> None:
     """A thread that waits at a barrier holds one of XLA's workers, and the usual client has only one for each core."""
     arguments = jax.tree.map(np.asarray, arguments)
     with compiling, jax.default_device(_spare_device()):
@@ -59,11 +61,11 @@ def _run_thread(compiling: Any, jaxpr: Any, *arguments: object) -> None:
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _evaluate(jaxpr: Any, constants: object, *arguments: object) -> None:
+def _evaluate(jaxpr: Jaxpr, constants: object, *arguments: object) -> None:
     jax.core.eval_jaxpr(jaxpr, constants, *arguments)
 
 
 @functools.cache
-def _spare_device() -> Any:
+def _spare_device() -> jax.Device:
     client: Any = xla_client.make_cpu_client(num_devices=_WORKERS)
     return client.devices()[0]
