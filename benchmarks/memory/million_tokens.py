@@ -51,10 +51,8 @@ def run_small(sequence: int) -> Findings:
     config.update(remat=True, dtype="float32")
     program = StageProgram(CharLMTask(config), split_stages(config)[0], arrange(jax.devices()[:sequence], 1, sequence))
     text = np.resize(load_corpus("pydoc"), (1, LENGTH + 1)).astype(np.int32)
-    batch, weights = (
-        {"input_ids": text[:, :-1], "labels": text[:, 1:]},
-        jax.device_get(named_arrays(program.new_model())),
-    )
+    batch = {"input_ids": text[:, :-1], "labels": text[:, 1:]}
+    weights = jax.device_get(named_arrays(program.new_model()))
 
     step, state, history = program.compile(program.trace(batch, 1)), program.first_state(weights), []
     print(f"{sum(x.size for x in weights.values()):,} parameters, {LENGTH:,} tokens, sequence {sequence}")

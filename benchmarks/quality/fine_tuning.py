@@ -118,10 +118,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Findings:
     keep_freed_memory()
-    recipe, home = (
-        RUNS[arguments.name],
-        arguments.workdir / "-".join(filter(None, [arguments.name, arguments.global_tokens])),
-    )
+    recipe = RUNS[arguments.name]
+    home = arguments.workdir / "-".join(filter(None, [arguments.name, arguments.global_tokens]))
     home.mkdir(parents=True, exist_ok=True)
     train, validation, test = recipe.split(arguments.data, home)
     config = lf.load_config(recipe.config)

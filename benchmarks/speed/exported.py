@@ -74,10 +74,8 @@ def _onnx(home: Path, data: Path) -> Findings:
     for name, quantize in (("float32", None), ("int8", "int8")):
         yield lf.export(home / "tagger", home / name, quantize=quantize)
     sessions = [onnxruntime.InferenceSession(home / name / "model.onnx") for name in ("float32", "int8")]
-    tokenizer, model = (
-        transformers.AutoTokenizer.from_pretrained(home / "int8", trust_remote_code=False),
-        lf.load_model(home / "tagger"),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(home / "int8", trust_remote_code=False)
+    model = lf.load_model(home / "tagger")
     files = sorted((data / "litbank" / "entities").iterdir())[:16]
     books = [" ".join(x.split("\t")[0] for x in file.read_text(encoding="utf-8").splitlines() if x) for file in files]
     texts = [tokenizer(" ".join(books[n : n + 2]), truncation=True, return_tensors="np") for n in range(0, 16, 2)]

@@ -381,10 +381,8 @@ def attend_from_globals(
         key, value = by_head(to_key(hidden)), by_head(to_value(hidden))
         if rotary_positions is not None:
             positions = jnp.broadcast_to(rotary_positions, (batch, length))
-            query, key = (
-                rotate(query, shard.read_rows(positions, indices), rope_theta),
-                rotate(key, positions, rope_theta),
-            )
+            query = rotate(query, shard.read_rows(positions, indices), rope_theta)
+            key = rotate(key, positions, rope_theta)
         if kernel and bias_table is None and (out := kernel(settings, query, key, value, tokens)) is not None:
             return Attended(out), None
         products = einsum("bghd,bkhd->bhgk", query, key)

@@ -293,10 +293,8 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification, ClassifierSet
         return list(map(Metric, ["f1", *others] if self.settings.balanced_metric else [*others, "f1"]))
 
     def baselines(self) -> Mapping[str, Baseline]:
-        mean, names = (
-            np.mean([self.predictor.target(x) for x in self.data.validation], axis=0),
-            self.predictor.labels.names,
-        )
+        mean = np.mean([self.predictor.target(x) for x in self.data.validation], axis=0)
+        names = self.predictor.labels.names
         if self.problem_type == REGRESSION:
             return {"always answering the mean": lambda _: {"value": mean}}
         if self.problem_type == SINGLE:
@@ -350,10 +348,8 @@ class ClassificationTask(FineTuningTask[ForSequenceClassification, ClassifierSet
     def _class_weights(self) -> np.ndarray | None:
         if (given := self.config.data.class_weights) is None:
             return None
-        counts, total = (
-            np.maximum(1, sum(self.predictor.target(x).astype(int) for x in self.data.training)),
-            len(self.data.training),
-        )
+        counts = np.maximum(1, sum(self.predictor.target(x).astype(int) for x in self.data.training))
+        total = len(self.data.training)
         balanced = (
             np.maximum(1, total - counts) / counts if self.problem_type == MULTIPLE else total / (len(counts) * counts)
         )

@@ -86,10 +86,8 @@ class RetrievalTask(EpochTask[Pretrained, Judged, TrainingPairs]):
             other = self._read(eval_path, data.eval_split, stored is not None)
             training, validation = own.queries, other.queries
         judged = _judged(training, own, 0), _judged(validation, other, self.config.eval.max_documents)
-        self.data, known = (
-            Splits(*judged, _digest(judged[0]), _digest(judged[1])),
-            {query.document for query in training},
-        )
+        self.data = Splits(*judged, _digest(judged[0]), _digest(judged[1]))
+        known = {query.document for query in training}
         if shared := sum(query.document in known for query in validation):
             logger.warning(
                 "%d of the validation queries are in the training data too, which flatters the scores.", shared

@@ -184,10 +184,8 @@ class Tagger(Predictor[EncoderConfig, ForTokenClassification, TaggerSettings]):
 
     def decide(self, example: Example, pieces: Sequence[Piece], outputs: Sequence[np.ndarray]) -> Prediction:
         results = np.concatenate([own[x.anchors.positions] for x, own in zip(pieces, outputs, strict=True)])
-        best, others = (
-            results.astype(int),
-            {"probabilities": 2 * (results % 1)} if self.settings.with_probabilities else {},
-        )
+        best = results.astype(int)
+        others = {"probabilities": 2 * (results % 1)} if self.settings.with_probabilities else {}
         tags, found = self._names[0, best].tolist(), find_entities(self._names[1, best].tolist())
         if example.words is not None:
             entities = [x._asdict() | {"text": " ".join(example.words[x.start : x.end])} for x in found]

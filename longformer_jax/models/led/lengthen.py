@@ -46,10 +46,8 @@ class BartLengthener(TableLengthener[LEDConfig, Original[LEDConfig]]):
 
     def read(self, source: Source, stored: Json, tokenizer: Tokenizer, encoder_only: bool) -> Original[LEDConfig]:
         (config, is_short), arrays = self.as_long_config(stored, None), NAMES.canonical(read_arrays(source), tied=True)
-        dropped, head = (
-            list(filter(NAMES.is_head, arrays)),
-            " or ".join(stored.get("architectures") or ["another task"]),
-        )
+        dropped = list(filter(NAMES.is_head, arrays))
+        head = " or ".join(stored.get("architectures") or ["another task"])
         original = Original(
             name=source.name,
             config=config,

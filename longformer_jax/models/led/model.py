@@ -245,10 +245,8 @@ class LEDForConditionalGeneration(Pretrained):
     def _encode(self, words: Array, context: Context, dropout: DropoutKeys) -> Array:
         if words.ndim == 2:
             words = look_up_tokens(self.shared[...], words, self.config.pad_token_id)
-        hidden, heads = (
-            self.encoder.embed(words, dropout, context.attention_mask).astype(self.residual_dtype),
-            self.config.encoder_attention_heads,
-        )
+        hidden = self.encoder.embed(words, dropout, context.attention_mask).astype(self.residual_dtype)
+        heads = self.config.encoder_attention_heads
         states, _ = run_layers(list(self.encoder.layers), hidden, context, dropout, head_count=heads, remat=self.remat)
         return states[-1]
 
@@ -278,10 +276,8 @@ class LEDForConditionalGeneration(Pretrained):
         sources = [layer.cross_attention.remember(encoded) for layer in layers]
 
         def step(caches: list[Memory], tokens: Array, position: Array) -> tuple[Array, list[Memory]]:
-            dropout, visible = (
-                DropoutKeys(None, position[None]),
-                (jnp.arange(settings.length - 1) <= position)[None, None],
-            )
+            dropout = DropoutKeys(None, position[None])
+            visible = (jnp.arange(settings.length - 1) <= position)[None, None]
             hidden, written = self.decoder.embed(self.shared[...][tokens[:, None]], dropout), []
             for layer, source, cache in zip(layers, sources, caches, strict=True):
                 hidden, cache = layer(hidden, visible, source, real, dropout, cache)

@@ -172,10 +172,8 @@ class EncoderLengthener(TableLengthener[LongformerConfig, Encoder]):
         with jax.default_matmul_precision("highest"):
             out = cards.jit(lambda model: model(**given, output_hidden_states=True))(model)
         net = DenseLayers(original.arrays, config.hidden_act, config.layer_norm_eps)
-        ours, hidden = (
-            out.hidden_states[-1][0],
-            _dense_encoder(net, ids, types, original.reserved, config.num_attention_heads),
-        )
+        ours = out.hidden_states[-1][0]
+        hidden = _dense_encoder(net, ids, types, original.reserved, config.num_attention_heads)
         if head == "Model":
             return len(ids), [ours], [hidden]
         logits = np.stack([out.start_logits, out.end_logits], axis=2) if head == "ForQuestionAnswering" else out.logits

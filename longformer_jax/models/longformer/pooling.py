@@ -43,10 +43,8 @@ class PooledAttention(nnx.Module):
         query, key, value = (
             x(hidden).astype(first_level.dtype).reshape(heads) for x in (owner.query, owner.key, owner.value)
         )
-        members, pool = (
-            _members(context, hidden.shape[:2], config.pooling_kernel),
-            jax.checkpoint(_pool, static_argnums=0),
-        )
+        members = _members(context, hidden.shape[:2], config.pooling_kernel)
+        pool = jax.checkpoint(_pool, static_argnums=0)
         key = pool(config.pooling_method, key, members, self.key_pool)
         value = pool(config.pooling_method, value, members, self.value_pool)
         if (positions := first_level.rotary_positions(context)) is not None:

@@ -36,10 +36,8 @@ def backward(
 
 def global_rows_backward(settings: Settings, tokens: Tokens, queries: Side, key: Array, value: Array) -> list[Array]:
     """For rows with keys and values of their own. `queries` has the query, d_out and out, and the vector `shift`."""
-    rates, keys = (
-        (settings.scale, settings.dropout_rate),
-        layout.key_side(settings, tokens, [key, value], tokens.segments),
-    )
+    rates = (settings.scale, settings.dropout_rate)
+    keys = layout.key_side(settings, tokens, [key, value], tokens.segments)
     by_query = Program("backward_global_rows", _queries, True, *rates, "float32", vectors=2)
     (d_query,), starts, _ = against_all(by_query, settings, queries, keys)
     assert starts is not None
