@@ -19,7 +19,7 @@ from longformer_jax.weights.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-_LAYOUT = 2  # part of the key: raise it when the same corpus would give other tokens
+_LAYOUT = 3  # part of the key: raise it when the same corpus would give other tokens
 _PIECE_CHARACTERS = 2**13
 _BATCH_CHARACTERS = 2**19
 
@@ -67,7 +67,7 @@ def _write(path: Path, corpus: Corpus, tokenizer: Tokenizer, dtype: np.dtype) ->
 
 def _key(corpus: Corpus, tokenizer: Tokenizer) -> str:
     files = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in corpus.files()]
-    settings = dataclasses.asdict(corpus) | ({"path": files, "split": None, "subset": None} if files else {})
+    settings = dataclasses.asdict(corpus) | ({"path": files, "split": None} if files else {})
     del settings["is_verified"]
     backend = getattr(tokenizer, "backend_tokenizer", None)
     rules = json.loads(backend.to_str()) if backend else {"vocabulary": tokenizer.get_vocab(), **tokenizer.init_kwargs}

@@ -117,6 +117,15 @@ def test_the_cache_serves_only_the_same_text_and_tokenizer(tokenizer, tmp_path, 
     assert tokenize(corpus, tokenizer).ids.tolist() == packed(tokenizer, ["two text"])
 
 
+def test_the_cache_tells_the_parts_of_one_file_apart(tokenizer, tmp_path):
+    parts = {"first": [{"text": "one", "title": "two"}], "second": [{"text": "three", "title": "four"}]}
+    (tmp_path / "parts.json").write_text(json.dumps(parts))
+    for subset, (record,) in parts.items():
+        for column, text in record.items():
+            corpus = Corpus(str(tmp_path / "parts.json"), subset=subset, text_column=column)
+            assert tokenize(corpus, tokenizer).ids.tolist() == packed(tokenizer, [text])
+
+
 @pytest.mark.parametrize(
     ("name", "contents", "message"),
     [
