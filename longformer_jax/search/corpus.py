@@ -63,9 +63,8 @@ class EmbeddedCorpus:
     def _encoders(self) -> Encoders:
         return self._open_encoders()
 
-    def write(self, documents: Documents, corpus: str | None) -> None:
-        """Those that came from this `corpus` and are no longer there are removed."""
-        name, origin = ("The documents", "") if corpus is None else (corpus, _origin(corpus))
+    def write(self, documents: Documents, name: str, origin: str = "") -> None:
+        """With an `origin`, those that came from it and are no longer there are removed."""
         # Read to its end first, so that a bad row does not wait for hours of work.
         digests = {own.id: _content_digest(own) for own in documents()}
         with store.updating(self.path) as writer:
@@ -93,10 +92,10 @@ class EmbeddedCorpus:
                 writer.add(batch)
 
 
-def cached_corpus(trained: TrainedModel, settings: Json, documents: Documents, origin: str) -> EmbeddedCorpus:
+def cached_corpus(trained: TrainedModel, settings: Json, documents: Documents, name: str) -> EmbeddedCorpus:
     """It holds just these documents. One that is damaged, or is another model's, is built again."""
-    encoders = Encoders(trained, settings)
-    own = [_RECIPE, _origin(origin), trained.name, str(trained.dtype), encoders.settings | {"query_prompt": None}]
+    encoders, origin = Encoders(trained, settings), origin_of(name)
+    own = [_RECIPE, origin, trained.name, str(trained.dtype), encoders.settings | {"query_prompt": None}]
     path, model = cache_folder() / "search" / _digest(own), encoders.fingerprint()
     with filling_cache(path):
         try:
@@ -111,7 +110,7 @@ def cached_corpus(trained: TrainedModel, settings: Json, documents: Documents, o
         if not (path / store.RECORD).exists():
             with replacing_folder(path) as draft:
                 store.create(draft, encoders.size, settings=encoders.settings, model=model)
-        (corpus := EmbeddedCorpus(path, lambda: encoders)).write(documents, origin)
+        (corpus := EmbeddedCorpus(path, lambda: encoders)).write(documents, name, origin)
     return corpus
 
 
@@ -142,9 +141,10 @@ def _content_digest(document: Example) -> str:
     return _digest([document.title, document.written or document.document])
 
 
-def _origin(name: str) -> str:
-    """It tells one corpus from another, and keeps no path in the index."""
-    return _digest(str(path.resolve()) if (path := Path(name).expanduser()).exists() else name)
+def origin_of(name: str, subset: str | None = None, split: str | None = None) -> str:
+    """It tells one corpus from another, and keeps no path in the index. Only a hub dataset has splits."""
+    path = Path(name).expanduser()
+    return _digest([str(path.resolve()), subset] if path.exists() else [name, subset, split])
 
 
 def _digest(described: object) -> str:

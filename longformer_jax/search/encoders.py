@@ -72,7 +72,8 @@ class Encoders:
     def fingerprint(self) -> str:
         """Of all in the model that a vector depends on. Dates and paths say nothing of that."""
         trained, modules = self.trained, self._reader.modules
-        rules = json.loads(trained.tokenizer.backend_tokenizer.to_str()) | dict.fromkeys(("truncation", "padding"))
+        rules = json.loads(trained.tokenizer.backend_tokenizer.to_str()) | {"padding": None}
+        rules["truncation"] = self._reader.settings.truncation_side
         config = trained.config.pooled_by(modules.poolings).to_dict()
         pooling = [
             modules.poolings,

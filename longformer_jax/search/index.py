@@ -10,11 +10,11 @@ from longformer_jax.data.examples import Example, Tally, well_formed
 from longformer_jax.data.readers.judgements import documents_in
 from longformer_jax.data.readers.locations import Dataset
 from longformer_jax.errors import UsageError, option, spelling_options, suggestion
-from longformer_jax.files import Json, check_output, replacing_folder
+from longformer_jax.files import MODEL_FILE, Json, check_output, replacing_folder
 from longformer_jax.inference.trained import TrainedModel
 from longformer_jax.layers.dense import DType
 from longformer_jax.search import store
-from longformer_jax.search.corpus import EmbeddedCorpus, corpus_reader
+from longformer_jax.search.corpus import EmbeddedCorpus, corpus_reader, origin_of
 from longformer_jax.search.encoders import SETTINGS, Encoders
 from longformer_jax.search.scoring import Hit
 from longformer_jax.training.run.model import model_folder
@@ -74,13 +74,14 @@ class Index(EmbeddedCorpus):
             if isinstance(documents, Mapping) or not isinstance(documents, Iterable):
                 raise UsageError(f"The documents are a {type(documents).__name__}. Give a list of dicts, or a path.")
             listed = list(documents_in(documents, tally := Tally()))
-            self.write(lambda: iter(listed), None)
+            self.write(lambda: iter(listed), "The documents")
             tally.report("The documents")
 
     def update_from(self, data: Dataset, columns: Json) -> None:
         check_output(self.path, [data.path], [])
         store.check_files(self.path)
-        self.write(corpus_reader(data, columns, tally := Tally()), data.path)
+        origin = origin_of(data.path, data.subset, data.split)
+        self.write(corpus_reader(data, columns, tally := Tally()), data.path, origin)
         tally.report(data.path)
 
     def remove(self, ids: Iterable[str | int]) -> None:
@@ -107,7 +108,7 @@ class Index(EmbeddedCorpus):
 
     def _own_encoders(self) -> Encoders:
         record, model = store.read_record(self.path), self.path / "model"
-        if files_digest(Source(model)) != record["model"]:
+        if _model_digest(model) != record["model"]:
             raise UsageError(f"{model} is no longer the model that filled the index. Restore it.")
         with self._opened(model, record["settings"]) as encoders:
             return encoders
@@ -125,4 +126,11 @@ class Index(EmbeddedCorpus):
         check_output(self.path, [], [os.fspath(model)])
         with self._opened(model, settings) as encoders, replacing_folder(self.path) as draft:
             encoders.trained.save(draft / "model")
-            store.create(draft, encoders.size, settings=encoders.settings, model=files_digest(Source(draft / "model")))
+            store.create(draft, encoders.size, settings=encoders.settings, model=_model_digest(draft / "model"))
+
+
+def _model_digest(folder: Path) -> str:
+    """With its tokenizer and its pooling."""
+    names = (file.relative_to(folder).as_posix() for file in folder.rglob("*"))
+    read = (name for name in names if MODEL_FILE.fullmatch(name) and not name.endswith((".py", ".DS_Store")))
+    return files_digest(Source(folder), sorted(read))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  # teaches NumPy the name "bfloat16", which safetensors asks it for
@@ -105,10 +105,10 @@ class Source:
         )
 
 
-def files_digest(source: Source) -> str:
-    """Of those that make one run's base differ from another's."""
+def files_digest(source: Source, names: Iterable[str] = (CONFIG, TASK_SETTINGS, WEIGHTS)) -> str:
+    """By default, of those that make one run's base differ from another's."""
     hashed = hashlib.sha256()
-    for path in filter(None, map(source.own_file, (CONFIG, TASK_SETTINGS, WEIGHTS))):
+    for path in filter(None, map(source.own_file, names)):
         with path.open("rb") as file:
             hashed.update(hashlib.file_digest(file, "sha256").digest())
     return hashed.hexdigest()

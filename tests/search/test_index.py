@@ -111,6 +111,15 @@ def test_a_corpus_takes_back_only_its_own_documents(index, tmp_path):
     assert [hit.id for hit in index.search("red")] == ["d0"]
 
 
+def test_each_part_of_one_file_is_a_corpus_of_its_own(index, tmp_path):
+    (tmp_path / "parts.json").write_text(json.dumps({"first": DOCUMENTS[:2], "second": DOCUMENTS[2:4]}))
+    for subset in ("first", "second"):
+        assert (
+            main(["index", f"--corpus={tmp_path / 'parts.json'}", f"--subset={subset}", f"--output={index.path}"]) == 0
+        )
+    assert len(index) == len(DOCUMENTS)
+
+
 def test_ids_and_queries_stay_text(index):
     ids = ["x' OR '1'='1", "a\\'b", '"; DROP TABLE passages; --', "%", "北京\0"]
     index.update({"id": id, "text": f"where 我住在北京。{n}"} for n, id in enumerate(ids))
@@ -201,11 +210,19 @@ def test_it_refuses_another_models_vectors(is_short, tmp_path):
     other.save_pretrained(model)
     with pytest.raises(ValueError, match="holds the vectors of another model"):
         lf.Index(tmp_path / "index", model)
-    other.save_pretrained(tmp_path / "index" / "model")
-    with pytest.raises(ValueError, match="no longer the model that filled the index"):
-        lf.Index(tmp_path / "index").update(DOCUMENTS)
-    with pytest.raises(ValueError, match="no longer the model that filled the index"):
-        lf.Index(tmp_path / "index").search("a query")
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_it_refuses_to_use_its_own_model_once_that_has_changed(name, index):
+    file = index.path / "model" / name
+    held = file.read_bytes()
+    file.write_bytes(held.replace(b'"red"', b'"rod"') if name == "tokenizer.json" else held[:-4] + b"\0\0\0@")
+    for use in (lambda own: own.search("red"), lambda own: own.update([{"id": "new", "text": "red"}])):
+        with pytest.raises(ValueError, match="no longer the model that filled the index"):
+            use(lf.Index(index.path))
+    file.write_bytes(held)
+    (index.path / "model" / "notes.txt").write_text("what a user adds is no part of it")
+    assert scores(lf.Index(index.path), "red", "vector") == pytest.approx(scores(index, "red", "vector"), abs=1e-5)
 
 
 @pytest.mark.parametrize(
