@@ -38,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     # A file or pipe gets the exact bytes. A terminal gets text that it will not obey.
     decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    for piece in itertools.chain([prompt], pieces):
+    for piece in itertools.chain([prompt + next(pieces)], pieces):  # so that no line of the log follows the prompt
         sys.stdout.buffer.write(printable(decoder.decode(piece)).encode() if sys.stdout.isatty() else piece)
         sys.stdout.buffer.flush()
     if sys.stdout.isatty():

@@ -37,7 +37,7 @@ class Corpus(Dataset):
             )
         if texts:
             yield from from_each(self, files, self._blocks_of, tally, may_skip=True)
-            tally.say(f"Read {self.path} as text: {len(texts):,} files.", logging.INFO)
+            tally.say(f"Read {self.path} as text: {len(texts):,} file{'s' * (len(texts) > 1)}.", logging.INFO)
             return
         for row in read_rows(self, {"text": self.text_column}, {}, tally, gaps=True):
             text = text_in(row.values["text"], row.place, "text")

@@ -51,7 +51,7 @@ def read_rows(data: Dataset, required: Columns, optional: Columns, tally: Tally,
         if first is not None:
             columns = ", ".join(f"{role} from {name}" for role, name in first.columns.items())
             form = "text, one for each file" if [*formats] == ["text"] else f"{' and '.join(formats)} ({columns})"
-            tally.tell_read(data.path, form, f"{count:,} rows", first.values[next(iter(required))])
+            tally.tell_read(data.path, form, f"{count:,} row{'s' * (count > 1)}", first.values[next(iter(required))])
 
 
 def select(
