@@ -40,7 +40,7 @@ EXACT_UP_TO = 200_000  # passages
 _TABLES = ("documents", "passages")
 _KEYS_AT_ONCE = 1000
 _MOST_STALE_SHARE, _MOST_SMALL_FRAGMENTS = 0.1, 64  # up to these, an update leaves the rest of a table alone
-_PROBED_SHARE, _FEWEST_PROBES, _REFINED = 0.11, 48, 2  # speed.index has the recall
+_PROBED_SHARE, _FEWEST_PROBES, _REFINED = 0.15, 48, 2  # speed.index has the recall
 _KEPT_FOR_READERS = datetime.timedelta(hours=1)
 _INDEX_CACHE_BYTES = 2**30
 
