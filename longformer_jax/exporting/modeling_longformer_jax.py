@@ -17,11 +17,17 @@ from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_outputs as outputs
 from transformers.activations import ACT2FN
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import can_return_tuple
 
 Heads = slice | list[int]
 Inputs = tuple[Tensor | None, ...]  # the first six of `forward`
 States = tuple[Tensor, ...] | None
+WithLogits = (  # sentence-transformers reads these classes' fields
+    outputs.SequenceClassifierOutput
+    | outputs.TokenClassifierOutput
+    | outputs.MultipleChoiceModelOutput
+    | outputs.MaskedLMOutput
+)
 
 _ALL = slice(None)
 _BLOCK = 64  # queries that share one gathered stretch of keys
@@ -614,7 +620,7 @@ class _WithHead(_Model):
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         **others: object,
-    ) -> ModelOutput:
+    ) -> WithLogits:
         given = (input_ids, attention_mask, token_type_ids, position_ids, global_attention_mask, inputs_embeds)
         logits, states = self._logits_and_states(given, others)
         return self.OUTPUT(None if labels is None else self._loss(logits, labels), logits, states)

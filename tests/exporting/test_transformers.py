@@ -113,7 +113,7 @@ def test_sentence_transformers_gives_the_vectors_of_embed(pooling, tmp_path):
 
 
 @needs("compare")
-@needs("slow")
+@needs("gate")
 def test_a_cross_encoder_and_a_pipeline_give_the_results_of_predict(tmp_path):
     from sentence_transformers import CrossEncoder
 
