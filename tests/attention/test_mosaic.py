@@ -87,7 +87,8 @@ def test_the_interpreter_notices_a_missing_synchronisation(omitted, monkeypatch)
 
     monkeypatch.setattr(api, omitted, only_some)
     case = dataclasses.replace(SMALL, window=(128, len(omitted)))  # a call that no cache holds
-    with pytest.raises(Exception, match="RACE DETECTED"):
+    # Without its waits, a thread may get a whole phase of a barrier ahead before the race is reported.
+    with pytest.raises(Exception, match="RACE DETECTED" + "|no threads observed phase 0" * (omitted == "wait")):
         jax.block_until_ready(run(case, Tiling(64, 64, 2)))
 
 
