@@ -77,12 +77,12 @@ def _cell(value: object) -> str | float | None:
     return f"'{text}" if _FORMULA.match(text) else text
 
 
-def _write_npy(records: Iterator[JsonDict], path: Path) -> JsonDict:
+def _write_npy(records: Iterator[JsonDict], path: Path) -> dict[str, list[Any]]:
     """Gives the other fields by column, as the file has no place for them."""
     import numpy as np
 
     first = next(records)
-    columns: JsonDict = {name: [] for name in first if name not in ("embedding", "passes")}
+    columns: dict[str, list[Any]] = {name: [] for name in first if name not in ("embedding", "passes")}
     header = {"descr": "<f4", "fortran_order": False, "shape": (0, len(first["embedding"]))}
     with path.open("wb") as file:
         np.lib.format.write_array_header_1_0(file, header)  # it leaves room for the first axis to grow

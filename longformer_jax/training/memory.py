@@ -4,9 +4,9 @@ import collections
 import itertools
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
-from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from longformer_jax.training.step import StageProgram
@@ -93,7 +93,7 @@ class _Timeline:
             value.stored, value.made, value.last_use = True, self.now, self.now
             self.stored.append(value)
 
-    def _size(self, array: AbstractValue, devices: int) -> int:
-        if not isinstance(array, ShapedArray) or array.shape in self.weights:  # those are counted with the state
+    def _size(self, array: Any, devices: int) -> int:
+        if not hasattr(array, "shape") or array.shape in self.weights:  # those are counted with the state
             return 0
         return math.prod(array.shape) * array.dtype.itemsize // devices

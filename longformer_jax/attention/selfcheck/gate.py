@@ -132,5 +132,7 @@ def _machine(device: str) -> str:
     package = Path(__file__).parents[2]
     files = sorted(file for folder in ("attention", "devices") for file in (package / folder).rglob("*.py"))
     driver = _DRIVER.read_text().partition("\n")[0] if _DRIVER.exists() else None
-    described = [children.versions(), device, (own := local_device(device)) and own.client.platform_version, driver]
+    present = local_device(device)
+    assert present is not None
+    described = [children.versions(), device, present.client.platform_version, driver]
     return hashlib.sha256(b"".join([json.dumps(described).encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
